@@ -1,0 +1,131 @@
+//! Merges the summaries of recordings into one row for each function.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::Serialize;
+
+use super::rows::Rows;
+use crate::base::units::Nanos;
+use crate::format::{Recording, Tally};
+
+/// Takes recordings one at a time, so that only one need be in memory.
+#[derive(Default)]
+pub struct Merger {
+    /// By module and name.
+    functions: BTreeMap<(String, String), Tally>,
+    skipped: BTreeSet<Skipped>,
+    modules: BTreeSet<Module>,
+    lost_calls: u64,
+    cpu: Nanos,
+    probes: Nanos,
+    pauses: u64,
+    longest_pause: Nanos,
+    incomplete: bool,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Report {
+    /// The most time first.
+    pub functions: Vec<Function>,
+    pub skipped: Vec<Skipped>,
+    pub modules: Vec<Module>,
+    pub lost_calls: u64,
+    pub complete: bool,
+    /// The estimated share of the traced processes' CPU time that went to probes.
+    pub overhead: f64,
+    pub pauses: u64,
+    pub longest_pause_ns: Nanos,
+    /// The calls that were counted and not timed, because the probes had run out of room.
+    #[serde(skip)]
+    pub untimed_calls: u64,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Function {
+    pub name: String,
+    pub module: String,
+    pub calls: u64,
+    /// Those that ended. The times are theirs, and are zero if there are none.
+    pub timed_calls: u64,
+    pub total_ns: Nanos,
+    pub p50_ns: Nanos,
+    pub p99_ns: Nanos,
+    pub p999_ns: Nanos,
+    pub max_ns: Nanos,
+    pub retired: bool,
+}
+
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct Skipped {
+    pub name: String,
+    pub module: String,
+    pub reason: String,
+}
+
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct Module {
+    pub name: String,
+    pub path: String,
+    pub build_id: String,
+}
+
+impl Merger {
+    pub fn add(&mut self, recording: &Recording) {
+        for row in Rows::new(recording).into_vec() {
+            if let Some(reason) = row.skipped {
+                self.skipped.insert(Skipped { name: row.name.clone(), module: row.module.clone(), reason });
+            }
+            if row.tally.calls() > 0 {
+                self.functions.entry((row.module, row.name)).or_default().merge(&row.tally);
+            }
+        }
+        let modules = recording.modules.values().cloned();
+        self.modules.extend(modules.map(|module| Module {
+            name: module.name,
+            path: module.path,
+            build_id: module.build_id,
+        }));
+        let summary = &recording.summary;
+        self.lost_calls = self.lost_calls.saturating_add(summary.lost_calls);
+        self.cpu += summary.cpu_ns;
+        self.probes += summary.probes_ns;
+        self.pauses = self.pauses.saturating_add(summary.pauses);
+        self.longest_pause = self.longest_pause.max(summary.longest_pause_ns);
+        self.incomplete |= recording.flaw().is_some();
+    }
+
+    /// Notes a recording that could not be read.
+    pub fn miss(&mut self) {
+        self.incomplete = true;
+    }
+
+    pub fn finish(self) -> Report {
+        let untimed_calls = self.functions.values().map(|tally| tally.untimed).fold(0, u64::saturating_add);
+        let rows = self.functions.into_iter().map(|((module, name), tally)| Function {
+            name,
+            module,
+            calls: tally.calls(),
+            timed_calls: tally.histogram.count(),
+            total_ns: tally.total_ns,
+            p50_ns: tally.quantile(0.5).unwrap_or_default(),
+            p99_ns: tally.quantile(0.99).unwrap_or_default(),
+            p999_ns: tally.quantile(0.999).unwrap_or_default(),
+            max_ns: tally.max().unwrap_or_default(),
+            retired: tally.retired,
+        });
+        let mut functions: Vec<Function> = rows.collect();
+        functions.sort_by_key(|function| Reverse(function.total_ns));
+        Report {
+            functions,
+            skipped: self.skipped.into_iter().collect(),
+            modules: self.modules.into_iter().collect(),
+            lost_calls: self.lost_calls,
+            complete: !self.incomplete,
+            overhead: if self.cpu.0 == 0 { 0.0 } else { (self.probes.0 as f64 / self.cpu.0 as f64).min(1.0) },
+            pauses: self.pauses,
+            longest_pause_ns: self.longest_pause,
+            untimed_calls,
+        }
+    }
+}

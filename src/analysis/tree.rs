@@ -1,0 +1,138 @@
+//! Puts the kept calls in the order in which they began, and nests them.
+//!
+//! Calls are written as they end, so a caller comes after its callees, perhaps hours after. A first
+//! pass collects the few calls that come far too late; with those in hand, every later pass can sort
+//! the rest within a window of a few chunks, in memory that doesn't grow with the number of calls.
+
+use std::collections::HashMap;
+use std::ops::ControlFlow;
+
+use crate::base::units::Nanos;
+use crate::format::{Call, Recording, ThreadId, Timeline};
+
+/// How many chunks a call may be late by, and still be sorted into place.
+const LAG: usize = 2;
+/// How many calls pass between two looks for threads that have nothing open.
+const PRUNE_EVERY: u64 = 1 << 20;
+
+/// Is shown each call once as it begins and once as it ends. A thread's calls nest properly.
+pub trait Visitor {
+    /// What the visitor keeps for a call while it is open.
+    type Open;
+
+    /// `callers` are the thread's open calls, the outermost first.
+    fn enter(&mut self, call: &Call, callers: &mut [(Call, Self::Open)]) -> ControlFlow<(), Self::Open>;
+
+    fn leave(&mut self, _call: &Call, _open: Self::Open, _callers: &mut [(Call, Self::Open)]) {}
+}
+
+pub struct Tree<'a> {
+    recording: &'a Recording,
+    timeline: &'a Timeline,
+    /// For each chunk, the latest start in it or before it.
+    reached: Vec<Option<Nanos>>,
+    /// The calls that begin before what has been passed on by the time their chunk is read.
+    late: Vec<Call>,
+}
+
+fn order(call: &Call) -> (Nanos, u32, Nanos) {
+    (call.start, call.depth, call.duration)
+}
+
+/// Both clocks are read on the thread itself, so its calls nest exactly, even around signals.
+fn contains(caller: &Call, call: &Call) -> bool {
+    call.ended() <= caller.ended()
+        && (caller.depth < call.depth || (caller.start < call.start && call.ended() < caller.ended()))
+}
+
+impl<'a> Tree<'a> {
+    pub fn new(recording: &'a Recording, timeline: &'a Timeline) -> Self {
+        let mut tree = Self { recording, timeline, reached: Vec::new(), late: Vec::new() };
+        let mut calls = Vec::new();
+        for chunk in 0..timeline.call_chunks() {
+            recording.read_calls(timeline, chunk, &mut calls);
+            let latest = calls.iter().map(|call| call.start).max();
+            tree.reached.push(latest.max(tree.reached.last().copied().flatten()));
+            let passed = tree.passed_before(chunk);
+            tree.late.extend(calls.drain(..).filter(|call| Some(call.start) <= passed));
+        }
+        tree.late.sort_by_key(order);
+        tree
+    }
+
+    /// The latest start that is passed on before this chunk is read.
+    fn passed_before(&self, chunk: usize) -> Option<Nanos> {
+        self.reached[chunk.checked_sub(LAG + 1)?]
+    }
+
+    /// Shows the visitor the calls for which `wanted` holds, nested as if there were no others.
+    pub fn walk<V: Visitor>(&self, wanted: impl Fn(&Call) -> bool, visitor: &mut V) {
+        let mut stacks = Stacks { by_thread: HashMap::new(), current: (ThreadId::default(), Vec::new()), seen: 0 };
+        let (mut waiting, mut read, mut late) = (Vec::new(), Vec::new(), self.late.as_slice());
+        let chunks = self.timeline.call_chunks();
+        for chunk in 0..chunks {
+            self.recording.read_calls(self.timeline, chunk, &mut read);
+            let passed = self.passed_before(chunk);
+            waiting.extend(read.drain(..).filter(|call| Some(call.start) > passed && wanted(call)));
+
+            let until = if chunk + 1 == chunks { Some(Nanos(u64::MAX)) } else { self.passed_before(chunk + 1) };
+            let due;
+            (due, late) = late.split_at(late.partition_point(|call| Some(call.start) <= until));
+            read.extend(due.iter().filter(|call| wanted(call)));
+            read.extend(waiting.extract_if(.., |call| Some(call.start) <= until));
+            read.sort_by_key(order);
+            if read.drain(..).try_for_each(|call| stacks.enter(call, visitor)).is_break() {
+                return;
+            }
+        }
+        stacks.close_before(None, visitor);
+    }
+}
+
+struct Stacks<Open> {
+    by_thread: HashMap<ThreadId, Vec<(Call, Open)>>,
+    /// The stack of the last call's thread, which is mostly the next one's too.
+    current: (ThreadId, Vec<(Call, Open)>),
+    seen: u64,
+}
+
+impl<Open> Stacks<Open> {
+    fn enter(&mut self, call: Call, visitor: &mut impl Visitor<Open = Open>) -> ControlFlow<()> {
+        self.seen += 1;
+        if self.seen.is_multiple_of(PRUNE_EVERY) {
+            self.close_before(Some(call.start), visitor);
+        }
+        if self.current.0 != call.thread {
+            self.switch_to(call.thread);
+        }
+        let stack = &mut self.current.1;
+        close_while(stack, |caller| !contains(caller, &call), visitor);
+        let open = visitor.enter(&call, stack)?;
+        stack.push((call, open));
+        ControlFlow::Continue(())
+    }
+
+    fn switch_to(&mut self, thread: ThreadId) {
+        let next = std::mem::take(self.by_thread.entry(thread).or_default());
+        let (last, stack) = std::mem::replace(&mut self.current, (thread, next));
+        if last != thread {
+            self.by_thread.insert(last, stack);
+        }
+    }
+
+    /// Ends the calls that ended before `time`, or all of them.
+    fn close_before(&mut self, time: Option<Nanos>, visitor: &mut impl Visitor<Open = Open>) {
+        let mut stacks: Vec<_> = self.by_thread.iter_mut().chain([(&self.current.0, &mut self.current.1)]).collect();
+        stacks.sort_by_key(|(thread, _)| **thread);
+        for (_, stack) in stacks {
+            close_while(stack, |call| time.is_none_or(|time| call.ended() < time), visitor);
+        }
+        self.by_thread.retain(|_, stack| !stack.is_empty());
+    }
+}
+
+fn close_while<V: Visitor>(stack: &mut Vec<(Call, V::Open)>, has_ended: impl Fn(&Call) -> bool, visitor: &mut V) {
+    while let Some((call, open)) = stack.pop_if(|(call, _)| has_ended(call)) {
+        visitor.leave(&call, open, stack);
+    }
+}

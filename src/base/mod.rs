@@ -1,0 +1,8 @@
+//! Small types that every layer shares. Nothing here knows of processes or files.
+
+pub mod address;
+pub mod histogram;
+pub mod pattern;
+pub mod text;
+pub mod units;
+pub mod wait;

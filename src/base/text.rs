@@ -1,0 +1,82 @@
+//! Words and numbers for people. Text from a traced program is made safe to print.
+
+use std::fmt::{self, Write};
+
+/// Shows text with its control and direction-changing characters escaped, so that a name can't
+/// move a terminal's cursor or forge a line.
+pub struct Plain<T>(pub T);
+
+impl<T: AsRef<str>> fmt::Display for Plain<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let text = self.0.as_ref();
+        if !text.contains(is_special) {
+            return f.pad(text);
+        }
+        let mut escaped = String::new();
+        for c in text.chars() {
+            if is_special(c) {
+                write!(escaped, "{}", c.escape_default())?;
+            } else {
+                escaped.push(c);
+            }
+        }
+        f.pad(&escaped)
+    }
+}
+
+fn is_special(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// Tells the user something on standard error. A closed standard error must not stop a recorder.
+pub fn note(message: impl fmt::Display) {
+    use std::io::Write;
+    let line = format!("slowcall: {}\n", Plain(message.to_string()));
+    let _ = std::io::stderr().write_all(line.as_bytes());
+}
+
+/// What a function without a symbol is called.
+pub fn unnamed(module: &str, address: u64) -> String {
+    format!("{module}+{address:#x}")
+}
+
+/// A count with its thousands separated.
+pub fn grouped(count: u64) -> String {
+    let digits = count.to_string();
+    let mut text = String::new();
+    for (index, digit) in digits.chars().enumerate() {
+        if index > 0 && (digits.len() - index).is_multiple_of(3) {
+            text.push(',');
+        }
+        text.push(digit);
+    }
+    text
+}
+
+/// "1 call", "2,000 calls".
+pub fn counted(count: u64, noun: &str) -> String {
+    let ending = match count {
+        1 => "",
+        _ if noun.ends_with('s') => "es",
+        _ => "s",
+    };
+    format!("{} {noun}{ending}", grouped(count))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn control_characters_are_escaped_and_the_rest_is_kept() {
+        let shown = Plain("é<a>\x1b[2J\n\u{9b}\u{202e}").to_string();
+        assert_eq!(shown, r"é<a>\u{1b}[2J\n\u{9b}\u{202e}");
+    }
+
+    #[test]
+    fn counts_read_as_english() {
+        assert_eq!(counted(1, "call"), "1 call");
+        assert_eq!(counted(999, "process"), "999 processes");
+        assert_eq!(counted(1_234_567, "call"), "1,234,567 calls");
+    }
+}

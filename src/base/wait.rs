@@ -1,0 +1,19 @@
+//! What kind of wait a function can make.
+
+use serde::{Deserialize, Serialize};
+
+/// Where a function can make several kinds of wait, the greatest stands for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Wait {
+    /// For a futex or a file lock.
+    Lock,
+    /// For the kernel to carry out what it was asked: write, sync, open, map.
+    Io,
+    /// For something to happen: input, a timer, a signal, a condition. Only this kind can be
+    /// waiting for work.
+    Event,
+    /// A kind that a later release added.
+    #[serde(other)]
+    Other,
+}

@@ -1,0 +1,109 @@
+//! Finds a binary's separate debug file, and reads names and source lines.
+
+use std::path::{Path, PathBuf};
+
+use object::Object;
+
+use super::{ElfFile, Symbol, symbols};
+use crate::base::address::FileAddress;
+
+const SYSTEM_FOLDER: &str = "/usr/lib/debug";
+
+/// Where to look for debug files.
+#[derive(Clone, Debug, Default)]
+pub struct Search {
+    /// The folders that the user named. The system's own is always searched after them.
+    pub folders: Vec<PathBuf>,
+}
+
+impl Search {
+    /// The debug file of `binary`, which lies at `path` below `root`: a process in a container has
+    /// a root of its own.
+    pub fn beside(&self, binary: &ElfFile, root: &Path, path: &Path) -> Option<ElfFile> {
+        let (build_id, link) = (binary.build_id(), binary.debug_link());
+        let home = path.parent()?.strip_prefix("/").ok()?;
+        let system = root.join(SYSTEM_FOLDER.trim_start_matches('/'));
+        let mut candidates = self.candidates(&build_id, path);
+        candidates.extend(
+            [Path::new(SYSTEM_FOLDER), &system].into_iter().filter_map(|folder| by_build_id(folder, &build_id)),
+        );
+        if let Some(name) = link.as_ref().and_then(|(name, _)| Path::new(name).file_name()) {
+            let usual = [root.join(home), root.join(home).join(".debug"), system.join(home)];
+            candidates.extend(self.folders.iter().chain(&usual).map(|folder| folder.join(name)));
+        }
+        first_match(candidates, |found| match &link {
+            _ if !build_id.is_empty() => found.build_id() == build_id,
+            Some((_, checksum)) => crc32fast::hash(found.bytes()) == *checksum,
+            None => false,
+        })
+    }
+
+    /// The debug file, or an unstripped copy, of a binary that is known only from a recording.
+    pub fn recorded(&self, build_id: &str, path: &Path) -> Option<ElfFile> {
+        first_match(self.candidates(build_id, path), |found| !build_id.is_empty() && found.build_id() == build_id)
+    }
+
+    /// In the user's folders: by build id, under the binary's own path, or any file at the top.
+    fn candidates(&self, build_id: &str, path: &Path) -> Vec<PathBuf> {
+        let mut candidates = Vec::new();
+        for folder in &self.folders {
+            candidates.extend(by_build_id(folder, build_id));
+            let mirrored = folder.join(path.strip_prefix("/").unwrap_or(path));
+            candidates.push(format!("{}.debug", mirrored.display()).into());
+            candidates.push(mirrored);
+            candidates.extend(std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()));
+        }
+        candidates
+    }
+}
+
+fn by_build_id(folder: &Path, build_id: &str) -> Option<PathBuf> {
+    let (first, rest) =
+        build_id.split_at_checked(2).filter(|_| build_id.bytes().all(|byte| byte.is_ascii_hexdigit()))?;
+    Some(folder.join(".build-id").join(first).join(format!("{rest}.debug")))
+}
+
+fn first_match(candidates: Vec<PathBuf>, belongs: impl Fn(&ElfFile) -> bool) -> Option<ElfFile> {
+    // The stripped binary itself may lie among the candidates.
+    let adds_names =
+        |file: &ElfFile| file.parse().is_ok_and(|elf| elf.symbols().next().is_some() || elf.has_debug_symbols());
+    let files = candidates.iter().filter(|path| path.is_file()).filter_map(|path| ElfFile::open(path).ok());
+    files.filter(belongs).find(adds_names)
+}
+
+/// The function symbols of one file.
+pub struct Names(Vec<Symbol>);
+
+impl Names {
+    pub fn read(file: &ElfFile) -> Self {
+        Self(symbols::read(file, None).unwrap_or_default())
+    }
+
+    pub fn symbol_at(&self, address: FileAddress) -> Option<&str> {
+        let first = self.0.get(self.0.partition_point(|symbol| symbol.address < address))?;
+        (first.address == address && first.is_function).then_some(&first.name)
+    }
+}
+
+/// The DWARF line tables of one file.
+pub struct Lines(addr2line::Loader);
+
+impl Lines {
+    /// None if the file has no debug information.
+    pub fn read(file: &ElfFile) -> Option<Self> {
+        let has_lines = file.parse().ok()?.has_debug_symbols();
+        has_lines.then(|| addr2line::Loader::new(file.stable_path()).ok().map(Self))?
+    }
+
+    /// The source file and line where the function at `address` starts. Its first instruction may
+    /// belong to something inlined, so this takes the outermost frame.
+    pub fn start_of(&self, address: FileAddress) -> Option<(String, u32)> {
+        let mut frames = self.0.find_frames(address.0).ok()?;
+        let mut outermost = None;
+        while let Ok(Some(frame)) = frames.next() {
+            outermost = frame.location.or(outermost);
+        }
+        let location = outermost?;
+        Some((location.file?.into(), location.line?))
+    }
+}

@@ -1,0 +1,17 @@
+//! Reads an ELF file on disk: its code, symbols, unwind tables, sleds, names and source lines.
+
+mod contents;
+pub mod debug;
+mod elf;
+pub mod names;
+mod pointers;
+mod sleds;
+mod symbols;
+mod unwind;
+
+pub use contents::{Contents, Segment};
+pub use elf::{ElfFile, Unsupported};
+pub use pointers::Import;
+pub use sleds::{Sled, SledKind};
+pub use symbols::Symbol;
+pub use unwind::{Frame, FrameKind};

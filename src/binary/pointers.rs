@@ -1,0 +1,84 @@
+//! Finds the code addresses that a binary's data holds: function pointers, virtual tables,
+//! computed-goto labels and absolute jump tables.
+
+use std::ops::Range;
+
+use object::read::elf::{Rela, SectionHeader};
+use object::{LittleEndian, Object, ObjectSection, ObjectSymbol, ObjectSymbolTable, SymbolIndex, elf};
+
+use super::Contents;
+use super::elf::{Elf, Unsupported};
+use crate::base::address::FileAddress;
+
+/// A function that the loader binds at its first call.
+#[derive(Clone, Debug)]
+pub struct Import {
+    pub name: Box<str>,
+    /// Where a call of it leads until then.
+    pub unbound: FileAddress,
+}
+
+#[derive(Default)]
+pub(super) struct Pointers {
+    pub code: Vec<FileAddress>,
+    pub imports: Vec<Import>,
+    pub restartable: Vec<Range<FileAddress>>,
+}
+
+pub(super) fn read(elf: &Elf<'_>, contents: &Contents<'_>) -> Result<Pointers, Unsupported> {
+    let mut found = Pointers::default();
+    let descriptors =
+        elf.section_by_name("__rseq_cs").map_or(0..0, |s| s.address()..s.address().saturating_add(s.size()));
+    let mut hold = |slot: u64, value: u64| {
+        let value = FileAddress(value);
+        if !contents.is_code(value) {
+            return;
+        }
+        found.code.push(value);
+        // A `struct rseq_cs` takes 32 bytes, with the start at 8 and the length at 16.
+        if descriptors.contains(&slot) && slot % 32 == 8 {
+            let length = contents.word(FileAddress(slot) + 8).unwrap_or_default();
+            found.restartable.push(value..value + length);
+        }
+    };
+
+    let symbols = elf.dynamic_symbol_table();
+    let mut imports = Vec::new();
+    let mut unread = elf.data().len() as u64;
+    for section in elf.sections() {
+        let header = section.elf_section_header();
+        let flags = header.sh_flags(LittleEndian);
+        if !flags.contains(elf::SHF_ALLOC) || flags.contains(elf::SHF_EXECINSTR) {
+            continue;
+        }
+        let data = section.data()?;
+        unread = unread.checked_sub(data.len() as u64).ok_or(Unsupported::Damaged("its sections overlap".into()))?;
+        if let Some((relocations, _)) = header.rela(LittleEndian, elf.data())? {
+            for relocation in relocations {
+                let slot = relocation.r_offset(LittleEndian);
+                let index = SymbolIndex(relocation.r_sym(LittleEndian, false) as usize);
+                let symbol = symbols.and_then(|table| table.symbol_by_index(index).ok());
+                let base = symbol.map_or(0, |symbol| symbol.address());
+                hold(slot, base.wrapping_add_signed(relocation.r_addend(LittleEndian)));
+                if relocation.r_type(LittleEndian, false) == elf::R_X86_64_JUMP_SLOT
+                    && let (Some(symbol), Some(unbound)) = (symbol, contents.word(FileAddress(slot)))
+                {
+                    let name = String::from_utf8_lossy(symbol.name_bytes()?).into();
+                    imports.push(Import { name, unbound: FileAddress(unbound) });
+                }
+            }
+        } else if let Some(slots) = header.relr(LittleEndian, elf.data())? {
+            slots.for_each(|slot| hold(slot, contents.word(FileAddress(slot)).unwrap_or_default()));
+        } else if contents.fixed_address && header.sh_type(LittleEndian) != elf::SHT_DYNSYM {
+            // Nothing marks the pointers here, so every aligned word may be one.
+            let skip = section.address().wrapping_neg() % 8;
+            let (words, _) = data.get(skip as usize..).unwrap_or_default().as_chunks::<8>();
+            for (word, index) in words.iter().zip(0u64..) {
+                hold(section.address().wrapping_add(skip + index * 8), u64::from_le_bytes(*word));
+            }
+        }
+    }
+    found.code.push(FileAddress(elf.entry()));
+    found.imports = imports;
+    Ok(found)
+}

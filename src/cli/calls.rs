@@ -1,0 +1,120 @@
+//! `slowcall calls`.
+
+use std::io::{self, Write};
+use std::ops::ControlFlow;
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use super::{DEFAULT_RECORDING, Out, print, reading};
+use crate::analysis::rows::Rows;
+use crate::analysis::tree::{Tree, Visitor};
+use crate::base::text::Plain;
+use crate::base::units::Nanos;
+use crate::binary::debug::Search;
+use crate::format::{Call, End};
+
+/// Beyond this the depth is shown as a number.
+const MAX_INDENT: usize = 40;
+
+/// List the calls that were kept one by one, as a tree, in the order in which they began
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  slowcall calls | less")]
+pub struct Arguments {
+    #[arg(default_value = DEFAULT_RECORDING)]
+    file: PathBuf,
+    /// Print a line of JSON for each call
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(serde::Serialize)]
+struct Line<'a> {
+    id: u64,
+    parent: Option<u64>,
+    function: &'a str,
+    pid: u32,
+    tid: u32,
+    start_ns: Nanos,
+    duration_ns: Nanos,
+    end: End,
+}
+
+struct Printer<'a> {
+    out: &'a mut Out,
+    rows: &'a Rows,
+    json: bool,
+    first_start: Option<Nanos>,
+    printed: u64,
+    result: io::Result<()>,
+}
+
+pub fn run(arguments: &Arguments, debug: &Search) -> Result<()> {
+    let recording = reading::open(&arguments.file, debug)?;
+    let (rows, timeline) = (Rows::new(&recording), recording.timeline());
+    let tree = Tree::new(&recording, &timeline);
+    reading::warn(&arguments.file, &recording);
+    print(|out| {
+        if !arguments.json {
+            writeln!(out, "{:>14} {:>8} {:>9}  function", "start (s)", "thread", "duration")?;
+        }
+        let mut printer =
+            Printer { out, rows: &rows, json: arguments.json, first_start: None, printed: 0, result: Ok(()) };
+        tree.walk(|_| true, &mut printer);
+        printer.result
+    })
+}
+
+impl Printer<'_> {
+    fn print(&mut self, call: &Call, callers: &[(Call, u64)]) -> io::Result<()> {
+        let function = &self.rows[self.rows.id(call.function)].name;
+        if self.json {
+            let parent = callers.last().map(|&(_, id)| id);
+            let (pid, tid) = (call.thread.pid, call.thread.tid);
+            let line = Line {
+                id: self.printed,
+                parent,
+                function,
+                pid,
+                tid,
+                start_ns: call.start,
+                duration_ns: call.duration,
+                end: call.end,
+            };
+            serde_json::to_writer(&mut *self.out, &line)?;
+            return writeln!(self.out);
+        }
+        let start = (call.start - *self.first_start.get_or_insert(call.start)).0;
+        let indent = 2 * callers.len().min(MAX_INDENT);
+        write!(
+            self.out,
+            "{:>7}.{:06} {:>8} {:>9}  {:indent$}",
+            start / 1_000_000_000,
+            start / 1000 % 1_000_000,
+            call.thread.tid,
+            call.duration,
+            ""
+        )?;
+        if callers.len() > MAX_INDENT {
+            write!(self.out, "[{}] ", callers.len() + 1)?;
+        }
+        let end = match call.end {
+            End::Return => "",
+            End::Tail => "  (then jumped to untraced code)",
+            End::Unwound => "  (unwound)",
+            End::Open => "  (still open)",
+        };
+        writeln!(self.out, "{}{end}", Plain(function))
+    }
+}
+
+impl Visitor for Printer<'_> {
+    /// The call's id.
+    type Open = u64;
+
+    fn enter(&mut self, call: &Call, callers: &mut [(Call, u64)]) -> ControlFlow<(), u64> {
+        self.result = self.print(call, callers);
+        self.printed += 1;
+        if self.result.is_ok() { ControlFlow::Continue(self.printed - 1) } else { ControlFlow::Break(()) }
+    }
+}

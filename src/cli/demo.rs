@@ -1,0 +1,43 @@
+//! `slowcall demo`: records a small service that is built into slowcall, as `record` would any
+//! other program, and explains its stall.
+
+use anyhow::{Context, Result, ensure};
+use clap::Parser;
+
+use super::{explain, record};
+use crate::base::text::note;
+use crate::binary::debug::Search;
+use crate::record::Target;
+
+/// Trace a small built-in service with a rare stall, and explain it
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  slowcall demo")]
+pub struct Arguments {
+    /// Be the service
+    #[arg(long, hide = true)]
+    serve: bool,
+}
+
+pub fn run(arguments: Arguments, debug: Search) -> Result<()> {
+    if arguments.serve {
+        crate::demo::serve();
+        return Ok(());
+    }
+    let folder =
+        tempfile::Builder::new().prefix("slowcall-demo-").tempdir().context("can't make a folder for the recording")?;
+    let file = folder.path().join("demo.data");
+    let options =
+        record::Tracing::parse_from(["record".as_ref(), "--output".as_ref(), file.as_os_str()]).options(debug.clone());
+    let command = vec![std::env::current_exe()?.into(), "demo".into(), "--serve".into()];
+
+    note(format!(
+        "tracing a small service while it answers {} requests, one of them slowly",
+        crate::base::text::grouped(crate::demo::REQUESTS)
+    ));
+    let outcome = crate::record::record(options, &Target::Command(command))?;
+    ensure!(outcome.status == 0, "the service ended with status {}", outcome.status);
+    note(record::tell(&outcome));
+    explain::run(&explain::Arguments { file, function: None, json: false }, &debug)?;
+    note("for your own program: `slowcall record -- COMMAND`, then `slowcall explain`");
+    Ok(())
+}

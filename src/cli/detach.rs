@@ -1,0 +1,33 @@
+//! `slowcall detach`.
+
+use anyhow::Result;
+
+use crate::base::text::note;
+use crate::record;
+use crate::resident::Cleared;
+
+/// Restore the code of a process, and of its children, after their recorder was killed
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  slowcall detach 4127")]
+pub struct Arguments {
+    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
+    pid: u32,
+}
+
+pub fn run(arguments: &Arguments) -> Result<u8> {
+    let results = record::detach(arguments.pid)?;
+    if results.iter().all(|(_, result)| matches!(result, Ok(Cleared::NothingFound))) {
+        note(format!("process {} was not patched", arguments.pid));
+    }
+    for (pid, result) in &results {
+        match result {
+            Ok(Cleared::NothingFound) => {}
+            Ok(Cleared::Freed) => note(format!("restored process {pid}")),
+            Ok(Cleared::Restored) => {
+                note(format!("restored the code of process {pid}; slowcall's memory could not be unmapped yet"))
+            }
+            Err(error) => note(format!("can't restore process {pid}: {error:#}")),
+        }
+    }
+    Ok(u8::from(results.iter().any(|(_, result)| result.is_err())))
+}

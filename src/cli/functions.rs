@@ -1,0 +1,79 @@
+//! `slowcall functions`.
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow};
+use serde::Serialize;
+
+use super::{print, print_json};
+use crate::base::text::{Plain, counted, grouped};
+use crate::binary::debug::Search;
+use crate::binary::{Contents, ElfFile, Unsupported};
+use crate::patch::{self, Method, Scope};
+use crate::process::command;
+
+/// Show which functions of a program or library can be traced, without running it
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  slowcall functions /usr/bin/perl")]
+pub struct Arguments {
+    /// A path, or a command on PATH
+    binary: PathBuf,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Listing {
+    functions: Vec<Row>,
+}
+
+#[derive(Serialize)]
+struct Row {
+    name: String,
+    instructions: u32,
+    method: Option<Method>,
+    reason: Option<String>,
+}
+
+pub fn run(arguments: &Arguments, debug: &Search) -> Result<()> {
+    let given = &arguments.binary;
+    let path = if given.exists() {
+        given.clone()
+    } else {
+        command::search(given.as_os_str()).unwrap_or_else(|_| given.clone())
+    };
+    let listing = list(&path, debug).map_err(|why| anyhow!("{} {why}", path.display()))?;
+    if arguments.json { print_json(&listing) } else { print(|out| table(out, &listing.functions)) }
+}
+
+fn list(path: &Path, debug: &Search) -> Result<Listing, Unsupported> {
+    let file = ElfFile::open(path)?;
+    let real = path.canonicalize().map_err(Unsupported::Unreadable)?;
+    let module = real.file_name().unwrap_or_default().to_string_lossy();
+    let contents = Contents::read(&file, debug.beside(&file, Path::new("/"), &real).as_ref())?;
+    let rows = patch::plan(&contents, Scope::All).into_iter().map(|function| Row {
+        name: function.name(&module),
+        instructions: function.instructions,
+        method: function.plan.as_ref().ok().map(|plan| plan.method),
+        reason: function.plan.err().map(|skip| skip.to_string()),
+    });
+    Ok(Listing { functions: rows.collect() })
+}
+
+fn table(out: &mut impl Write, rows: &[Row]) -> io::Result<()> {
+    writeln!(out, "instructions  method   function")?;
+    for row in rows {
+        let method = match row.method {
+            Some(Method::Sled) => "sled",
+            Some(Method::Patch) => "patch",
+            None => "skipped",
+        };
+        write!(out, "{:>12}  {method:<7}  {}", grouped(row.instructions.into()), Plain(&row.name))?;
+        row.reason.as_ref().map_or(Ok(()), |reason| write!(out, "  ({reason})"))?;
+        writeln!(out)?;
+    }
+    let traced = rows.iter().filter(|row| row.method.is_some()).count();
+    writeln!(out, "\n{} of {} can be traced.", grouped(traced as u64), counted(rows.len() as u64, "function"))
+}

@@ -1,0 +1,83 @@
+//! The command line: a file for each command, with arguments in and text or JSON out.
+
+mod calls;
+mod demo;
+mod detach;
+mod explain;
+mod functions;
+mod reading;
+mod record;
+mod report;
+
+use std::io::{self, BufWriter, StdoutLock, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+use crate::base::text::note;
+use crate::binary::debug::Search;
+
+const DEFAULT_RECORDING: &str = "slowcall.data";
+
+/// Times every function of an unmodified program, and tells why one call was slow.
+#[derive(Parser)]
+#[command(version, after_help = "To see it work: slowcall demo")]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+    /// Also look in this folder for debug files, to get names and source lines; repeatable
+    #[arg(long, global = true, value_name = "DIR", value_parser = folder, display_order = 100)]
+    debug_dir: Vec<PathBuf>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Record(record::Arguments),
+    Explain(explain::Arguments),
+    Report(report::Arguments),
+    Calls(calls::Arguments),
+    Functions(functions::Arguments),
+    Detach(detach::Arguments),
+    Demo(demo::Arguments),
+}
+
+fn folder(text: &str) -> Result<PathBuf, String> {
+    std::fs::read_dir(text).map(|_| text.into()).map_err(|error| error.to_string())
+}
+
+type Out = BufWriter<StdoutLock<'static>>;
+
+/// Runs `print` on standard output.
+fn print(print: impl FnOnce(&mut Out) -> io::Result<()>) -> Result<()> {
+    let mut out = BufWriter::with_capacity(1 << 16, io::stdout().lock());
+    match print(&mut out).and_then(|()| out.flush()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(anyhow::Error::new(error).context("can't write the output"))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn print_json(value: &impl serde::Serialize) -> Result<()> {
+    print(|out| serde_json::to_writer(&mut *out, value).map_err(io::Error::from).and_then(|()| writeln!(out)))
+}
+
+pub fn main() -> ExitCode {
+    let Arguments { command, debug_dir } = Arguments::parse();
+    let debug = Search { folders: debug_dir };
+    let result = match command {
+        Command::Record(arguments) => record::run(arguments, debug),
+        Command::Explain(arguments) => explain::run(&arguments, &debug).map(|()| 0),
+        Command::Report(arguments) => report::run(&arguments, &debug).map(|()| 0),
+        Command::Calls(arguments) => calls::run(&arguments, &debug).map(|()| 0),
+        Command::Functions(arguments) => functions::run(&arguments, &debug).map(|()| 0),
+        Command::Detach(arguments) => detach::run(&arguments),
+        Command::Demo(arguments) => demo::run(arguments, debug).map(|()| 0),
+    };
+    ExitCode::from(result.unwrap_or_else(|error| {
+        note(format_args!("{error:#}"));
+        1
+    }))
+}

@@ -1,0 +1,138 @@
+//! `slowcall record`.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use wildmatch::WildMatch;
+
+use super::DEFAULT_RECORDING;
+use crate::base::pattern::Pattern;
+use crate::base::text::{counted, grouped, note};
+use crate::base::units::{Bytes, Nanos, Share};
+use crate::binary::debug::Search;
+use crate::record::{self, Buffers, ClockChoice, Options, Outcome, Selection, Target};
+use crate::shm::layout::{MAX_RING_BYTES, MIN_RING_BYTES};
+
+/// Trace a command, or a running process, into a recording
+#[derive(clap::Args)]
+#[command(
+    override_usage = "slowcall record [OPTIONS] -- COMMAND...\n       slowcall record [OPTIONS] -p PID",
+    after_help = "Examples:\n  slowcall record -- redis-server --port 7000\n  slowcall record -p 4127 --duration 30s"
+)]
+pub struct Arguments {
+    #[command(flatten)]
+    tracing: Tracing,
+    /// Trace this running process until Ctrl-C, --duration or its end, and then restore it
+    #[arg(short, long, conflicts_with = "command", value_parser = clap::value_parser!(u32).range(1..), display_order = 0)]
+    pid: Option<u32>,
+    /// The command to run; slowcall exits with its status
+    #[arg(required_unless_present = "pid", trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+#[derive(clap::Parser)]
+pub struct Tracing {
+    /// Where to write the recording; one that is there is moved to PATH.old
+    #[arg(short, long, value_name = "PATH", default_value = DEFAULT_RECORDING)]
+    output: PathBuf,
+    /// Stop tracing after this long; a command then runs on untraced
+    #[arg(long, value_name = "TIME")]
+    duration: Option<Nanos>,
+    /// Keep calls this long one by one; shorter ones are only in the histograms
+    #[arg(long, value_name = "TIME", default_value = "5us")]
+    min_duration: Nanos,
+    /// Retire the hottest tiny functions until the probes take no more than this share of CPU time
+    #[arg(long, value_name = "SHARE|off", default_value = "2%", value_parser = budget)]
+    budget: Budget,
+    /// Trace only the functions that match GLOB or GLOB@MODULE, and never retire them; repeatable
+    #[arg(long, value_name = "GLOB")]
+    only: Vec<Pattern>,
+    /// Leave the functions that match alone; repeatable
+    #[arg(long, value_name = "GLOB")]
+    skip: Vec<Pattern>,
+    /// Trace all of this C or C++ runtime library, not only the functions that can block; repeatable
+    #[arg(long = "lib", value_name = "GLOB")]
+    libraries: Vec<String>,
+    /// Leave child processes, and what an exec starts, untraced
+    #[arg(long)]
+    no_children: bool,
+    /// The size of each ring, rounded up to a power of two
+    #[arg(long, value_name = "SIZE", default_value = "4MiB", value_parser = ring_size)]
+    buffer_size: Bytes,
+    /// Who shares a ring
+    #[arg(long, default_value = "per-cpu", ignore_case = true)]
+    buffers: Buffers,
+    /// How the probes tell the time; auto takes the TSC where the kernel does
+    #[arg(long, default_value = "auto", ignore_case = true)]
+    clock: ClockChoice,
+}
+
+#[derive(Clone, Copy)]
+struct Budget(Option<Share>);
+
+fn budget(text: &str) -> Result<Budget, String> {
+    if text.trim().eq_ignore_ascii_case("off") {
+        return Ok(Budget(None));
+    }
+    match text.parse().map_err(|why| format!("{why}, or write off"))? {
+        Share(0.0) => Err("that would retire every function; for no budget, write off".into()),
+        share => Ok(Budget(Some(share))),
+    }
+}
+
+fn ring_size(text: &str) -> Result<Bytes, String> {
+    match text.parse()? {
+        size @ Bytes(MIN_RING_BYTES..=MAX_RING_BYTES) => Ok(size),
+        _ => Err(format!("a ring takes from {} to {}", Bytes(MIN_RING_BYTES), Bytes(MAX_RING_BYTES))),
+    }
+}
+
+impl Tracing {
+    pub fn options(self, debug: Search) -> Options {
+        let libraries = self.libraries.iter().map(|glob| WildMatch::new(glob.trim())).collect();
+        Options {
+            output: self.output,
+            duration: self.duration,
+            min_duration: self.min_duration,
+            budget: self.budget.0,
+            selection: Selection { only: self.only, skip: self.skip, libraries },
+            children: !self.no_children,
+            buffer_size: self.buffer_size,
+            buffers: self.buffers,
+            clock: self.clock,
+            debug,
+        }
+    }
+}
+
+pub fn run(arguments: Arguments, debug: Search) -> Result<u8> {
+    let target = arguments.pid.map_or(Target::Command(arguments.command), Target::Process);
+    let options = arguments.tracing.options(debug);
+    let output = options.output.clone();
+    let outcome = record::record(options, &target)?;
+    if outcome.write_error.is_none() {
+        note(format!("{} in {}", tell(&outcome), output.display()));
+    }
+    if let lost @ 1.. = outcome.summary.lost_calls {
+        note(format!("{} found no room in the rings; raise --buffer-size or --min-duration", counted(lost, "call")));
+    }
+    Ok(match target {
+        Target::Command(_) => outcome.status,
+        Target::Process(_) => u8::from(outcome.write_error.is_some() || !outcome.is_restored),
+    })
+}
+
+pub fn tell(outcome: &Outcome) -> String {
+    let tallies = || outcome.summary.functions.iter().map(|(_, tally)| tally);
+    let calls = counted(tallies().map(|tally| tally.calls()).fold(0, u64::saturating_add), "call");
+    let retired = match tallies().filter(|tally| tally.retired).count() {
+        0 => String::new(),
+        count => format!(" ({} retired)", grouped(count as u64)),
+    };
+    format!(
+        "timed {calls} of {}{retired} and kept {}",
+        counted(tallies().count() as u64, "function"),
+        grouped(outcome.kept_calls)
+    )
+}

@@ -1,0 +1,12 @@
+//! The recording: one file of checksummed, compressed chunks, written as a stream.
+//! `docs/format.md` is its specification.
+
+mod calls;
+mod chunk;
+mod model;
+mod reader;
+mod writer;
+
+pub use model::*;
+pub use reader::{Error, Recording, Timeline};
+pub use writer::Writer;

@@ -1,0 +1,208 @@
+//! What a recording holds. The field names are part of the format, and a field that a later
+//! release adds must have a default.
+
+use serde::{Deserialize, Serialize};
+
+use crate::base::histogram::{Histogram, bucket_of};
+use crate::base::units::Nanos;
+use crate::base::wait::Wait;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct FunctionId(pub u32);
+
+/// Function ids are below this.
+pub const MAX_FUNCTIONS: u32 = 1 << 24;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct ModuleId(pub u32);
+
+/// The ids of the recorder's PID namespace. Zero where a thread ended before its id could be told.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct ThreadId {
+    pub pid: u32,
+    pub tid: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum End {
+    Return,
+    /// It jumped to untraced code, whose time is not included.
+    Tail,
+    /// An exception or `longjmp` left it. It ends when the thread's next probe noticed.
+    Unwound,
+    /// It had not ended when its thread was last seen, which is how long it is known to have run.
+    Open,
+}
+
+/// A call that was kept one by one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Call {
+    pub thread: ThreadId,
+    pub function: FunctionId,
+    pub start: Nanos,
+    pub duration: Nanos,
+    /// On the thread's shadow stack, from 1. Times tell what lies within what; this breaks their ties.
+    pub depth: u32,
+    pub end: End,
+}
+
+impl Call {
+    pub fn ended(&self) -> Nanos {
+        self.start + self.duration
+    }
+}
+
+/// How the recording was made.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Start {
+    pub slowcall: String,
+    pub host: String,
+    /// `tsc` or `monotonic`.
+    pub clock: String,
+    pub ticks_per_second: u64,
+    pub min_duration_ns: Nanos,
+    pub time_ns: Nanos,
+}
+
+/// Names for the ids that later chunks use. An entry replaces an earlier one with the same id.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Catalog {
+    pub modules: Vec<Module>,
+    pub functions: Vec<Function>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Module {
+    pub id: ModuleId,
+    pub name: String,
+    pub path: String,
+    pub build_id: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Function {
+    pub id: FunctionId,
+    pub module: ModuleId,
+    /// As the module's file states it.
+    pub address: u64,
+    /// Demangled.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub file: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub line: Option<u32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub wait: Option<Wait>,
+    /// Why it was not traced.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub skipped: Option<String>,
+}
+
+/// What happened beside the calls.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Context {
+    pub threads: Vec<Thread>,
+    pub clock: Vec<ClockPoint>,
+    pub pauses: Vec<Pause>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Thread {
+    #[serde(flatten)]
+    pub id: ThreadId,
+    pub name: String,
+}
+
+/// One moment on each clock.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ClockPoint {
+    pub ticks: u64,
+    pub time_ns: Nanos,
+    pub unix_ns: i64,
+}
+
+/// A time for which the recorder held a process, or one of its threads, still.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Pause {
+    pub pid: u32,
+    /// None for all its threads.
+    pub tid: Option<u32>,
+    pub start_ns: Nanos,
+    pub duration_ns: Nanos,
+}
+
+/// Every call from the start of the recording up to `time_ns`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Summary {
+    pub time_ns: Nanos,
+    pub functions: Vec<(FunctionId, Tally)>,
+    pub lost_calls: u64,
+    /// The CPU time of the traced processes while they were traced.
+    pub cpu_ns: Nanos,
+    /// The part of it that the probes are estimated to have taken.
+    pub probes_ns: Nanos,
+    pub pauses: u64,
+    pub longest_pause_ns: Nanos,
+}
+
+/// The calls of one function.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Tally {
+    /// The calls that ended.
+    pub histogram: Histogram,
+    pub total_ns: Nanos,
+    /// The longest among those that were long enough to keep, or zero.
+    pub max_ns: Nanos,
+    pub open: u64,
+    /// Counted only, because the probes had run out of room.
+    pub untimed: u64,
+    pub retired: bool,
+}
+
+impl Tally {
+    /// How often the function was entered.
+    pub fn calls(&self) -> u64 {
+        self.histogram.count().saturating_add(self.open).saturating_add(self.untimed)
+    }
+
+    pub fn add(&mut self, duration: Nanos) {
+        self.histogram.add(bucket_of(duration), 1);
+        self.total_ns += duration;
+        self.max_ns = self.max_ns.max(duration);
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        self.histogram.merge(&other.histogram);
+        self.total_ns += other.total_ns;
+        self.max_ns = self.max_ns.max(other.max_ns);
+        self.open = self.open.saturating_add(other.open);
+        self.untimed = self.untimed.saturating_add(other.untimed);
+        self.retired |= other.retired;
+    }
+
+    /// None if no call has ended.
+    pub fn quantile(&self, share: f64) -> Option<Nanos> {
+        Some(self.histogram.quantile(share)?.min(self.max()?))
+    }
+
+    /// Exact if the call was long enough to keep.
+    pub fn max(&self) -> Option<Nanos> {
+        let estimate = self.histogram.quantile(1.0)?;
+        // The exact figure can round into the bucket below that of the probe's own.
+        let is_exact = self.max_ns.0 > 0 && bucket_of(self.max_ns) + 1 >= bucket_of(estimate);
+        Some(if is_exact { self.max_ns } else { estimate })
+    }
+}
+
+/// Where the chunks lie that a report needs, so that it can pass over the calls.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Index {
+    pub chunks: Vec<u64>,
+}

@@ -1,0 +1,259 @@
+//! Reads a recording. A chunk that fails its checksum is passed over and noted, never used.
+
+use std::cell::Cell;
+use std::collections::{BTreeMap, HashMap};
+use std::fs::{File, OpenOptions};
+use std::io;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::Path;
+
+use serde::de::DeserializeOwned;
+
+use super::chunk::{self, Header, Kind};
+use super::{Call, Catalog, ClockPoint, Context, Function, FunctionId, Index, MAX_FUNCTIONS, Module, ModuleId};
+use super::{Pause, Start, Summary, ThreadId, calls};
+use crate::base::units::Nanos;
+
+/// Each message follows the file's name.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("can't be read: {0}")]
+    Unreadable(io::Error),
+    #[error("is not a slowcall recording")]
+    Foreign,
+    #[error("is empty")]
+    Empty,
+    #[error("is a recording with a damaged header")]
+    Header,
+    #[error("is in format version {0}, and this slowcall reads up to {max}; upgrade slowcall to read it", max = chunk::VERSION)]
+    Newer(u32),
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Chunk {
+    offset: u64,
+    header: Header,
+}
+
+impl Chunk {
+    fn end(&self) -> u64 {
+        self.offset + chunk::HEADER as u64 + u64::from(self.header.stored_size)
+    }
+}
+
+pub struct Recording {
+    file: File,
+    length: u64,
+    pub start: Start,
+    pub modules: BTreeMap<ModuleId, Module>,
+    pub functions: BTreeMap<FunctionId, Function>,
+    /// In a recording that was cut short: its last summary, plus the calls that were kept after it.
+    pub summary: Summary,
+    cut_short: Cell<bool>,
+    damaged: Cell<bool>,
+}
+
+/// What a recording holds beside its summary.
+#[derive(Default)]
+pub struct Timeline {
+    pub threads: HashMap<ThreadId, String>,
+    /// In order of time.
+    pub pauses: Vec<Pause>,
+    clock: Vec<ClockPoint>,
+    calls: Vec<Chunk>,
+}
+
+impl Timeline {
+    pub fn call_chunks(&self) -> usize {
+        self.calls.len()
+    }
+
+    /// The wall-clock time of a moment. None if the clock data was lost.
+    pub fn unix_ns(&self, time: Nanos) -> Option<i64> {
+        let point = self.clock.get(self.clock.partition_point(|point| point.time_ns <= time).saturating_sub(1))?;
+        Some(point.unix_ns.wrapping_add(time.0.wrapping_sub(point.time_ns.0) as i64))
+    }
+}
+
+impl Recording {
+    /// Reads the names and the summary, and of a complete recording nothing else.
+    pub fn open(path: &Path) -> Result<Self, Error> {
+        // Without O_NONBLOCK, opening a FIFO would hang.
+        let file =
+            OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path).map_err(Error::Unreadable)?;
+        let metadata = file.metadata().map_err(Error::Unreadable)?;
+        if !metadata.is_file() {
+            return Err(Error::Foreign);
+        }
+        check_header(&file, metadata.len())?;
+        let mut recording = Self {
+            file,
+            length: metadata.len(),
+            start: Start::default(),
+            modules: BTreeMap::new(),
+            functions: BTreeMap::new(),
+            summary: Summary::default(),
+            cut_short: Cell::new(false),
+            damaged: Cell::new(false),
+        };
+        if !recording.indexed_chunks().is_some_and(|chunks| recording.load(&chunks)) {
+            recording.load(&recording.all_chunks());
+        }
+        Ok(recording)
+    }
+
+    /// What is wrong with the parts that have been read so far. It follows the file's name.
+    pub fn flaw(&self) -> Option<&'static str> {
+        match (self.damaged.get(), self.cut_short.get()) {
+            (true, _) => Some("is incomplete: a part of it is damaged and was left out"),
+            (_, true) => Some("is incomplete: it was cut short, or is still being written"),
+            _ => None,
+        }
+    }
+
+    pub fn timeline(&self) -> Timeline {
+        let mut timeline = Timeline::default();
+        for chunk in self.all_chunks() {
+            match chunk.header.kind {
+                Kind::CALLS => timeline.calls.push(chunk),
+                Kind::CONTEXT => {
+                    let context: Context = self.json(chunk).unwrap_or_default();
+                    timeline.threads.extend(context.threads.into_iter().map(|thread| (thread.id, thread.name)));
+                    timeline.clock.extend(context.clock);
+                    timeline.pauses.extend(context.pauses);
+                }
+                _ => {}
+            }
+        }
+        timeline.clock.sort_by_key(|point| point.time_ns);
+        timeline.pauses.sort_by_key(|pause| pause.start_ns);
+        timeline
+    }
+
+    /// Appends the calls of one of the timeline's chunks, in the order in which they were written.
+    pub fn read_calls(&self, timeline: &Timeline, chunk: usize, calls: &mut Vec<Call>) {
+        self.append_calls(timeline.calls[chunk], calls);
+    }
+
+    fn append_calls(&self, chunk: Chunk, calls: &mut Vec<Call>) {
+        let before = calls.len();
+        if self.payload(chunk).and_then(|bytes| calls::decode(&bytes, calls)).is_none() {
+            calls.truncate(before);
+            self.damaged.set(true);
+        }
+    }
+
+    /// Returns whether all went well.
+    fn load(&mut self, chunks: &[Chunk]) -> bool {
+        let of_kind = |kind| chunks.iter().copied().filter(move |chunk| chunk.header.kind == kind);
+        self.start = of_kind(Kind::START).find_map(|chunk| self.json(chunk)).unwrap_or_default();
+        for chunk in of_kind(Kind::CATALOG) {
+            let catalog: Catalog = self.json(chunk).unwrap_or_default();
+            self.modules.extend(catalog.modules.into_iter().map(|module| (module.id, module)));
+            let functions = catalog.functions.into_iter().filter(|function| function.id.0 < MAX_FUNCTIONS);
+            self.functions.extend(functions.map(|function| (function.id, function)));
+        }
+        let last = of_kind(Kind::SUMMARY).rev().find_map(|chunk| Some((chunk.offset, self.json::<Summary>(chunk)?)));
+        let (summary_offset, mut summary) = last.unwrap_or_default();
+
+        let mut tallies: BTreeMap<_, _> = summary.functions.drain(..).filter(|(id, _)| id.0 < MAX_FUNCTIONS).collect();
+        let mut calls = Vec::new();
+        for chunk in of_kind(Kind::CALLS).filter(|chunk| chunk.offset > summary_offset) {
+            self.append_calls(chunk, &mut calls);
+            for call in calls.drain(..) {
+                let tally = tallies.entry(call.function).or_default();
+                let was_open = call.start <= summary.time_ns;
+                match call.end {
+                    super::End::Open => tally.open += u64::from(!was_open),
+                    _ if call.ended() <= summary.time_ns => {}
+                    _ => {
+                        tally.open = tally.open.saturating_sub(was_open.into());
+                        tally.add(call.duration);
+                    }
+                }
+            }
+        }
+        summary.functions = tallies.into_iter().filter(|(_, tally)| tally.calls() > 0).collect();
+        self.summary = summary;
+        !self.damaged.get()
+    }
+
+    fn indexed_chunks(&self) -> Option<Vec<Chunk>> {
+        let end =
+            self.chunk_at(self.length.checked_sub(chunk::END_SIZE)?).filter(|chunk| chunk.header.kind == Kind::END)?;
+        let offset = u64::from_le_bytes(*self.payload(end)?.first_chunk()?);
+        let index: Index = self.json(self.chunk_at(offset)?)?;
+        let chunks = index.chunks.is_sorted_by(|a, b| a < b).then_some(index.chunks)?;
+        chunks.into_iter().map(|offset| self.chunk_at(offset)).collect()
+    }
+
+    fn all_chunks(&self) -> Vec<Chunk> {
+        let mut chunks: Vec<Chunk> = Vec::new();
+        let mut offset = chunk::FILE_HEADER as u64;
+        while offset + chunk::HEADER as u64 <= self.length {
+            let found = self.chunk_at(offset).or_else(|| {
+                self.damaged.set(true);
+                self.search_from(offset + 1)
+            });
+            let Some(chunk) = found.filter(|chunk| chunk.end() <= self.length) else { break };
+            offset = chunk.end();
+            chunks.push(chunk);
+        }
+        self.cut_short.set(offset != self.length || chunks.last().is_none_or(|chunk| chunk.header.kind != Kind::END));
+        chunks
+    }
+
+    fn chunk_at(&self, offset: u64) -> Option<Chunk> {
+        let mut bytes = [0; chunk::HEADER];
+        self.file.read_exact_at(&mut bytes, offset).ok()?;
+        Some(Chunk { offset, header: Header::decode(&bytes)? })
+    }
+
+    /// The next sound header, which is no further off than the largest chunk.
+    fn search_from(&self, start: u64) -> Option<Chunk> {
+        let end = self.length.min(start + u64::from(chunk::MAX_SIZE) + 2 * chunk::HEADER as u64);
+        let mut buffer = vec![0; (1 << 16) + chunk::HEADER];
+        (start..end).step_by(1 << 16).find_map(|offset| {
+            let length = self.file.read_at(&mut buffer, offset).ok()?;
+            let mut places = (offset..).zip(buffer[..length].windows(chunk::HEADER));
+            places.find_map(|(offset, bytes)| {
+                let header = bytes.starts_with(&chunk::SYNC).then(|| Header::decode(bytes.first_chunk()?))??;
+                Some(Chunk { offset, header })
+            })
+        })
+    }
+
+    fn payload(&self, chunk: Chunk) -> Option<Vec<u8>> {
+        let Header { compressed, stored_size, size, checksum, .. } = chunk.header;
+        let mut stored = vec![0; stored_size as usize];
+        let is_read = self.file.read_exact_at(&mut stored, chunk.offset + chunk::HEADER as u64).is_ok();
+        let payload = match is_read && crc32fast::hash(&stored) == checksum {
+            true if compressed => zstd::bulk::decompress(&stored, size as usize).ok(),
+            true => Some(stored),
+            false => None,
+        };
+        self.noting_damage(payload)
+    }
+
+    fn json<T: DeserializeOwned>(&self, chunk: Chunk) -> Option<T> {
+        self.noting_damage(serde_json::from_slice(&self.payload(chunk)?).ok())
+    }
+
+    fn noting_damage<T>(&self, read: Option<T>) -> Option<T> {
+        self.damaged.set(self.damaged.get() || read.is_none());
+        read
+    }
+}
+
+fn check_header(file: &File, length: u64) -> Result<(), Error> {
+    let mut bytes = [0; chunk::FILE_HEADER];
+    let read = file.read_at(&mut bytes, 0).map_err(Error::Unreadable)?;
+    let [.., a, b, c, d, _, _, _, _] = bytes;
+    match u32::from_le_bytes([a, b, c, d]) {
+        _ if length == 0 => Err(Error::Empty),
+        _ if !bytes.starts_with(&chunk::MAGIC) => Err(Error::Foreign),
+        version if read < bytes.len() || bytes != chunk::file_header(version) => Err(Error::Header),
+        version if version > chunk::VERSION => Err(Error::Newer(version)),
+        _ => Ok(()),
+    }
+}

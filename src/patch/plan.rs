@@ -1,0 +1,133 @@
+//! What planning yields for one function.
+
+use serde::Serialize;
+
+use crate::base::address::FileAddress;
+
+/// The length of `jmp rel32`.
+pub const JUMP: u64 = 5;
+/// The length of `jmp rel8`.
+pub const SHORT_JUMP: u64 = 2;
+/// The most bytes that one patch replaces.
+pub const MAX_PATCH: usize = 10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Method {
+    Sled,
+    Patch,
+}
+
+#[derive(Debug)]
+pub struct Plan {
+    pub method: Method,
+    /// Where the function starts. Its entry probe may come after an `endbr64` there.
+    pub start: FileAddress,
+    /// By address.
+    pub windows: Box<[Window]>,
+    /// By address. Each lies in a window.
+    pub sites: Box<[Site]>,
+    /// Where an indirect jump that is probed as a tail call may land without leaving the function.
+    pub labels: Box<[FileAddress]>,
+}
+
+/// Whole instructions that move to a stub, and whose first bytes become a jump to it.
+#[derive(Debug)]
+pub struct Window {
+    pub start: FileAddress,
+    pub original: Box<[u8]>,
+    /// How many of those bytes are instructions. The rest is padding that never runs.
+    pub live: u16,
+    pub way: Way,
+}
+
+/// How a window leads to its stub.
+#[derive(Clone, Copy, Debug)]
+pub enum Way {
+    Jump,
+    /// By a short jump to a hole, which holds the jump.
+    Through(Hole),
+    /// The window ends with a call, and becomes one call of the stub, padded with prefixes. That
+    /// pushes the very return address of the original, also on a hardware shadow stack.
+    Call,
+}
+
+impl Window {
+    pub fn hole(&self) -> Option<&Hole> {
+        if let Way::Through(hole) = &self.way { Some(hole) } else { None }
+    }
+}
+
+impl Plan {
+    /// The bytes that must be as the file has them, and where they lie.
+    pub fn originals(&self) -> impl Iterator<Item = (FileAddress, &[u8])> {
+        let holes = self.windows.iter().filter_map(Window::hole).map(|hole| (hole.start, &hole.original[..]));
+        self.windows.iter().map(|window| (window.start, &*window.original)).chain(holes)
+    }
+}
+
+/// Five bytes that never run once the function is patched, and can take a jump.
+#[derive(Clone, Copy, Debug)]
+pub struct Hole {
+    pub start: FileAddress,
+    pub original: [u8; JUMP as usize],
+}
+
+/// A probe, and the instruction that it runs before.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Site {
+    pub at: FileAddress,
+    pub probe: Probe,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Probe {
+    Entry,
+    Return,
+    /// A jump that leaves the function. If it leads to a linkage table, `slot` holds where it
+    /// goes from there.
+    Tail {
+        slot: Option<FileAddress>,
+    },
+}
+
+/// Why a function is left alone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
+pub enum Skip {
+    #[error("no room for a jump at its entry")]
+    NoRoomAtEntry,
+    #[error("no room for a jump at one of its exits")]
+    NoRoomAtExit,
+    #[error("it holds data among its instructions")]
+    Data,
+    #[error("its bytes don't decode as instructions")]
+    Undecodable,
+    #[error("it holds code that nothing is seen to jump to")]
+    Unreached,
+    #[error("it computes a jump whose targets can't be listed")]
+    ComputedJump,
+    #[error("it jumps into the middle of an instruction")]
+    Overlapping,
+    #[error("it runs on into the next function")]
+    RunsOn,
+    #[error("it calls into its own middle")]
+    InnerCall,
+    #[error("it ends in another function's code")]
+    SharedCode,
+    #[error("it is a second entry into another function")]
+    SecondEntry,
+    #[error("it starts a thread or ends a signal handler, and is never called")]
+    NeverCalled,
+    #[error("its unwind tables can't be read")]
+    UnwindTables,
+    #[error("other code depends on the addresses of its instructions")]
+    AddressSensitive,
+    #[error("its code is writable or can't be read")]
+    Protection,
+    #[error("it refers to an address that a stub can't reach")]
+    OutOfReach,
+    #[error("its code in memory differs from the file; is a debugger or a uprobe on it?")]
+    Changed,
+    #[error("a thread was in the middle of the bytes to patch, and could not be moved")]
+    Interrupted,
+}

@@ -1,0 +1,32 @@
+//! Tells the functions by which a process starts other programs and loads libraries.
+
+/// A longer function that holds the system call may well be entered without making it.
+const MAX_WRAPPER: usize = 64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Exec,
+    /// The loader calls it for a debugger's sake whenever the set of libraries changes.
+    Loader,
+    /// Returns first in a child that borrows the caller's memory, then in the caller.
+    Vfork,
+    /// Runs such a child, and returns in the caller alone.
+    Spawn,
+}
+
+pub fn by_name(symbol: &str) -> Option<Role> {
+    match symbol {
+        "_dl_debug_state" => Some(Role::Loader),
+        "posix_spawn" | "posix_spawnp" | "pidfd_spawn" | "pidfd_spawnp" => Some(Role::Spawn),
+        _ => None,
+    }
+}
+
+pub fn by_syscalls(numbers: &[i64], instructions: usize) -> Option<Role> {
+    let role = numbers.iter().find_map(|&number| match number {
+        libc::SYS_execve | libc::SYS_execveat => Some(Role::Exec),
+        libc::SYS_vfork => Some(Role::Vfork),
+        _ => None,
+    });
+    role.filter(|_| instructions <= MAX_WRAPPER)
+}

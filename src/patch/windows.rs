@@ -1,0 +1,285 @@
+//! Fits a window over each instruction that needs a probe. In order of preference:
+//!
+//! 1. five bytes that nothing jumps into, for a jump to the stub;
+//! 2. two such bytes, for a short jump to a hole nearby, which holds the jump to the stub;
+//! 3. a few instructions up to and with a call, which become a call of the stub;
+//! 4. bytes that only the function's own jumps lead into, which then get windows too, and go
+//!    straight to the stub.
+//!
+//! A page is written at once, but a recorder can be killed between two pages. So a jump never
+//! crosses a page boundary, and patches that depend on each other share a page.
+
+use std::ops::Range;
+
+use super::body::{Arrival, Body, Role};
+use super::{Hole, JUMP, MAX_PATCH, Method, Plan, Probe, SHORT_JUMP, Skip, Way, Window};
+use crate::base::address::FileAddress;
+use crate::binary::Contents;
+
+/// The most steps that a window takes on either side of its probe.
+const MAX_REACH: usize = 12;
+/// A short jump spans 128 bytes, and a step is at least one.
+const HOLE_REACH: usize = 140;
+
+struct Draft {
+    steps: Range<usize>,
+    hole: Option<FileAddress>,
+    /// Where the bytes begin that neither its own jump nor another window's hole has taken.
+    spare: FileAddress,
+}
+
+struct Fitter<'a> {
+    body: &'a Body,
+    drafts: Vec<Draft>,
+    /// For each step, the draft that covers it.
+    cover: Vec<Option<usize>>,
+    /// The jumps within the function, as their target and their step, sorted.
+    jumps: Vec<(FileAddress, usize)>,
+}
+
+pub fn plan(contents: &Contents<'_>, body: Body) -> Result<Plan, Skip> {
+    let jumps = body.steps.iter().enumerate().filter_map(|(index, step)| Some((step.jumps_to?, index)));
+    let mut fitter =
+        Fitter { body: &body, drafts: Vec::new(), cover: vec![None; body.steps.len()], jumps: jumps.collect() };
+    fitter.jumps.sort_unstable();
+
+    let mut needed = Vec::new();
+    for site in &body.sites {
+        let failure = if site.probe == Probe::Entry { Skip::NoRoomAtEntry } else { Skip::NoRoomAtExit };
+        needed.push((body.step_at(site.at).ok_or(failure)?, failure));
+    }
+    // Going round a loop that starts at the entry is not another call.
+    let loops = [body.start, body.sites[0].at].into_iter().flat_map(|head| fitter.jumps_to(head));
+    needed.extend(loops.map(|step| (step, Skip::NoRoomAtEntry)));
+
+    needed.retain(|&(step, _)| !fitter.fit_long(step, Arrival::None));
+    while let Some((step, failure)) = needed.pop() {
+        if fitter.fit_long(step, Arrival::None) || fitter.fit_short(step, Arrival::None) || fitter.fit_call(step) {
+            continue;
+        }
+        if !fitter.fit_long(step, Arrival::Jumps) && !fitter.fit_short(step, Arrival::Jumps) {
+            return Err(failure);
+        }
+        needed.extend(fitter.jumps_into_window_of(step).map(|(_, from)| (from, failure)));
+    }
+    if !fitter.redirects_share_pages() {
+        return Err(Skip::NoRoomAtExit);
+    }
+
+    let mut windows: Vec<Window> = fitter.drafts.iter().filter_map(|draft| fitter.window(contents, draft)).collect();
+    windows.sort_by_key(|window| window.start);
+    let mut sites = body.sites;
+    sites.sort_by_key(|site| site.at);
+    Ok(Plan {
+        method: Method::Patch,
+        start: body.start,
+        windows: windows.into(),
+        sites: sites.into(),
+        labels: body.labels.into(),
+    })
+}
+
+fn on_one_page(start: FileAddress, length: u64) -> bool {
+    start.page() == (start + (length - 1)).page()
+}
+
+impl Fitter<'_> {
+    fn jumps_to(&self, target: FileAddress) -> Vec<usize> {
+        let rest = &self.jumps[self.jumps.partition_point(|&(to, _)| to < target)..];
+        rest.iter().take_while(|&&(to, _)| to == target).map(|&(_, from)| from).collect()
+    }
+
+    /// The jumps that lead into the middle of the window over `step`, with that window's start.
+    fn jumps_into_window_of(&self, step: usize) -> impl Iterator<Item = (FileAddress, usize)> + use<> {
+        let steps = self.cover[step].map_or(&[][..], |draft| &self.body.steps[self.drafts[draft].steps.clone()]);
+        let middle = steps.iter().skip(1).filter(|step| step.arrival != Arrival::None);
+        let jumps: Vec<_> = middle.flat_map(|step| self.jumps_to(step.at)).map(|from| (steps[0].at, from)).collect();
+        jumps.into_iter()
+    }
+
+    fn redirects_share_pages(&self) -> bool {
+        let mut jumps = self.drafts.iter().flat_map(|draft| self.jumps_into_window_of(draft.steps.start));
+        jumps.all(|(start, from)| {
+            self.cover[from]
+                .is_some_and(|draft| self.body.steps[self.drafts[draft].steps.start].at.page() == start.page())
+        })
+    }
+
+    fn is_free(&self, step: usize) -> bool {
+        self.cover.get(step) == Some(&None) && matches!(self.body.steps[step].role, Role::Movable | Role::Dead)
+    }
+
+    /// Whether one window can hold both `step` and the one before it.
+    fn joins(&self, step: usize, allowed: Arrival) -> bool {
+        let (before, this) = (&self.body.steps[step - 1], &self.body.steps[step]);
+        before.end() == this.at && this.arrival <= allowed && this.at != self.body.sites[0].at
+    }
+
+    /// The fewest free steps from `first` on that reach `last` and hold `length` bytes.
+    fn run_from(&self, first: usize, last: usize, length: u64, allowed: Arrival) -> Option<Range<usize>> {
+        let start = self.body.steps[first].at;
+        let mut end = first;
+        while end <= last || self.body.steps[end - 1].end() - start < length {
+            if !self.is_free(end) || (end > first && !self.joins(end, allowed)) {
+                return None;
+            }
+            end += 1;
+        }
+        on_one_page(start, length).then_some(first..end)
+    }
+
+    /// The steps that a window over `step` could start at, the nearest first.
+    fn starts(&self, step: usize, allowed: Arrival) -> impl Iterator<Item = usize> {
+        let before = (step.saturating_sub(MAX_REACH)..step).rev();
+        std::iter::once(step)
+            .chain(before.take_while(move |&first| self.is_free(first) && self.joins(first + 1, allowed)))
+    }
+
+    fn run_over(&self, step: usize, length: u64, allowed: Arrival) -> Option<Range<usize>> {
+        let mut starts = self.starts(step, allowed).filter(|&first| self.body.steps[first].role == Role::Movable);
+        starts.find_map(|first| self.run_from(first, step, length, allowed))
+    }
+
+    fn add(&mut self, steps: Range<usize>, jump: u64) -> usize {
+        self.cover[steps.clone()].fill(Some(self.drafts.len()));
+        self.drafts.push(Draft { spare: self.body.steps[steps.start].at + jump, steps, hole: None });
+        self.drafts.len() - 1
+    }
+
+    /// Covers `step` with a new five-byte window, or by lengthening the window just before it.
+    fn fit_long(&mut self, step: usize, allowed: Arrival) -> bool {
+        if !self.is_free(step) {
+            return self.cover[step].is_some();
+        }
+        let first = self.starts(step, allowed).last().unwrap_or(step);
+        let neighbour =
+            first.checked_sub(1).filter(|_| self.joins(first, allowed)).and_then(|before| self.cover[before]);
+        let neighbour = neighbour.filter(|&draft| {
+            self.body.steps[self.drafts[draft].steps.start].role == Role::Movable && !self.is_call(draft)
+        });
+        match (neighbour, self.run_over(step, JUMP, allowed)) {
+            // Going on in the same stub saves two jumps.
+            (Some(draft), run) if run.is_none() || step - first <= 2 => {
+                self.cover[first..=step].fill(Some(draft));
+                self.drafts[draft].steps.end = step + 1;
+            }
+            (_, Some(run)) => drop(self.add(run, JUMP)),
+            _ => return false,
+        }
+        true
+    }
+
+    fn fit_short(&mut self, step: usize, allowed: Arrival) -> bool {
+        let Some(run) = self.run_over(step, SHORT_JUMP, allowed) else { return false };
+        let draft = self.add(run.clone(), SHORT_JUMP);
+        match self.take_hole(run.start) {
+            Some(hole) => self.drafts[draft].hole = Some(hole),
+            None => {
+                self.cover[run].fill(None);
+                self.drafts.pop();
+                return false;
+            }
+        }
+        true
+    }
+
+    fn is_call(&self, draft: usize) -> bool {
+        self.body.steps[self.drafts[draft].steps.end - 1].role == Role::Call
+    }
+
+    /// Control must come into such a window only through its new call, and leave only by the old one.
+    fn fit_call(&mut self, step: usize) -> bool {
+        let steps = &self.body.steps;
+        let is_plain = |&other: &usize| {
+            self.is_free(other)
+                && !steps[other].branches
+                && other + 1 < steps.len()
+                && self.joins(other + 1, Arrival::None)
+        };
+        let call = step + (step..steps.len()).take_while(is_plain).count();
+        let (start, end) = (steps[step].at, steps[call].end());
+        let is_loop = !self.jumps_to(start).is_empty() || !self.jumps_to(self.body.start).is_empty();
+        let fits = (JUMP..=MAX_PATCH as u64).contains(&(end - start)) && on_one_page(start, end - start);
+        let is_possible = steps[call].role == Role::Call && self.cover[call].is_none() && fits && !is_loop;
+        if is_possible {
+            self.add(step..call + 1, end - start);
+        }
+        is_possible
+    }
+
+    /// Finds five bytes that a short jump at `step` reaches: in padding, in the unused end of a
+    /// window, which may be lengthened for it, or else in a new window that is made only for its unused end.
+    fn take_hole(&mut self, step: usize) -> Option<FileAddress> {
+        let steps = &self.body.steps;
+        let from = steps[step].at;
+        let reaches = |hole: FileAddress| {
+            i8::try_from((hole - (from + SHORT_JUMP)) as i64).is_ok()
+                && hole.page() == from.page()
+                && on_one_page(hole, JUMP)
+        };
+        let mut near: Vec<usize> = (step.saturating_sub(HOLE_REACH)..steps.len().min(step + HOLE_REACH)).collect();
+        near.sort_by_key(|other| other.abs_diff(step));
+
+        let padding = near.iter().filter(|&&first| steps[first].role == Role::Dead && reaches(steps[first].at));
+        let is_dead = |run: &Range<usize>| steps[run.clone()].iter().all(|step| step.role == Role::Dead);
+        let padding = padding
+            .filter_map(|&first| self.run_from(first, first, JUMP, Arrival::None))
+            .filter(is_dead)
+            .min_by_key(|run| run.start);
+        if let Some(run) = padding {
+            let hole = steps[run.start].at;
+            self.add(run, JUMP);
+            return Some(hole);
+        }
+
+        let drafts = near.iter().filter_map(|&other| self.cover[other]);
+        let in_reach = drafts.filter(|&draft| {
+            steps[self.drafts[draft].steps.start].at.page() == from.page() && reaches(self.drafts[draft].spare)
+        });
+        let growths = in_reach.filter_map(|draft| Some((draft, self.growth_for_hole(draft)?)));
+        let donor = growths.min_by_key(|(_, growth)| growth.len()).map(|(draft, growth)| {
+            self.drafts[draft].steps.end = growth.end;
+            self.cover[growth].fill(Some(draft));
+            draft
+        });
+        let donor = donor.or_else(|| {
+            let starts =
+                near.iter().filter(|&&first| steps[first].role == Role::Movable && reaches(steps[first].at + JUMP));
+            let run = starts.into_iter().find_map(|&first| self.run_from(first, first, 2 * JUMP, Arrival::None))?;
+            Some(self.add(run, JUMP))
+        })?;
+        let hole = self.drafts[donor].spare;
+        self.drafts[donor].spare = hole + JUMP;
+        Some(hole)
+    }
+
+    /// The steps that a window must take on to have five bytes to spare.
+    fn growth_for_hole(&self, draft: usize) -> Option<Range<usize>> {
+        let Draft { steps: Range { start, end }, spare, .. } = self.drafts[draft];
+        let can_grow = self.body.steps[start].role == Role::Movable && !self.is_call(draft);
+        let mut new_end = end;
+        while self.body.steps[new_end - 1].end() < spare + JUMP {
+            if !can_grow || !self.is_free(new_end) || !self.joins(new_end, Arrival::None) {
+                return None;
+            }
+            new_end += 1;
+        }
+        Some(end..new_end)
+    }
+
+    /// None for a draft that only reserves padding for a hole.
+    fn window(&self, contents: &Contents<'_>, draft: &Draft) -> Option<Window> {
+        let steps = &self.body.steps[draft.steps.clone()];
+        let (start, end) = (steps.first()?.at, steps.last()?.end());
+        let live = steps.iter().rfind(|step| step.role != Role::Dead)?.end() - start;
+        let way = match draft.hole {
+            Some(start) => Way::Through(Hole {
+                start,
+                original: contents.bytes_from(start).first_chunk().copied().unwrap_or_default(),
+            }),
+            None if steps.last()?.role == Role::Call => Way::Call,
+            None => Way::Jump,
+        };
+        Some(Window { start, original: contents.bytes(start..end).into(), live: live as u16, way })
+    }
+}

@@ -1,0 +1,156 @@
+//! The two things that the recorder does to a process with ptrace: have one thread make system
+//! calls, and hold all threads still. A running process is seized for no longer than each takes.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow, bail};
+
+use super::pause::{Paused, Threads};
+use super::ptrace::{Tracee, on_tracer_thread};
+use super::remote::{self, Outcome};
+use super::seccomp::{self, Filters};
+use super::threading::Threading;
+use super::vdso::Vdso;
+use super::{Process, procfs, refusal};
+use crate::base::units::Nanos;
+use crate::x86_64::injector::Syscall;
+
+/// How long one thread gets to stop before another is tried.
+const PATIENCE: Duration = Duration::from_millis(500);
+const MAX_CANDIDATES: usize = 8;
+
+pub struct Control<'a> {
+    pub process: &'a Process,
+    /// The only thread of a program that has not begun to run, and is held until this is dropped.
+    starting: Option<Threads>,
+    pub vdso: Vdso,
+}
+
+impl<'a> Control<'a> {
+    pub fn running(process: &'a Process) -> Result<Self> {
+        Ok(Self { process, starting: None, vdso: Vdso::find(process)? })
+    }
+
+    /// Must stay on the thread that seized `tracee`.
+    pub fn starting(process: &'a Process, tracee: Tracee) -> Result<Self> {
+        Ok(Self { starting: Some(Threads::of_one(tracee)), ..Self::running(process)? })
+    }
+
+    pub fn is_starting(&self) -> bool {
+        self.starting.is_some()
+    }
+
+    /// Runs `work` while no thread does.
+    pub fn pause<T: Send>(&mut self, work: impl FnOnce(&Paused<'_>) -> Result<T> + Send) -> Result<T> {
+        let process = self.process;
+        if let Some(threads) = &self.starting {
+            return work(&Paused::new(process, threads));
+        }
+        on_tracer_thread(|| {
+            let mut threads = Threads::seize(process)?;
+            let began = Nanos::now();
+            let result = threads.stop(process).and_then(|()| work(&Paused::new(process, &threads)));
+            drop(threads);
+            process.note_hold(None, began);
+            result
+        })
+    }
+
+    /// Runs `work` on one stopped thread after another, until it returns something.
+    fn on_a_thread<T: Send>(
+        &mut self,
+        mut work: impl FnMut(&mut Tracee) -> Result<Option<T>> + Send,
+    ) -> Result<Option<T>> {
+        let process = self.process;
+        if let Some(threads) = &mut self.starting {
+            return work(threads.first());
+        }
+        let is_awake =
+            |&tid: &u32| procfs::live_state(&procfs::task_dir(process.pid, tid)).is_some_and(|state| state != 'D');
+        let (deadline, mut tried) = (Instant::now() + 2 * PATIENCE, Vec::new());
+        while tried.len() < MAX_CANDIDATES {
+            let untried: Vec<u32> =
+                procfs::threads(process.pid).into_iter().filter(|tid| !tried.contains(tid)).collect();
+            let Some(tid) = untried.iter().copied().find(is_awake) else {
+                match () {
+                    () if !process.is_intact() => bail!("it has exited"),
+                    () if !tried.is_empty() => break,
+                    () if Instant::now() > deadline => {
+                        bail!("all its threads are in uninterruptible sleep; try again when one wakes")
+                    }
+                    () => std::thread::sleep(Duration::from_millis(1)),
+                }
+                continue;
+            };
+            tried.push(tid);
+            let done = on_tracer_thread(|| {
+                let mut tracee = match Tracee::seize(tid) {
+                    Err(_) if !is_awake(&tid) => return Ok(None),
+                    seized => seized.map_err(|error| refusal(process.pid, &error))?,
+                };
+                let began = Nanos::now();
+                let result = match tracee.halt(Instant::now() + PATIENCE) {
+                    Ok(()) if process.is_intact() => work(&mut tracee),
+                    _ => Ok(None),
+                };
+                drop(tracee);
+                process.note_hold(Some(tid), began);
+                result
+            })?;
+            if done.is_some() {
+                return Ok(done);
+            }
+        }
+        if process.is_intact() { Ok(None) } else { bail!("it has exited") }
+    }
+
+    /// Looks at a running thread to see how the C library keeps its id and its rseq area.
+    pub fn threading(&mut self) -> Result<Threading> {
+        let process = self.process;
+        let found = self.on_a_thread(|tracee| Ok(Threading::discover(process, tracee)))?;
+        found.ok_or_else(|| {
+            anyhow!("none of its threads could be stopped with a thread control block as glibc and musl keep it")
+        })
+    }
+
+    /// Makes sure that no seccomp filter kills the process for calls like these. `syscalls` refuses
+    /// to run under filters that this has not seen.
+    pub fn vet(&mut self, calls: &[(&str, Syscall)]) -> Result<()> {
+        let process = self.process;
+        let mut vetted = process.vetted_filters.lock().map_err(|_| anyhow!("an earlier check failed"))?;
+        let first = procfs::threads(process.pid).into_iter().find_map(|tid| seccomp::count(process.pid, tid).ok());
+        if first == Some(*vetted) {
+            return Ok(());
+        }
+        let found = self.on_a_thread(|tracee| {
+            let count = seccomp::count(process.pid, tracee.tid)?;
+            Ok(Some((count, Filters::read(process.pid, tracee, count)?)))
+        })?;
+        let (count, filters) = found.ok_or_else(|| anyhow!("none of its threads could be stopped"))?;
+        filters.allow(calls)?;
+        *vetted = count;
+        Ok(())
+    }
+
+    /// Has one of the process's threads make these calls. See [`remote::run`].
+    pub fn syscalls(
+        &mut self,
+        calls: &[Syscall],
+        data: &[u8],
+        mut observe: impl FnMut(u32, usize, &Outcome) + Send,
+    ) -> Result<Vec<io::Result<u64>>> {
+        let (process, vdso) = (self.process, self.vdso.clone());
+        let vetted = process.vetted_filters.lock().map_or(0, |count| *count);
+        let outcomes = self.on_a_thread(|tracee| {
+            let tid = tracee.tid;
+            if seccomp::count(process.pid, tid)? != vetted {
+                return Ok(None);
+            }
+            remote::run(process, tracee, &vdso, (calls, data), &mut |index, outcome| observe(tid, index, outcome))
+        })?;
+        outcomes.ok_or_else(|| {
+            anyhow!("none of its threads could be stopped with room on its stack and a known seccomp filter")
+        })
+    }
+}

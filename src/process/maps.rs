@@ -1,0 +1,92 @@
+//! A process's memory map, and where in it there is room for stubs.
+
+use std::ffi::OsStr;
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use crate::base::address::{LiveAddress, PAGE};
+
+/// A null pointer plus a small offset must go on faulting.
+const LOWEST: u64 = 1 << 20;
+/// What a 32-bit displacement spans, with a margin.
+const REACH: u64 = (1 << 31) - (1 << 20);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Mapping {
+    pub range: Range<LiveAddress>,
+    pub executable: bool,
+    pub shared: bool,
+    pub offset: u64,
+    pub inode: u64,
+    /// Without the " (deleted)" that the kernel may add. Also names such as `[stack]`.
+    pub path: PathBuf,
+    pub deleted: bool,
+}
+
+pub(super) fn parse(maps: &[u8]) -> Vec<Mapping> {
+    maps.split(|&byte| byte == b'\n').filter_map(parse_line).collect()
+}
+
+fn parse_line(line: &[u8]) -> Option<Mapping> {
+    let mut fields = line.splitn(6, |&byte| byte == b' ');
+    let mut word = || std::str::from_utf8(fields.next()?).ok();
+    let (range, permissions, offset, _device, inode) = (word()?, word()?, word()?, word()?, word()?);
+    let hex = |text: &str| u64::from_str_radix(text, 16).ok();
+    let (start, end) = range.split_once('-')?;
+    let path = fields.next().unwrap_or_default().trim_ascii_start();
+    let live_path = path.strip_suffix(b" (deleted)");
+    Some(Mapping {
+        range: LiveAddress(hex(start)?)..LiveAddress(hex(end)?),
+        executable: permissions.contains('x'),
+        shared: permissions.contains('s'),
+        offset: hex(offset)?,
+        inode: inode.parse().ok()?,
+        path: OsStr::from_bytes(live_path.unwrap_or(path)).into(),
+        deleted: live_path.is_some(),
+    })
+}
+
+/// A free place for `size` bytes from which all of `module` is within a jump's reach. Below the
+/// module is best. Above it the heap may want to grow, so there it keeps as far off as it can.
+pub fn place_near(taken: &[Range<LiveAddress>], module: &Range<LiveAddress>, size: u64) -> Option<LiveAddress> {
+    let lowest = module.end.0.saturating_sub(REACH).max(LOWEST).next_multiple_of(PAGE);
+    let mut taken = taken.to_vec();
+    taken.sort_by_key(|range| range.start);
+    let highest_below = |limit: u64| {
+        let mut end = limit & !(PAGE - 1);
+        for range in taken.iter().rev() {
+            if range.end.0 <= end.checked_sub(size)? {
+                break;
+            }
+            end = end.min(range.start.0);
+        }
+        end.checked_sub(size).filter(|&start| start >= lowest).map(LiveAddress)
+    };
+    highest_below(module.start.0).or_else(|| highest_below(module.start.0 + REACH))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn odd_paths_survive() {
+        let maps =
+            parse(b"1000-3000 r-xp 00001000 fe:00 42     /tmp/a b\xff (deleted)\n5000-6000 rw-s 00000000 00:00 0 \n");
+        assert_eq!(maps[0].path.as_os_str().as_bytes(), b"/tmp/a b\xff");
+        assert!(maps[0].deleted && maps[0].executable && !maps[0].shared && maps[1].shared);
+        assert_eq!((maps[0].offset, maps[0].inode, maps.len()), (0x1000, 42, 2));
+    }
+
+    #[test]
+    fn stubs_go_just_below_a_module_or_else_far_above_its_heap() {
+        let range = |start, end| LiveAddress(start)..LiveAddress(end);
+        let module = range(0x40_0000, 0x80_0000);
+        let taken = [module.clone(), range(0x3f_0000, 0x3f_f000), range(0x90_0000, 0xa0_0000)];
+        assert_eq!(place_near(&taken, &module, 0x1000), Some(LiveAddress(0x3f_f000)));
+        assert_eq!(place_near(&taken, &module, 0x2000), Some(LiveAddress(0x3e_e000)));
+        assert_eq!(place_near(&taken, &module, 0x100_0000), Some(LiveAddress(0x7f30_0000)));
+        assert_eq!(place_near(&[range(0x1000, 1 << 40)], &module, 0x1000), None);
+    }
+}

@@ -1,0 +1,25 @@
+//! Starts, inspects and briefly stops other processes. Every step here leaves the process in a state
+//! that it can run on from, because the recorder may be killed between any two.
+
+pub mod command;
+mod control;
+pub mod launch;
+mod maps;
+pub mod modules;
+mod pause;
+pub mod procfs;
+mod ptrace;
+mod remote;
+mod seccomp;
+mod signal_frames;
+pub mod signals;
+pub mod startup;
+mod target;
+pub mod threading;
+pub mod vdso;
+
+pub use control::Control;
+pub use maps::{Mapping, place_near};
+pub use pause::{Paused, Place};
+pub use ptrace::{Tracee, on_tracer_thread};
+pub use target::{Hold, Process, refusal};

@@ -1,0 +1,133 @@
+//! Reads what `/proc` says of a process or a thread. Names in there need not be UTF-8.
+
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+
+pub fn process_dir(pid: u32) -> PathBuf {
+    format!("/proc/{pid}").into()
+}
+
+pub fn task_dir(pid: u32, tid: u32) -> PathBuf {
+    format!("/proc/{pid}/task/{tid}").into()
+}
+
+pub fn text(path: impl AsRef<Path>) -> io::Result<String> {
+    Ok(String::from_utf8_lossy(&fs::read(path)?).into_owned())
+}
+
+/// The lines of a `status` file.
+pub struct Status(String);
+
+impl Status {
+    pub fn read(dir: &Path) -> io::Result<Self> {
+        text(dir.join("status")).map(Self)
+    }
+
+    /// The words behind a key. None of them if the kernel doesn't have it.
+    pub fn words(&self, key: &str) -> impl DoubleEndedIterator<Item = &str> {
+        let value = self.0.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(':'));
+        value.unwrap_or_default().split_whitespace()
+    }
+
+    /// The first number behind a key, or zero.
+    pub fn number(&self, key: &str) -> u32 {
+        self.words(key).next().and_then(|word| word.parse().ok()).unwrap_or(0)
+    }
+
+    /// The thread's id in its own PID namespace.
+    pub fn inner_id(&self) -> u32 {
+        self.words("NSpid").next_back().and_then(|word| word.parse().ok()).unwrap_or(self.number("Pid"))
+    }
+
+    pub fn has_capability(&self, bit: u32) -> bool {
+        let set = self.words("CapEff").next().and_then(|word| u64::from_str_radix(word, 16).ok());
+        set.is_some_and(|set| set >> bit & 1 != 0)
+    }
+}
+
+/// The state, as a letter, and when the task started: with its id, that identifies it for good.
+pub fn state_and_start(dir: &Path) -> Option<(char, u64)> {
+    let stat = text(dir.join("stat")).ok()?;
+    let mut fields = stat.rsplit_once(')')?.1.split_whitespace();
+    Some((fields.next()?.chars().next()?, fields.nth(18)?.parse().ok()?))
+}
+
+/// None if the task is gone or is a zombie.
+pub fn live_state(dir: &Path) -> Option<char> {
+    state_and_start(dir).map(|(state, _)| state).filter(|state| !matches!(state, 'Z' | 'X'))
+}
+
+/// None if the thread is gone.
+pub fn thread_name(pid: u32, tid: u32) -> Option<String> {
+    let name = text(task_dir(pid, tid).join("comm")).ok()?;
+    Some(name.strip_suffix('\n').unwrap_or(&name).into())
+}
+
+fn numbered(dir: &Path) -> Vec<u32> {
+    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+}
+
+pub fn threads(pid: u32) -> Vec<u32> {
+    numbered(&process_dir(pid).join("task"))
+}
+
+pub fn children_of_thread(pid: u32, tid: u32) -> Vec<u32> {
+    let list = text(task_dir(pid, tid).join("children")).unwrap_or_default();
+    list.split_whitespace().filter_map(|word| word.parse().ok()).collect()
+}
+
+/// A parent comes before its children.
+pub fn descendants(pid: u32) -> Vec<u32> {
+    let mut found = vec![pid];
+    let mut visited = 0;
+    while let Some(&parent) = found.get(visited) {
+        found.extend(threads(parent).into_iter().flat_map(|tid| children_of_thread(parent, tid)));
+        visited += 1;
+    }
+    found.split_off(1)
+}
+
+/// Equal for two processes in the same namespace of this kind.
+pub fn namespace(dir: &Path, kind: &str) -> Option<u64> {
+    use std::os::unix::fs::MetadataExt;
+    fs::metadata(dir.join("ns").join(kind)).ok().map(|metadata| metadata.ino())
+}
+
+/// What a thread that isn't running is doing: its system call, or -1, its stack pointer and its
+/// instruction pointer.
+pub fn blocked_at(pid: u32, tid: u32) -> Option<(i64, u64, u64)> {
+    let line = text(task_dir(pid, tid).join("syscall")).ok()?;
+    let mut words = line.split_whitespace();
+    let number = words.next()?.parse().ok()?;
+    let mut last = || u64::from_str_radix(words.next_back()?.strip_prefix("0x")?, 16).ok();
+    let (ip, sp) = (last()?, last()?);
+    Some((number, sp, ip))
+}
+
+/// An entry of the auxiliary vector that the kernel gave the program.
+pub fn auxiliary(dir: &Path, key: u64) -> Option<u64> {
+    let bytes = fs::read(dir.join("auxv")).ok()?;
+    let (words, _) = bytes.as_chunks::<8>();
+    let entry = words.chunks_exact(2).find(|entry| u64::from_le_bytes(entry[0]) == key)?;
+    Some(u64::from_le_bytes(entry[1]))
+}
+
+/// How far ahead of the machine's `CLOCK_MONOTONIC` the process's is, in nanoseconds.
+pub fn monotonic_offset(dir: &Path) -> i64 {
+    let offsets = text(dir.join("timens_offsets")).unwrap_or_default();
+    let fields = offsets.lines().find_map(|line| line.strip_prefix("monotonic")).unwrap_or_default();
+    let mut numbers = fields.split_whitespace().map(|word| word.parse::<i64>().unwrap_or(0));
+    numbers.next().unwrap_or(0).wrapping_mul(1_000_000_000).wrapping_add(numbers.next().unwrap_or(0))
+}
+
+/// One more than the highest number of a CPU that is online.
+pub fn cpu_count() -> u32 {
+    let online = text("/sys/devices/system/cpu/online").unwrap_or_default();
+    let highest = online.trim().rsplit([',', '-']).next().and_then(|word| word.parse::<u32>().ok());
+    highest.map_or_else(
+        || std::thread::available_parallelism().map_or(1, |count| count.get() as u32),
+        |highest| highest + 1,
+    )
+}

@@ -1,0 +1,188 @@
+//! The thin layer over ptrace: one seized thread.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use libc::{c_long, c_uint, user_regs_struct};
+
+use super::signals;
+
+/// The kernel's "start this call again unless a handler runs".
+const ERESTARTNOHAND: i64 = 514;
+const PTRACE_SECCOMP_GET_FILTER: c_uint = 0x420c;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stop {
+    /// By our own request, or by job control.
+    Interrupted,
+    Exec,
+    Syscall,
+    /// About to get this signal.
+    Signal(i32),
+    Gone,
+}
+
+/// Is let go when dropped, with the signal that it was about to get.
+pub struct Tracee {
+    pub tid: u32,
+    /// None while it runs.
+    pub(super) stop: Option<Stop>,
+}
+
+/// Runs `work` on a thread of its own. A tracee can only be let go while it is stopped, but when its
+/// tracer ends, the kernel lets it go in any state.
+pub fn on_tracer_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    std::thread::scope(|scope| scope.spawn(work).join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+impl Tracee {
+    /// The thread runs on.
+    pub fn seize(tid: u32) -> io::Result<Self> {
+        let mut tracee = Self { tid, stop: Some(Stop::Gone) };
+        tracee.command(libc::PTRACE_SEIZE, libc::PTRACE_O_TRACESYSGOOD | libc::PTRACE_O_TRACEEXEC)?;
+        tracee.stop = None;
+        Ok(tracee)
+    }
+
+    /// A request that takes no pointer.
+    fn command(&self, request: c_uint, data: i32) -> io::Result<()> {
+        // SAFETY: the kernel touches none of our memory for these requests.
+        unsafe { self.request(request, 0, data as usize as *mut ()) }.map(drop)
+    }
+
+    /// # Safety
+    /// `data` must be valid for whatever the request reads or writes through it.
+    unsafe fn request<T>(&self, request: c_uint, address: usize, data: *mut T) -> io::Result<c_long> {
+        // SAFETY: the caller vouches for the pointer.
+        let result = unsafe { libc::syscall(libc::SYS_ptrace, request as c_long, self.tid as c_long, address, data) };
+        if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+    }
+
+    pub(super) fn interrupt(&self) -> io::Result<()> {
+        self.command(libc::PTRACE_INTERRUPT, 0)
+    }
+
+    /// Lets it run to its next stop, or with `syscalls` also to the next entry or exit of a system call.
+    pub(super) fn resume(&mut self, syscalls: bool) -> io::Result<()> {
+        let signal = self.pending_signal();
+        self.stop = None;
+        self.command(if syscalls { libc::PTRACE_SYSCALL } else { libc::PTRACE_CONT }, signal)
+    }
+
+    fn pending_signal(&self) -> i32 {
+        if let Some(Stop::Signal(signal)) = self.stop { signal } else { 0 }
+    }
+
+    /// Looks for a stop without taking it from the kernel, which would lose its signal if the
+    /// recorder were killed now.
+    pub(super) fn poll(&mut self) -> Option<Stop> {
+        if self.stop.is_none() {
+            let flags = libc::WSTOPPED | libc::WEXITED | libc::WNOWAIT | libc::WNOHANG | libc::__WALL;
+            // SAFETY: a zeroed `siginfo_t` is valid, and `waitid` fills in the fields that are read.
+            let (result, code, status) = unsafe {
+                let mut info: libc::siginfo_t = std::mem::zeroed();
+                (libc::waitid(libc::P_PID, self.tid, &mut info, flags), info.si_code, info.si_status())
+            };
+            self.stop = match (code, status >> 8, status & 0xff) {
+                (0, ..) if result == 0 => None,
+                (libc::CLD_TRAPPED, libc::PTRACE_EVENT_EXEC, _) => Some(Stop::Exec),
+                (libc::CLD_TRAPPED, 1.., _) => Some(Stop::Interrupted),
+                (libc::CLD_TRAPPED, _, signal) if signal == libc::SIGTRAP | 0x80 => Some(Stop::Syscall),
+                (libc::CLD_TRAPPED, _, signal) => Some(Stop::Signal(signal)),
+                _ => Some(Stop::Gone),
+            };
+        }
+        self.stop
+    }
+
+    pub(super) fn wait(&mut self, deadline: Instant) -> io::Result<Stop> {
+        loop {
+            match self.poll() {
+                Some(Stop::Gone) => return Err(io::Error::other("it has exited")),
+                Some(stop) => return Ok(stop),
+                None if Instant::now() > deadline => {
+                    return Err(io::Error::new(io::ErrorKind::TimedOut, "a thread did not stop in time"));
+                }
+                None => signals::await_child_event(Duration::from_millis(1)),
+            }
+        }
+    }
+
+    /// Stops it where it handles signals, after letting through those that come first.
+    pub fn halt(&mut self, deadline: Instant) -> io::Result<()> {
+        loop {
+            self.interrupt()?;
+            if self.stop.is_some() {
+                self.resume(false)?;
+            }
+            let stop = self.wait(deadline)?;
+            self.hide_interruption()?;
+            if stop == Stop::Interrupted {
+                return Ok(());
+            }
+        }
+    }
+
+    /// A stop makes `epoll_wait` and a few other calls fail with EINTR. This has the kernel start
+    /// them again instead, as it does the rest, unless a signal handler is about to run.
+    pub(super) fn hide_interruption(&self) -> io::Result<user_regs_struct> {
+        let mut registers = self.registers()?;
+        let call = registers.orig_rax as i64;
+        // A failed `close` has still closed.
+        if call >= 0 && call != libc::SYS_close && registers.rax as i64 == -i64::from(libc::EINTR) {
+            registers.rax = -ERESTARTNOHAND as u64;
+            self.set_registers(registers)?;
+        }
+        Ok(registers)
+    }
+
+    pub(super) fn registers(&self) -> io::Result<user_regs_struct> {
+        Ok(nix::sys::ptrace::getregs(self.pid())?)
+    }
+
+    pub(super) fn set_registers(&self, registers: user_regs_struct) -> io::Result<()> {
+        Ok(nix::sys::ptrace::setregs(self.pid(), registers)?)
+    }
+
+    fn pid(&self) -> nix::unistd::Pid {
+        nix::unistd::Pid::from_raw(self.tid as i32)
+    }
+
+    pub(super) fn signal_mask(&self) -> io::Result<u64> {
+        let mut mask = 0u64;
+        // SAFETY: the kernel writes the eight bytes that it is told of.
+        unsafe { self.request(libc::PTRACE_GETSIGMASK, 8, &mut mask) }.map(|_| mask)
+    }
+
+    pub(super) fn set_signal_mask(&self, mut mask: u64) -> io::Result<()> {
+        // SAFETY: the kernel reads the eight bytes that it is told of.
+        unsafe { self.request(libc::PTRACE_SETSIGMASK, 8, &mut mask) }.map(drop)
+    }
+
+    /// The address of the thread's `struct rseq` and its signature, if it has registered one.
+    pub(super) fn rseq(&self) -> Option<(u64, u32)> {
+        let mut answer = [0u64; 3];
+        // SAFETY: the kernel writes no more than the size that it is told of.
+        unsafe { self.request(libc::PTRACE_GET_RSEQ_CONFIGURATION as c_uint, size_of_val(&answer), &mut answer) }
+            .ok()?;
+        (answer[0] != 0).then_some((answer[0], (answer[1] >> 32) as u32))
+    }
+
+    /// The instructions of one of the thread's seccomp filters. This takes `CAP_SYS_ADMIN`.
+    pub(super) fn seccomp_filter(&self, index: u32) -> io::Result<Vec<u64>> {
+        let mut program = vec![0u64; libc::BPF_MAXINSNS as usize];
+        // SAFETY: no filter has more instructions than that, at eight bytes each.
+        let length = unsafe { self.request(PTRACE_SECCOMP_GET_FILTER, index as usize, program.as_mut_ptr()) }?;
+        program.truncate(length as usize);
+        Ok(program)
+    }
+}
+
+impl Drop for Tracee {
+    fn drop(&mut self) {
+        if self.poll().is_some_and(|stop| stop != Stop::Gone) {
+            let _ = self.command(libc::PTRACE_DETACH, self.pending_signal());
+        }
+    }
+}

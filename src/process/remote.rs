@@ -1,0 +1,111 @@
+//! Has a stopped thread make system calls, and leaves it exactly as it was.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+use libc::user_regs_struct;
+
+use super::Process;
+use super::pause::RSEQ_SEQUENCE;
+use super::ptrace::{Stop, Tracee};
+use super::vdso::{self, Vdso};
+use crate::base::address::LiveAddress;
+use crate::x86_64::injector::{self, Argument, Syscall};
+
+/// Filling large rings takes a while.
+const PATIENCE: Duration = Duration::from_secs(60);
+/// The kernel's own results for a call that is to be started again, and for one that goes on
+/// through `restart_syscall`.
+const RESTART: std::ops::RangeInclusive<i64> = -514..=-512;
+const RESTART_BLOCK: i64 = -516;
+
+/// A system call's result.
+pub type Outcome = io::Result<u64>;
+
+/// Runs `calls`, and shows each result to `observe` before the next call is made. `data` is what
+/// [`Argument::Data`] points into. None, with nothing done, if the thread's stack has no room.
+pub(super) fn run(
+    process: &Process,
+    tracee: &mut Tracee,
+    vdso: &Vdso,
+    (calls, data): (&[Syscall], &[u8]),
+    observe: &mut dyn FnMut(usize, &Outcome),
+) -> Result<Option<Vec<Outcome>>> {
+    let mut original = tracee.registers()?;
+    abort_sequence(process, tracee, &mut original)?;
+
+    // Signals wait until the end. If the recorder is gone by then, a last call lets them in again.
+    let mask = tracee.signal_mask()?;
+    let unblock = Syscall::new(libc::SYS_rt_sigprocmask, [libc::SIG_SETMASK as u64, 0, 0, 8])
+        .with(1, Argument::Data(data.len() as u64));
+    let (stack, sp) =
+        injector::stack(&[calls, &[unblock]].concat(), &[data, &mask.to_le_bytes()].concat(), &restarted(original));
+    if !Process::write_stack(tracee.tid, sp, &stack) {
+        return Ok(None);
+    }
+
+    let (code, at) = (injector::code()?, vdso.spare().start);
+    ensure!(code.len() <= vdso::SPARE, "the injector has outgrown its room");
+    let covered = process.read(at, code.len())?;
+    process.write(at, &code)?;
+    tracee.set_registers(user_regs_struct { rip: at.0, rsp: sp, orig_rax: u64::MAX, ..original })?;
+    tracee.set_signal_mask(u64::MAX)?;
+
+    let deadline = Instant::now() + PATIENCE;
+    let mut outcomes = Vec::new();
+    for index in 0..calls.len() {
+        next_syscall_stop(tracee, deadline)?;
+        next_syscall_stop(tracee, deadline)?;
+        let result = tracee.registers()?.rax as i64;
+        let outcome = if (-4095..0).contains(&result) {
+            Err(io::Error::from_raw_os_error(-result as i32))
+        } else {
+            Ok(result as u64)
+        };
+        observe(index, &outcome);
+        outcomes.push(outcome);
+    }
+
+    // Back where signals are handled, the kernel itself decides whether the thread's own call is
+    // started again or is interrupted by a signal that came meanwhile.
+    tracee.halt(deadline)?;
+    tracee.set_signal_mask(mask)?;
+    tracee.set_registers(original)?;
+    process.write(at, &covered)?;
+    Ok(Some(outcomes))
+}
+
+fn next_syscall_stop(tracee: &mut Tracee, deadline: Instant) -> Result<()> {
+    loop {
+        tracee.resume(true)?;
+        match tracee.wait(deadline)? {
+            Stop::Syscall => return Ok(()),
+            Stop::Interrupted | Stop::Signal(libc::SIGSTOP) => {}
+            other => bail!("it was stopped in an unexpected way ({other:?})"),
+        }
+    }
+}
+
+/// Where the thread goes on if it has to leave the injector by itself.
+fn restarted(mut registers: user_regs_struct) -> user_regs_struct {
+    let result = registers.rax as i64;
+    if registers.orig_rax as i64 >= 0 && (RESTART.contains(&result) || result == RESTART_BLOCK) {
+        registers.rax = if result == RESTART_BLOCK { libc::SYS_restart_syscall as u64 } else { registers.orig_rax };
+        registers.rip -= 2;
+    }
+    registers
+}
+
+/// The kernel aborts a restartable sequence only if the thread is still in it when it runs again.
+fn abort_sequence(process: &Process, tracee: &Tracee, registers: &mut user_regs_struct) -> Result<()> {
+    let Some((area, _)) = tracee.rseq() else { return Ok(()) };
+    let [descriptor] = process.read_words(LiveAddress(area + RSEQ_SEQUENCE))?;
+    if descriptor != 0 {
+        let [_, start, length, abort] = process.read_words(LiveAddress(descriptor))?;
+        if registers.rip.wrapping_sub(start) < length {
+            registers.rip = abort;
+        }
+    }
+    Ok(())
+}

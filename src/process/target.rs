@@ -1,0 +1,159 @@
+//! A process as it is between two `exec`s: its memory, and what has been done to it.
+
+use std::fs::{self, File};
+use std::io::{self, IoSlice, IoSliceMut};
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+use anyhow::{Context, Result, anyhow};
+use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
+use nix::time::ClockId;
+use nix::unistd::{Pid, geteuid};
+
+use super::maps::{self, Mapping};
+use super::procfs::{self, Status};
+use crate::base::address::LiveAddress;
+use crate::base::units::Nanos;
+
+pub(super) const CAP_SYS_PTRACE: u32 = 19;
+
+/// A time for which a process, or one thread of it, was held still.
+#[derive(Clone, Copy, Debug)]
+pub struct Hold {
+    pub tid: Option<u32>,
+    pub start: Nanos,
+    pub duration: Nanos,
+}
+
+pub struct Process {
+    pub pid: u32,
+    started: u64,
+    /// Stays tied to this address space, whoever has the pid later.
+    memory: File,
+    holds: Mutex<Vec<Hold>>,
+    /// The number of seccomp filters under which our system calls were found to be safe.
+    pub(super) vetted_filters: Mutex<u32>,
+}
+
+impl Process {
+    pub fn open(pid: u32) -> io::Result<Self> {
+        let (_, started) = procfs::state_and_start(&procfs::process_dir(pid)).ok_or(io::ErrorKind::NotFound)?;
+        let memory = File::options().read(true).write(true).open(live_dir(pid).join("mem"))?;
+        Ok(Self { pid, started, memory, holds: Mutex::default(), vetted_filters: Mutex::default() })
+    }
+
+    /// Where its files in `/proc` are.
+    pub fn dir(&self) -> PathBuf {
+        live_dir(self.pid)
+    }
+
+    /// Whether the process lives, be it as another program by now.
+    pub fn is_running(&self) -> bool {
+        let started = procfs::state_and_start(&procfs::process_dir(self.pid)).map(|(_, started)| started);
+        started == Some(self.started) && procfs::live_state(&self.dir()).is_some()
+    }
+
+    /// Whether it has neither ended nor become another program.
+    pub fn is_intact(&self) -> bool {
+        // An address space that is gone reads as empty; one that is there fails at address zero.
+        !matches!(self.memory.read_at(&mut [0], 0), Ok(0))
+    }
+
+    pub fn maps(&self) -> Result<Vec<Mapping>> {
+        Ok(maps::parse(&fs::read(self.dir().join("maps")).context("can't read its memory map")?))
+    }
+
+    pub fn read(&self, address: LiveAddress, length: usize) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; length];
+        self.memory
+            .read_exact_at(&mut bytes, address.0)
+            .with_context(|| format!("can't read its memory at {address:?}"))?;
+        Ok(bytes)
+    }
+
+    pub fn read_words<const N: usize>(&self, address: LiveAddress) -> Result<[u64; N]> {
+        let bytes = self.read(address, 8 * N)?;
+        Ok(std::array::from_fn(|index| u64::from_le_bytes(bytes.as_chunks().0[index])))
+    }
+
+    /// Writes even to code. The kernel copies a page at a time, and a kill comes only between pages.
+    pub fn write(&self, address: LiveAddress, bytes: &[u8]) -> Result<()> {
+        self.memory.write_all_at(bytes, address.0).with_context(|| format!("can't write its memory at {address:?}"))
+    }
+
+    pub fn write_words(&self, address: LiveAddress, words: &[u64]) -> Result<()> {
+        self.write(address, &words.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<u8>>())
+    }
+
+    /// As many bytes as the thread itself could read: unlike `read`, this stops at a guard page.
+    pub(super) fn read_stack(tid: u32, address: u64, length: usize) -> Vec<u8> {
+        let mut bytes = vec![0; length];
+        let remote = [RemoteIoVec { base: address as usize, len: length }];
+        let read = process_vm_readv(Pid::from_raw(tid as i32), &mut [IoSliceMut::new(&mut bytes)], &remote);
+        bytes.truncate(read.unwrap_or(0));
+        bytes
+    }
+
+    /// Returns whether the thread itself could have written all of that.
+    pub(super) fn write_stack(tid: u32, address: u64, bytes: &[u8]) -> bool {
+        let remote = [RemoteIoVec { base: address as usize, len: bytes.len() }];
+        process_vm_writev(Pid::from_raw(tid as i32), &[IoSlice::new(bytes)], &remote) == Ok(bytes.len())
+    }
+
+    /// Of all its threads, since it began.
+    pub fn cpu_time(&self) -> Option<Nanos> {
+        let time = ClockId::pid_cpu_clock_id(Pid::from_raw(self.pid as i32)).ok()?.now().ok()?;
+        Some(std::time::Duration::from(time).into())
+    }
+
+    pub(super) fn note_hold(&self, tid: Option<u32>, start: Nanos) {
+        if let Ok(mut holds) = self.holds.lock() {
+            holds.push(Hold { tid, start, duration: Nanos::now() - start });
+        }
+    }
+
+    pub fn take_holds(&self) -> Vec<Hold> {
+        self.holds.lock().map(|mut holds| std::mem::take(&mut *holds)).unwrap_or_default()
+    }
+}
+
+/// Once the first thread has ended, the process's own files are empty and another thread's must do.
+fn live_dir(pid: u32) -> PathBuf {
+    let own = procfs::process_dir(pid);
+    let mut others =
+        procfs::live_state(&own).is_none().then(|| procfs::threads(pid)).into_iter().flatten().map(procfs::process_dir);
+    others.find(|dir| procfs::live_state(dir).is_some()).unwrap_or(own)
+}
+
+/// Says why the kernel refused access to a process, and what would help.
+pub fn refusal(pid: u32, error: &io::Error) -> anyhow::Error {
+    let dir = live_dir(pid);
+    let Ok(status) = Status::read(&dir) else { return anyhow!("there is no such process") };
+    let is_privileged = Status::read(Path::new("/proc/self")).is_ok_and(|own| own.has_capability(CAP_SYS_PTRACE));
+    let tracers = procfs::threads(pid).into_iter().filter_map(|tid| Status::read(&procfs::task_dir(pid, tid)).ok());
+    let tracer = tracers
+        .map(|status| status.number("TracerPid"))
+        .find(|&tracer| tracer != 0 && !procfs::task_dir(std::process::id(), tracer).exists());
+    let scope = procfs::text("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
+    let is_own = status.words("Uid").all(|uid| uid == geteuid().to_string());
+    let is_dumpable = fs::metadata(dir.join("mem")).is_ok_and(|memory| memory.uid() == geteuid().as_raw());
+    match (tracer, scope.trim()) {
+        _ if procfs::live_state(&dir).is_none() => anyhow!("it has exited"),
+        _ if status.words("VmSize").next().is_none() => anyhow!("it is a kernel thread, or is exiting"),
+        (Some(tracer), _) => {
+            let name = procfs::thread_name(tracer, tracer).unwrap_or_default();
+            anyhow!("it is under a debugger or tracer ({name}, process {tracer}); detach that first")
+        }
+        (_, "3") => anyhow!("kernel.yama.ptrace_scope is 3, which forbids ptrace until the next boot"),
+        _ if error.kind() != io::ErrorKind::PermissionDenied => anyhow!("{error}"),
+        _ if is_privileged => anyhow!("a security module or seccomp filter forbids ptrace ({error})"),
+        _ if !is_own => anyhow!("no permission: it belongs to another user; run slowcall with sudo"),
+        _ if !is_dumpable => anyhow!("no permission: it has made itself non-dumpable; run slowcall with sudo"),
+        (_, "1" | "2") => anyhow!(
+            "no permission: kernel.yama.ptrace_scope is {}; run slowcall with sudo, or `sudo sysctl kernel.yama.ptrace_scope=0`",
+            scope.trim()
+        ),
+        _ => anyhow!("no permission to ptrace it; run slowcall with sudo, or in a container with --cap-add SYS_PTRACE"),
+    }
+}

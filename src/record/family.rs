@@ -1,0 +1,198 @@
+//! The processes and threads that share one image's memory: the one that was patched, and its forks.
+//!
+//! Threads name themselves in shared memory, by the ids of their own PID namespace. A process counts
+//! as a member only once it is seen to have that memory.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use crate::base::units::Nanos;
+use crate::format::{self, ThreadId};
+use crate::process::Process;
+use crate::process::procfs::{self, Status};
+use crate::resident::Resident;
+use crate::shm::stacks::Owner;
+
+struct Member {
+    process: Arc<Process>,
+    /// From its own ids for its threads to ours. None if it is in our PID namespace.
+    tids: Option<HashMap<u32, u32>>,
+    inner_pid: u32,
+    /// Its CPU time when that was last added up.
+    cpu: Nanos,
+}
+
+pub struct Thread {
+    pub id: ThreadId,
+    name: Option<String>,
+    /// The last time at which it is known to have lived.
+    pub seen: Nanos,
+    /// Whether its process is out of our reach, having made itself non-dumpable.
+    is_opaque: bool,
+}
+
+pub struct Family {
+    resident: Resident,
+    /// Whether the first member was in our PID namespace.
+    is_local: bool,
+    members: Vec<Member>,
+    pub threads: HashMap<Owner, Thread>,
+    /// Names to record.
+    pub news: Vec<format::Thread>,
+    pub cpu: Nanos,
+}
+
+impl Member {
+    fn new(process: Arc<Process>, cpu: Nanos) -> Self {
+        let dir = procfs::process_dir(process.pid);
+        let is_local = procfs::namespace(&process.dir(), "pid") == procfs::namespace(Path::new("/proc/self"), "pid");
+        let inner_pid = Status::read(&dir).map_or(process.pid, |status| status.inner_id());
+        Self { process, tids: (!is_local).then(HashMap::new), inner_pid, cpu }
+    }
+
+    fn outer_tid(&mut self, inner: u32) -> Option<u32> {
+        let Some(tids) = &mut self.tids else { return Some(inner) };
+        let pid = self.process.pid;
+        if tids.get(&inner).is_none_or(|&outer| !procfs::task_dir(pid, outer).exists()) {
+            let known: HashMap<u32, u32> = tids.drain().map(|(inner, outer)| (outer, inner)).collect();
+            let inner_id = |tid| {
+                known.get(&tid).copied().or_else(|| Some(Status::read(&procfs::task_dir(pid, tid)).ok()?.inner_id()))
+            };
+            tids.extend(procfs::threads(pid).into_iter().filter_map(|tid| Some((inner_id(tid)?, tid))));
+        }
+        tids.get(&inner).copied()
+    }
+}
+
+impl Family {
+    pub fn new(resident: Resident, first: Arc<Process>) -> Self {
+        let cpu = first.cpu_time().unwrap_or_default();
+        let first = Member::new(first, cpu);
+        Self {
+            resident,
+            is_local: first.tids.is_none(),
+            members: vec![first],
+            threads: HashMap::new(),
+            news: Vec::new(),
+            cpu: Nanos(0),
+        }
+    }
+
+    pub fn processes(&self) -> Vec<Arc<Process>> {
+        self.members.iter().map(|member| member.process.clone()).collect()
+    }
+
+    /// Admits the process if it has our memory. A `vfork` child only borrows its parent's.
+    fn admit(&mut self, pid: u32) -> std::io::Result<()> {
+        if self.members.iter().any(|member| member.process.pid == pid) {
+            return Ok(());
+        }
+        let process = Process::open(pid)?;
+        if self.resident.is_in(&process) {
+            let member = Member::new(Arc::new(process), Nanos(0));
+            if self.resident.own_pid(&member.process).is_ok_and(|own| own == 0 || own == member.inner_pid) {
+                self.members.push(member);
+            }
+        }
+        Ok(())
+    }
+
+    /// Admits the forks that no probe has told of, orphans that have come to the recorder included.
+    pub fn find_forks(&mut self) {
+        let roots: Vec<u32> =
+            self.members.iter().map(|member| member.process.pid).chain([std::process::id()]).collect();
+        let mut candidates: Vec<u32> = roots.into_iter().flat_map(procfs::descendants).collect();
+        candidates.sort_unstable();
+        candidates.dedup();
+        candidates.into_iter().for_each(|pid| drop(self.admit(pid)));
+    }
+
+    fn position(&self, inner_pid: u32) -> Option<usize> {
+        self.members.iter().position(|member| member.inner_pid == inner_pid && member.process.is_intact())
+    }
+
+    /// The member that a thread says it belongs to, and the thread's id in our namespace.
+    pub fn verify(&mut self, owner: Owner) -> Option<(Arc<Process>, u32)> {
+        if self.position(owner.pid()).is_none() && self.is_local {
+            let _ = self.admit(owner.pid());
+        }
+        if self.position(owner.pid()).is_none() {
+            self.find_forks();
+        }
+        let index = self.position(owner.pid())?;
+        let member = &mut self.members[index];
+        Some((member.process.clone(), member.outer_tid(owner.tid()).unwrap_or(0)))
+    }
+
+    /// Looks the thread up if it is new.
+    pub fn thread(&mut self, owner: Owner) -> &mut Thread {
+        if !self.threads.contains_key(&owner) {
+            let verified = self.verify(owner).map(|(process, tid)| ThreadId { pid: process.pid, tid });
+            let as_told =
+                if self.is_local { ThreadId { pid: owner.pid(), tid: owner.tid() } } else { ThreadId::default() };
+            let is_denied =
+                || Process::open(owner.pid()).is_err_and(|error| error.kind() == std::io::ErrorKind::PermissionDenied);
+            let is_opaque = verified.is_none() && self.is_local && is_denied();
+            self.threads
+                .insert(owner, Thread { id: verified.unwrap_or(as_told), name: None, seen: Nanos(0), is_opaque });
+            self.look_at(owner);
+        }
+        self.threads.entry(owner).or_insert(Thread {
+            id: ThreadId::default(),
+            name: None,
+            seen: Nanos(0),
+            is_opaque: false,
+        })
+    }
+
+    /// Notes the thread's name, and returns whether it lives.
+    pub fn look_at(&mut self, owner: Owner) -> bool {
+        let Some(thread) = self.threads.get_mut(&owner) else { return false };
+        let member = self.members.iter().find(|member| member.process.pid == thread.id.pid);
+        let now = Nanos::now();
+        // After an `exec`, the name would be the next program's.
+        let is_gone =
+            member.map_or(!thread.is_opaque, |member| !member.process.is_intact() && member.process.is_running());
+        let Some(name) = procfs::thread_name(thread.id.pid, thread.id.tid).filter(|_| !is_gone) else { return false };
+        if thread.name.as_ref() != Some(&name) {
+            thread.name = Some(name.clone());
+            self.news.push(format::Thread { id: thread.id, name });
+        }
+        let lives = member.is_none_or(|member| member.process.is_intact());
+        if lives {
+            thread.seen = thread.seen.max(now);
+        }
+        lives
+    }
+
+    /// Notes that the first member lives, which is cheap enough for every round. A call that hangs
+    /// until the process is killed is then known to have run until about then.
+    pub fn glance(&mut self) {
+        let now = Nanos::now();
+        let Some(first) = self.members.first().filter(|member| member.process.is_intact()) else { return };
+        let main = Owner(u64::from(first.inner_pid) << 32 | u64::from(first.inner_pid));
+        if let Some(thread) = self.threads.get_mut(&main) {
+            thread.seen = thread.seen.max(now);
+        }
+    }
+
+    /// Adds up the members' CPU time. That of a process which has ended can be read until it is reaped.
+    pub fn count_cpu(&mut self) {
+        for member in
+            self.members.iter_mut().filter(|member| member.process.is_intact() || !member.process.is_running())
+        {
+            let cpu = member.process.cpu_time().unwrap_or_default().max(member.cpu);
+            self.cpu += cpu - std::mem::replace(&mut member.cpu, cpu);
+        }
+    }
+
+    /// Takes out the members that have ended or become other programs.
+    pub fn take_departed(&mut self) -> Vec<Arc<Process>> {
+        self.members.extract_if(.., |member| !member.process.is_intact()).map(|member| member.process).collect()
+    }
+
+    pub fn is_extinct(&self) -> bool {
+        self.members.is_empty() && self.threads.is_empty()
+    }
+}

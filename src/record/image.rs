@@ -1,0 +1,275 @@
+//! One patched program image: its shared memory, and what the numbers in there stand for.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use super::clock::Clock;
+use super::family::Family;
+use super::library::{Binary, Library};
+use super::sink::Sink;
+use crate::base::units::{Nanos, Ticks};
+use crate::format::{Call, End, FunctionId, ModuleId, Tally, ThreadId};
+use crate::resident::Resident;
+use crate::shm::layout::{ProbeId, record};
+use crate::shm::stacks::{self, Owner, Page};
+use crate::shm::{Shared, gates, histograms, rings};
+use crate::x86_64::probe::Settings;
+
+/// The most records to take before the recorder sees to its other duties.
+const ROUND: u64 = 1 << 16;
+
+pub type Tallies = BTreeMap<FunctionId, Tally>;
+
+/// What is known of one probe id.
+struct Slot {
+    function: FunctionId,
+    /// A call that was open when its exits were restored ends at a time that means nothing.
+    retired_at: Ticks,
+    /// Of the calls that were drained, by the probes' clock and by the recording's.
+    longest: (Ticks, Nanos),
+    /// When the governor last looked.
+    calls: u64,
+    total: Ticks,
+}
+
+pub struct Image {
+    pub resident: Resident,
+    pub shared: Shared,
+    pub settings: Settings,
+    pub family: Family,
+    reader: rings::Reader,
+    slots: Vec<Slot>,
+    first_probes: HashMap<ModuleId, ProbeId>,
+    began: Ticks,
+    /// How far the probes' clock is ahead of ours, in a time namespace.
+    clock_offset: u64,
+    /// Records that can't be true, because a process has written over the shared memory.
+    spoilt: u64,
+    /// Since when no process has been seen to have the memory.
+    pub extinct_since: Option<Nanos>,
+}
+
+impl Image {
+    pub fn new(
+        resident: Resident,
+        shared: Shared,
+        settings: Settings,
+        family: Family,
+        clock: &Clock,
+        clock_offset: i64,
+    ) -> Self {
+        let image = Self {
+            resident,
+            reader: rings::Reader::new(&shared),
+            shared,
+            settings,
+            family,
+            slots: Vec::new(),
+            first_probes: HashMap::new(),
+            began: clock.now(),
+            clock_offset: clock_offset as u64,
+            spoilt: 0,
+            extinct_since: None,
+        };
+        image.beat(clock);
+        image
+    }
+
+    pub fn beat(&self, clock: &Clock) {
+        gates::beat(&self.shared, Ticks(clock.now().0.wrapping_add(self.clock_offset)));
+    }
+
+    /// The probe id of the binary's first function; the others follow. None if they don't fit.
+    pub fn enrol(&mut self, binary: &Binary) -> Option<ProbeId> {
+        if !self.first_probes.contains_key(&binary.id)
+            && self.slots.len() + binary.functions.len() <= self.shared.layout.probes as usize
+        {
+            self.first_probes.insert(binary.id, ProbeId(self.slots.len() as u32));
+            self.slots.extend((0..binary.functions.len()).map(|index| Slot {
+                function: binary.function_id(index),
+                retired_at: Ticks(u64::MAX),
+                longest: Default::default(),
+                calls: 0,
+                total: Ticks(0),
+            }));
+        }
+        self.first_probes.get(&binary.id).copied()
+    }
+
+    pub fn function(&self, probe: ProbeId) -> Option<FunctionId> {
+        self.slots.get(probe.0 as usize).map(|slot| slot.function)
+    }
+
+    /// Returns whether the image has any of these functions.
+    pub fn retire(&mut self, functions: &HashSet<FunctionId>, now: Ticks) -> bool {
+        let slots = self.slots.iter_mut().filter(|slot| functions.contains(&slot.function));
+        slots.map(|slot| slot.retired_at = slot.retired_at.min(now)).count() > 0
+    }
+
+    /// Moves ended calls from the rings to the recording, and returns how many.
+    pub fn drain(&mut self, clock: &Clock, library: &Library, sink: &mut Sink, is_last: bool) -> u64 {
+        // A little later than any call that is drained now can have ended.
+        let latest = clock.now().0.saturating_add(clock.ticks(Nanos(1_000_000_000)).0);
+        let mut owners: Option<HashSet<Owner>> = None;
+        let mut last = None;
+        let Self { shared, family, slots, spoilt, .. } = self;
+        let note_seen = |family: &mut Family, last: Option<(Owner, ThreadId, Nanos)>| {
+            if let Some((thread, ended)) =
+                last.and_then(|(owner, _, ended)| Some((family.threads.get_mut(&owner)?, ended)))
+            {
+                thread.seen = thread.seen.max(ended);
+            }
+        };
+        let taken = self.reader.drain(shared, ROUND, is_last, |record| {
+            let start = record.start.0.wrapping_sub(self.clock_offset);
+            let ended = start.saturating_add(record.duration.0);
+            let end = match record.end {
+                record::RETURN => Some(End::Return),
+                record::TAIL => Some(End::Tail),
+                record::UNWOUND => Some(End::Unwound),
+                _ => None,
+            };
+            let (Some(end), Some(slot), true) =
+                (end, slots.get_mut(record.probe.0 as usize), self.began.0 <= start && ended <= latest)
+            else {
+                return *spoilt += 1;
+            };
+            if ended > slot.retired_at.0 {
+                return;
+            }
+            let thread = match last {
+                Some((owner, thread, _)) if owner == record.owner => thread,
+                _ => {
+                    let has_stack = || stacks::taken_pages(shared).into_iter().map(|page| page.owner).collect();
+                    if !family.threads.contains_key(&record.owner)
+                        && !owners.get_or_insert_with(has_stack).contains(&record.owner)
+                    {
+                        return *spoilt += 1;
+                    }
+                    note_seen(family, last);
+                    family.thread(record.owner).id
+                }
+            };
+            let (start, ended) = (clock.time(Ticks(start)), clock.time(Ticks(ended)));
+            last = Some((record.owner, thread, ended));
+            slot.longest = (slot.longest.0.max(record.duration), slot.longest.1.max(ended - start));
+            sink.push(
+                library,
+                &Call { thread, function: slot.function, start, duration: ended - start, depth: record.depth, end },
+            );
+        });
+        note_seen(family, last);
+        taken
+    }
+
+    /// Takes all that the rings hold, unless the process fills them as fast.
+    pub fn drain_fully(&mut self, clock: &Clock, library: &Library, sink: &mut Sink, is_last: bool) {
+        let layout = self.shared.layout;
+        for _ in 0..=layout.ring_records * u64::from(layout.ring_count()) / ROUND {
+            if self.drain(clock, library, sink, is_last) < ROUND {
+                break;
+            }
+        }
+    }
+
+    /// Finds the threads that have ended, or with `all` gives up on every thread. Their open calls
+    /// are recorded and added to `finished`, and their stacks are freed.
+    pub fn collect_threads(
+        &mut self,
+        clock: &Clock,
+        library: &Library,
+        sink: &mut Sink,
+        finished: &mut Tallies,
+        all: bool,
+    ) {
+        let mut pages: BTreeMap<Owner, Vec<Page>> =
+            self.family.threads.keys().map(|&owner| (owner, Vec::new())).collect();
+        stacks::taken_pages(&self.shared).into_iter().for_each(|page| pages.entry(page.owner).or_default().push(page));
+        pages.retain(|&owner, _| {
+            self.family.thread(owner);
+            all || !self.family.look_at(owner)
+        });
+        if !pages.is_empty() {
+            self.drain_fully(clock, library, sink, all);
+        }
+        // A thread that has only just ended may have taken more pages since the first look.
+        pages.values_mut().for_each(Vec::clear);
+        for page in stacks::taken_pages(&self.shared) {
+            pages.entry(page.owner).and_modify(|pages| pages.push(page));
+        }
+        for (owner, pages) in pages {
+            let Some(thread) = self.family.threads.remove(&owner) else { continue };
+            let open: Vec<_> = pages.iter().flat_map(|&page| self.open_calls(clock, page)).collect();
+            let until = open.iter().map(|&(_, start, _)| start).fold(thread.seen, Nanos::max);
+            for (function, start, depth) in open.into_iter().rev() {
+                finished.entry(function).or_default().open += 1;
+                if until - start >= clock.nanos(self.settings.min_duration) {
+                    sink.push(
+                        library,
+                        &Call { thread: thread.id, function, start, duration: until - start, depth, end: End::Open },
+                    );
+                }
+            }
+            if !all {
+                pages.into_iter().for_each(|page| page.free(&self.shared));
+            }
+        }
+        sink.context.threads.append(&mut self.family.news);
+    }
+
+    /// The function, the start and the depth of each.
+    fn open_calls(&self, clock: &Clock, page: Page) -> impl Iterator<Item = (FunctionId, Nanos, u32)> {
+        page.open_calls(&self.shared).filter_map(move |call| {
+            let slot = self.slots.get(call.probe.0 as usize).filter(|slot| slot.retired_at.0 == u64::MAX)?;
+            let start = Ticks(call.start.0.wrapping_sub(self.clock_offset));
+            (self.began..=clock.now()).contains(&start).then(|| (slot.function, clock.time(start), call.depth))
+        })
+    }
+
+    /// Adds the calls that have ended.
+    pub fn add_histograms(&self, clock: &Clock, tallies: &mut Tallies) {
+        for block in histograms::blocks(&self.shared) {
+            if let Some(slot) = self.slots.get(block.probe.0 as usize) {
+                let tally = tallies.entry(slot.function).or_default();
+                block.buckets().for_each(|(bucket, count)| tally.histogram.add(bucket, count));
+                tally.total_ns += clock.nanos(block.total);
+            }
+        }
+        for (slot, probe) in self.slots.iter().zip((0..).map(ProbeId)) {
+            let (longest, untimed) =
+                (histograms::longest(&self.shared, probe), histograms::untimed(&self.shared, probe));
+            if longest.0 > 0 || untimed > 0 {
+                let tally = tallies.entry(slot.function).or_default();
+                // Where the call itself is in the recording, the two must agree to the nanosecond.
+                tally.max_ns =
+                    tally.max_ns.max(if longest > slot.longest.0 { clock.nanos(longest) } else { slot.longest.1 });
+                tally.untimed = tally.untimed.saturating_add(untimed);
+            }
+        }
+    }
+
+    pub fn add_open_calls(&self, clock: &Clock, tallies: &mut Tallies) {
+        for (function, ..) in
+            stacks::taken_pages(&self.shared).into_iter().flat_map(|page| self.open_calls(clock, page))
+        {
+            tallies.entry(function).or_default().open += 1;
+        }
+    }
+
+    /// Tells of each function's calls since the last time, and their total duration.
+    pub fn new_calls(&mut self, mut tell: impl FnMut(FunctionId, u64, Ticks)) {
+        let mut sums: HashMap<ProbeId, (u64, u64)> = HashMap::new();
+        for block in histograms::blocks(&self.shared) {
+            let sum = sums.entry(block.probe).or_default();
+            *sum = (sum.0.wrapping_add(block.calls()), sum.1.wrapping_add(block.total.0));
+        }
+        for (probe, (calls, total)) in sums {
+            let Some(slot) = self.slots.get_mut(probe.0 as usize).filter(|slot| calls > slot.calls) else { continue };
+            tell(slot.function, calls - slot.calls, Ticks(total.saturating_sub(slot.total.0)));
+            (slot.calls, slot.total) = (calls, Ticks(total));
+        }
+    }
+
+    pub fn lost_calls(&self) -> u64 {
+        self.reader.lost(&self.shared).saturating_add(self.spoilt)
+    }
+}

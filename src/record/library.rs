@@ -1,0 +1,159 @@
+//! The binaries that the traced processes have loaded. Each is planned once, however often it is
+//! loaded, and its functions get their ids in the recording here.
+
+use std::collections::{HashMap, HashSet};
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use rayon::prelude::*;
+
+use super::selection::{Choice, Selection};
+use crate::base::address::FileAddress;
+use crate::binary::debug::Search;
+use crate::binary::{Contents, ElfFile, Import, Segment, Unsupported};
+use crate::format::{FunctionId, MAX_FUNCTIONS, ModuleId};
+use crate::patch::{self, Function};
+
+pub struct Binary {
+    pub id: ModuleId,
+    pub name: String,
+    pub path: PathBuf,
+    pub build_id: String,
+    pub segments: Vec<Segment>,
+    pub extent: Range<FileAddress>,
+    pub code: Range<FileAddress>,
+    /// Their ids are consecutive.
+    pub functions: Vec<Function>,
+    pub first: FunctionId,
+    pub choices: Vec<Choice>,
+    pub imports: Vec<Import>,
+    /// The names by which other modules can call its traced functions.
+    pub exports: HashSet<Box<str>>,
+    /// The debug file if there is one, or else the binary, for the source lines.
+    pub source: File,
+}
+
+impl Binary {
+    pub fn function_id(&self, index: usize) -> FunctionId {
+        FunctionId(self.first.0 + index as u32)
+    }
+}
+
+/// Tells one file, and one state of it, from another.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Identity {
+    device: u64,
+    inode: u64,
+    size: u64,
+    changed: (i64, i64),
+}
+
+impl Identity {
+    fn of(file: &File) -> std::io::Result<Self> {
+        let metadata = file.metadata()?;
+        Ok(Self {
+            device: metadata.dev(),
+            inode: metadata.ino(),
+            size: metadata.size(),
+            changed: (metadata.mtime(), metadata.mtime_nsec()),
+        })
+    }
+}
+
+/// None for a module of which nothing is traced.
+pub type Loaded = Result<Option<Arc<Binary>>, Arc<Unsupported>>;
+
+pub struct Library {
+    selection: Selection,
+    search: Search,
+    known: HashMap<Identity, Loaded>,
+    /// By id.
+    pub binaries: Vec<Arc<Binary>>,
+    functions: u32,
+}
+
+impl Library {
+    pub fn new(selection: Selection, search: Search) -> Self {
+        Self { selection, search, known: HashMap::new(), binaries: Vec::new(), functions: 0 }
+    }
+
+    pub fn knows(&self, file: &File) -> bool {
+        Identity::of(file).is_ok_and(|identity| self.known.contains_key(&identity))
+    }
+
+    /// `file` lies at `path` below `root`.
+    pub fn load(&mut self, file: File, root: &Path, path: &Path) -> Loaded {
+        let identity = Identity::of(&file).map_err(Unsupported::Unreadable)?;
+        if !self.known.contains_key(&identity) {
+            let loaded = self.plan(file, root, path).map(|binary| binary.map(Arc::new)).map_err(Arc::new);
+            if let Ok(Some(binary)) = &loaded {
+                self.functions += binary.functions.len() as u32;
+                self.binaries.push(binary.clone());
+            }
+            self.known.insert(identity, loaded);
+        }
+        self.known[&identity].clone()
+    }
+
+    fn plan(&self, file: File, root: &Path, path: &Path) -> Result<Option<Binary>, Unsupported> {
+        let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        let Some(scope) = self.selection.scope(&name) else { return Ok(None) };
+        let elf = ElfFile::new(file)?;
+        let debug = self.search.beside(&elf, root, path);
+        let mut contents = Contents::read(&elf, debug.as_ref())?;
+        let functions = patch::plan(&contents, scope);
+        if self.functions as usize + functions.len() > MAX_FUNCTIONS as usize {
+            return Err(Unsupported::TooManyFunctions);
+        }
+
+        let choices: Vec<Choice> =
+            functions.par_iter().map(|function| self.selection.choose(&name, function)).collect();
+        let is_traced = |address| {
+            let index = functions.binary_search_by_key(&address, |function| function.address);
+            index.is_ok_and(|index| functions[index].plan.is_ok() && choices[index] != Choice::No)
+        };
+        let exported = std::mem::take(&mut contents.symbols)
+            .into_iter()
+            .filter(|symbol| symbol.exported && is_traced(symbol.address));
+        let exports = exported.map(|symbol| symbol.name).collect();
+        let code = contents.code_span();
+        let Contents { segments, extent, imports, .. } = contents;
+        Ok(Some(Binary {
+            id: ModuleId(self.binaries.len() as u32),
+            name,
+            path: path.into(),
+            build_id: elf.build_id(),
+            segments,
+            extent,
+            code,
+            functions,
+            first: FunctionId(self.functions),
+            choices,
+            imports,
+            exports,
+            source: debug.unwrap_or(elf).into_file(),
+        }))
+    }
+
+    /// The binary that holds a function, and the function's index in it.
+    pub fn locate(&self, function: FunctionId) -> Option<(&Binary, usize)> {
+        let binary = &self.binaries[self.binaries.partition_point(|binary| binary.first <= function).checked_sub(1)?];
+        let index = (function.0 - binary.first.0) as usize;
+        (index < binary.functions.len()).then_some((binary, index))
+    }
+
+    /// A message for each pattern that matches no function in the binaries so far.
+    pub fn unmatched(&self) -> Vec<String> {
+        let names = || {
+            self.binaries.iter().flat_map(|binary| {
+                binary.functions.iter().map(move |function| (function.name(&binary.name), &binary.name))
+            })
+        };
+        let patterns = self.selection.only.iter().chain(&self.selection.skip);
+        let unmatched = patterns.filter(|pattern| !names().any(|(name, module)| pattern.matches(&name, module)));
+        unmatched.map(|pattern| pattern.no_match(names().map(|(name, _)| name))).collect()
+    }
+}

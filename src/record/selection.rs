@@ -1,0 +1,80 @@
+//! Which modules and functions are traced.
+
+use wildmatch::WildMatch;
+
+use crate::base::pattern::{Pattern, matches_module};
+use crate::patch::{Function, Scope};
+
+/// The parts of the C runtime that make system calls for a program, or load its libraries.
+const C_RUNTIME: [&str; 7] =
+    ["libc", "libc-2", "libpthread", "libpthread-2", "ld-linux-x86-64", "ld-2", "ld-musl-x86_64"];
+const OTHER_RUNTIMES: [&str; 15] = [
+    "libm",
+    "libm-2",
+    "libmvec",
+    "libmvec-2",
+    "libdl",
+    "libdl-2",
+    "librt",
+    "librt-2",
+    "libutil",
+    "libutil-2",
+    "libgcc_s",
+    "libstdc++",
+    "libc++",
+    "libc++abi",
+    "libunwind",
+];
+
+#[derive(Clone, Debug, Default)]
+pub struct Selection {
+    pub only: Vec<Pattern>,
+    pub skip: Vec<Pattern>,
+    /// The runtime libraries to trace whole.
+    pub libraries: Vec<WildMatch>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Choice {
+    No,
+    Yes,
+    /// The user asked for it, so it is never retired.
+    Named,
+}
+
+impl Selection {
+    fn is_runtime(&self, module: &str) -> bool {
+        let stem = module.split('.').next().unwrap_or_default();
+        let is_listed = C_RUNTIME.iter().chain(&OTHER_RUNTIMES).any(|name| *name == stem) && module.contains(".so");
+        is_listed && !self.libraries.iter().any(|glob| matches_module(glob, module))
+    }
+
+    /// What to plan of a module, if anything.
+    pub fn scope(&self, module: &str) -> Option<Scope> {
+        if !self.is_runtime(module) || self.only.iter().any(Pattern::is_specific) {
+            return Some(Scope::All);
+        }
+        C_RUNTIME.contains(&module.split('.').next()?).then_some(Scope::Waits)
+    }
+
+    fn has_patterns(&self) -> bool {
+        !(self.only.is_empty() && self.skip.is_empty())
+    }
+
+    pub fn choose(&self, module: &str, function: &Function) -> Choice {
+        let is_usual = function.wait.is_some() || !self.is_runtime(module);
+        let name = if self.has_patterns() { function.name(module) } else { String::new() };
+        match () {
+            () if self.skip.iter().any(|pattern| pattern.matches(&name, module)) => Choice::No,
+            () if self
+                .only
+                .iter()
+                .any(|pattern| (is_usual || pattern.is_specific()) && pattern.matches(&name, module)) =>
+            {
+                Choice::Named
+            }
+            () if is_usual && self.only.is_empty() => Choice::Yes,
+            () => Choice::No,
+        }
+    }
+}

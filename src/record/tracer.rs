@@ -1,0 +1,288 @@
+//! All the images that are being traced, and the recording that they feed.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Options;
+use super::clock::Clock;
+use super::governor::Governor;
+use super::image::{Image, Tallies};
+use super::library::Library;
+use super::selection::Choice;
+use super::sink::Sink;
+use crate::base::text::note;
+use crate::base::units::Nanos;
+use crate::format::{self, FunctionId, Summary, Tally};
+use crate::process::{Control, Process};
+use crate::resident::{self, Cleared};
+use crate::shm::stacks;
+
+/// How long an image is kept after its last known process, for an orphan that has yet to run a probe.
+const GRACE: Nanos = Nanos(300_000_000);
+/// A process that does strange things must not flood the terminal.
+const MAX_NOTES: usize = 100;
+
+pub struct Tracer {
+    pub options: Options,
+    pub library: Library,
+    pub clock: Clock,
+    pub sink: Sink,
+    pub images: Vec<Image>,
+    /// Whether the recorder started the command, so that a new library may be held until it is patched.
+    pub is_launch: bool,
+    governor: Option<Governor>,
+    /// Each with its calls up to then.
+    pub retired: HashMap<FunctionId, Tally>,
+    /// The calls of the threads and images that have ended.
+    finished: Tallies,
+    /// The running totals of the summary. Lost calls and CPU time are those of ended images.
+    totals: Summary,
+    probe_cost: f64,
+    probed_calls: u64,
+    notes: HashSet<String>,
+}
+
+impl Tracer {
+    pub fn new(options: Options, library: Library, clock: Clock, sink: Sink, is_launch: bool) -> Self {
+        let probe_cost = clock.probe_cost();
+        Self {
+            governor: options.budget.map(|budget| Governor::new(budget, probe_cost)),
+            options,
+            library,
+            clock,
+            sink,
+            images: Vec::new(),
+            is_launch,
+            retired: HashMap::new(),
+            finished: Tallies::new(),
+            totals: Summary::default(),
+            probe_cost,
+            probed_calls: 0,
+            notes: HashSet::new(),
+        }
+    }
+
+    pub fn note_once(&mut self, message: String) {
+        if self.notes.len() < MAX_NOTES && self.notes.insert(message.clone()) {
+            note(message);
+        }
+    }
+
+    /// Reports a failure, unless the process has simply ended.
+    pub fn note_failure(&mut self, process: &Process, what: &str, result: anyhow::Result<()>) {
+        self.record_holds(process);
+        if let Some(error) = result.err().filter(|_| process.is_intact()) {
+            self.note_once(format!("can't {what} process {}: {error:#}", process.pid));
+        }
+    }
+
+    pub fn record_holds(&mut self, process: &Process) {
+        for hold in process.take_holds() {
+            self.totals.pauses += 1;
+            self.totals.longest_pause_ns = self.totals.longest_pause_ns.max(hold.duration);
+            self.sink.context.pauses.push(format::Pause {
+                pid: process.pid,
+                tid: hold.tid,
+                start_ns: hold.start,
+                duration_ns: hold.duration,
+            });
+        }
+    }
+
+    /// Returns how full the fullest image's rings were, as a part of one ring.
+    pub fn drain(&mut self) -> f64 {
+        let mut fullest = 0.0f64;
+        for image in &mut self.images {
+            image.beat(&self.clock);
+            let taken = image.drain(&self.clock, &self.library, &mut self.sink, false);
+            fullest = fullest.max(taken as f64 / image.shared.layout.ring_records.min(1 << 17) as f64);
+        }
+        if let Some(image) = self.images.first_mut() {
+            image.family.glance();
+        }
+        fullest
+    }
+
+    pub fn is_short_of_stacks(&self) -> bool {
+        self.images.iter().any(|image| stacks::are_full(&image.shared))
+    }
+
+    /// Sees which threads, processes and images have ended. Returns how long until the next time.
+    pub fn sweep(&mut self) -> Duration {
+        let mut departed = Vec::new();
+        for image in &mut self.images {
+            image.family.count_cpu();
+            image.collect_threads(&self.clock, &self.library, &mut self.sink, &mut self.finished, false);
+            departed.extend(image.family.take_departed());
+            if image.family.is_extinct() && image.extinct_since.is_none() {
+                image.family.find_forks();
+            }
+            image.extinct_since = image.family.is_extinct().then(|| image.extinct_since.unwrap_or_else(Nanos::now));
+        }
+        let is_over = |image: &mut Image| image.extinct_since.is_some_and(|since| Nanos::now() - since > GRACE);
+        for image in self.images.extract_if(.., is_over).collect::<Vec<_>>() {
+            self.close(image);
+        }
+        for process in departed {
+            self.record_holds(&process);
+            if self.options.children && process.is_running() {
+                self.follow_late(process.pid);
+            }
+        }
+        // Looking at a thread takes some microseconds.
+        let threads: usize = self.images.iter().map(|image| image.family.threads.len()).sum();
+        Duration::from_millis(100).max(Duration::from_millis(2) * threads as u32).min(Duration::from_secs(2))
+    }
+
+    /// Reads what `/proc` still has of a process that has ended.
+    pub fn last_look(&mut self, pid: u32) {
+        for image in
+            self.images.iter_mut().filter(|image| image.family.processes().iter().any(|process| process.pid == pid))
+        {
+            image.family.count_cpu();
+            image.collect_threads(&self.clock, &self.library, &mut self.sink, &mut self.finished, false);
+        }
+    }
+
+    pub fn live_processes(&self) -> Vec<Arc<Process>> {
+        self.images.iter().flat_map(|image| image.family.processes()).filter(|process| process.is_intact()).collect()
+    }
+
+    fn close(&mut self, mut image: Image) {
+        image.drain_fully(&self.clock, &self.library, &mut self.sink, true);
+        image.collect_threads(&self.clock, &self.library, &mut self.sink, &mut self.finished, true);
+        image.add_histograms(&self.clock, &mut self.finished);
+        self.count_calls(&mut image);
+        self.totals.lost_calls = self.totals.lost_calls.saturating_add(image.lost_calls());
+        self.totals.cpu_ns += image.family.cpu;
+    }
+
+    fn count_calls(&mut self, image: &mut Image) {
+        image.new_calls(|function, calls, total| {
+            self.probed_calls = self.probed_calls.saturating_add(calls);
+            if let Some(governor) = &mut self.governor {
+                governor.observe(function, calls, self.clock.nanos(total));
+            }
+        });
+    }
+
+    /// Brings the count of calls up to date, and returns the CPU time that goes with it.
+    fn take_stock(&mut self) -> Nanos {
+        let mut images = std::mem::take(&mut self.images);
+        for image in &mut images {
+            image.family.count_cpu();
+            self.count_calls(image);
+        }
+        self.images = images;
+        self.totals.cpu_ns + self.images.iter().map(|image| image.family.cpu).sum()
+    }
+
+    /// Retires functions if the probes are over the budget, and returns whether it did. A function
+    /// that is retired already comes up again while some forked child still has it patched.
+    pub fn govern(&mut self) -> bool {
+        if self.governor.is_none() {
+            return false;
+        }
+        let cpu = self.take_stock();
+        let may_retire = |function| {
+            self.library.locate(function).is_some_and(|(binary, index)| {
+                let function = &binary.functions[index];
+                binary.choices[index] != Choice::Named && function.wait.is_none() && function.role.is_none()
+            })
+        };
+        let chosen: HashSet<FunctionId> =
+            self.governor.iter_mut().flat_map(|governor| governor.decide(cpu, may_retire)).collect();
+        if chosen.is_empty() {
+            return false;
+        }
+        let (now, mut tallies) = (self.clock.now(), self.tallies());
+        for &function in &chosen {
+            self.retired
+                .entry(function)
+                .or_insert_with(|| Tally { retired: true, ..tallies.remove(&function).unwrap_or_default() });
+        }
+        for index in 0..self.images.len() {
+            if !self.images[index].retire(&chosen, now) {
+                continue;
+            }
+            self.images[index].family.find_forks();
+            for process in self.images[index].family.processes() {
+                let image = &self.images[index];
+                let is_chosen = |probe| image.function(probe).is_some_and(|function| chosen.contains(&function));
+                let result =
+                    Control::running(&process).and_then(|mut control| image.resident.undo(&mut control, is_chosen));
+                self.note_failure(&process, "retire functions in", result);
+                self.drain();
+            }
+        }
+        true
+    }
+
+    fn tallies(&self) -> Tallies {
+        let mut tallies = self.finished.clone();
+        for image in &self.images {
+            image.add_histograms(&self.clock, &mut tallies);
+            image.add_open_calls(&self.clock, &mut tallies);
+        }
+        tallies.extend(self.retired.iter().map(|(&function, tally)| (function, tally.clone())));
+        tallies
+    }
+
+    pub fn write_summary(&mut self) -> Summary {
+        let cpu_ns = self.take_stock();
+        let summary = Summary {
+            functions: self.tallies().into_iter().filter(|(_, tally)| tally.calls() > 0).collect(),
+            time_ns: self.clock.time(self.clock.now()),
+            lost_calls: self.images.iter().map(Image::lost_calls).fold(self.totals.lost_calls, u64::saturating_add),
+            cpu_ns,
+            probes_ns: Nanos((self.probed_calls as f64 * self.probe_cost) as u64),
+            ..self.totals.clone()
+        };
+        self.sink.summary(&self.library, &summary);
+        summary
+    }
+
+    /// Restores every process, and takes the last of their calls. Returns whether all were restored.
+    pub fn stop(&mut self) -> bool {
+        let mut is_clean = true;
+        let mut images = std::mem::take(&mut self.images);
+        for image in &mut images {
+            image.family.count_cpu();
+            image.collect_threads(&self.clock, &self.library, &mut self.sink, &mut self.finished, false);
+            // Until no process is left that was forked before its parent was restored.
+            let mut restored = HashSet::new();
+            loop {
+                image.family.find_forks();
+                let fresh: Vec<_> =
+                    image.family.processes().into_iter().filter(|process| restored.insert(process.pid)).collect();
+                if fresh.is_empty() {
+                    break;
+                }
+                for process in fresh {
+                    // A thread that waits at a gate would keep the stubs in use.
+                    crate::shm::gates::beat(&image.shared, Default::default());
+                    is_clean &= self.restore(&process);
+                }
+            }
+        }
+        images.into_iter().for_each(|image| self.close(image));
+        is_clean
+    }
+
+    fn restore(&mut self, process: &Process) -> bool {
+        let result = Control::running(process).and_then(|mut control| resident::clear(&mut control));
+        self.record_holds(process);
+        let pid = process.pid;
+        match result {
+            _ if !process.is_intact() => {}
+            Ok(Cleared::NothingFound | Cleared::Freed) => {}
+            Ok(Cleared::Restored) => self.note_once(format!("process {pid} has its code back; slowcall's memory could not be unmapped yet, which `slowcall detach {pid}` tries again")),
+            Err(error) => {
+                note(format!("process {pid} is still patched, and runs on: {error:#}; `slowcall detach {pid}` restores it"));
+                return false;
+            }
+        }
+        true
+    }
+}

@@ -1,0 +1,54 @@
+//! Which recorder is tracing a process, so that a second one neither interferes nor is put off by
+//! one that was killed.
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use super::Resident;
+use crate::process::{Process, procfs};
+use crate::shm::layout::{CLAIM, header};
+
+/// How long to watch for the heartbeat of a recorder in another PID namespace.
+const WATCH: Duration = Duration::from_millis(300);
+
+/// The pid, the start time and the PID namespace.
+fn identity(pid: u32) -> [u64; 3] {
+    let dir = procfs::process_dir(pid);
+    let started = procfs::live_state(&dir).and(procfs::state_and_start(&dir)).map_or(0, |(_, started)| started);
+    [pid.into(), started, procfs::namespace(Path::new("/proc/self"), "pid").unwrap_or(0)]
+}
+
+impl Resident {
+    pub(super) fn claim(&self, process: &Process) -> Result<()> {
+        process.write_words(self.at(CLAIM), &identity(std::process::id()))
+    }
+
+    /// Lets another recorder take over, although this one lives on.
+    pub(super) fn disclaim(&self, process: &Process) -> Result<()> {
+        process.write_words(self.at(CLAIM), &[0; 3])
+    }
+
+    pub fn is_ours(&self, process: &Process) -> bool {
+        process.read_words(self.at(CLAIM)).ok() == Some(identity(std::process::id()))
+    }
+
+    /// The pid of another recorder that is tracing the process, in that recorder's own namespace.
+    pub(super) fn other_recorder(&self, process: &Process) -> Option<u32> {
+        let claim @ [pid @ (1..), _, namespace] = process.read_words(self.at(CLAIM)).ok()? else { return None };
+        let now = identity(pid as u32);
+        if namespace == now[2] {
+            return (claim == now && pid as u32 != std::process::id()).then_some(pid as u32);
+        }
+        let heartbeat = || process.read_words::<1>(self.at(header::HEARTBEAT)).ok();
+        let (first, began) = (heartbeat(), Instant::now());
+        while heartbeat() == first {
+            if began.elapsed() > WATCH {
+                return None;
+            }
+            std::thread::sleep(WATCH / 30);
+        }
+        Some(pid as u32)
+    }
+}

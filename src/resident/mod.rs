@@ -1,0 +1,74 @@
+//! What slowcall puts in a process: the memory that the probes use, each module's stubs, and the
+//! jumps that lead to them. The process itself holds all that is needed to take them out again, so
+//! that works the same for a forked child, and after the recorder is gone.
+
+mod claim;
+mod install;
+mod memory;
+mod pages;
+mod restore;
+mod tables;
+
+use std::ops::Range;
+
+use anyhow::{Result, bail};
+
+pub use install::{Load, Purposes};
+pub use memory::Rings;
+pub use restore::{Cleared, clear};
+pub use tables::Module;
+
+use crate::base::address::LiveAddress;
+use crate::process::Process;
+use crate::shm::layout::{NAME, OWN_PID, PRIVATE_SIZE};
+
+/// The probes' memory in one process.
+#[derive(Clone, Copy, Debug)]
+pub struct Resident {
+    /// Where the private part ends and the shared part begins.
+    pub base: LiveAddress,
+    end: LiveAddress,
+    /// Of the memfd.
+    inode: u64,
+}
+
+impl Resident {
+    /// There are several if an earlier one could not be freed.
+    pub fn find(process: &Process) -> Result<Vec<Self>> {
+        let mut found: Vec<Self> = Vec::new();
+        for mapping in process.maps()? {
+            let Some(name) = mapping.path.to_str().and_then(|path| path.strip_prefix("/memfd:")) else { continue };
+            match found.last_mut() {
+                _ if !name.starts_with("slowcall-") || !mapping.shared => {}
+                _ if name != NAME => bail!("another version of slowcall has patched it; detach with that one"),
+                Some(last) if last.inode == mapping.inode && last.end == mapping.range.start => {
+                    last.end = mapping.range.end
+                }
+                _ if mapping.offset == 0 => {
+                    found.push(Self { base: mapping.range.start, end: mapping.range.end, inode: mapping.inode })
+                }
+                _ => {}
+            }
+        }
+        Ok(found)
+    }
+
+    /// Whether the process has this very memory, having been forked from the one that got it.
+    pub fn is_in(&self, process: &Process) -> bool {
+        Self::find(process)
+            .is_ok_and(|found| found.iter().any(|other| (other.base, other.inode) == (self.base, self.inode)))
+    }
+
+    /// The process's id as its probes know it. A `vfork` child shows its parent's.
+    pub fn own_pid(&self, process: &Process) -> Result<u32> {
+        process.read_words(self.at(OWN_PID)).map(|[pid]| pid as u32)
+    }
+
+    fn at(&self, offset: i32) -> LiveAddress {
+        self.base + offset as u64
+    }
+
+    fn range(&self) -> Range<LiveAddress> {
+        self.base + PRIVATE_SIZE.wrapping_neg()..self.end
+    }
+}

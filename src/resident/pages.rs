@@ -1,0 +1,68 @@
+//! A copy of some pages of a process's code. A write to a process costs the same for a page as for
+//! a byte, so patches are made here and written together.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use anyhow::Result;
+
+use crate::base::address::{LiveAddress, PAGE};
+use crate::process::Process;
+
+/// How many pages one pause takes on: about two milliseconds' worth.
+const BATCH: usize = 512;
+
+pub struct Pages {
+    /// By address.
+    runs: Vec<(LiveAddress, Vec<u8>)>,
+}
+
+/// Splits `items` into runs that touch about [`BATCH`] pages, each with its pages.
+pub fn batches<T, I>(items: &[T], touched: impl Fn(&T) -> I) -> Vec<(&[T], BTreeSet<LiveAddress>)>
+where
+    I: Iterator<Item = Range<LiveAddress>>,
+{
+    let mut batches = Vec::new();
+    let (mut first, mut pages) = (0, BTreeSet::new());
+    for (index, item) in items.iter().enumerate() {
+        pages.extend(touched(item).flat_map(|range| [range.start.page(), (range.end + u64::MAX).page()]));
+        if pages.len() >= BATCH || index + 1 == items.len() {
+            batches.push((&items[first..=index], std::mem::take(&mut pages)));
+            first = index + 1;
+        }
+    }
+    batches
+}
+
+impl Pages {
+    /// Leaves out the pages that are no longer mapped.
+    pub fn read(process: &Process, pages: &BTreeSet<LiveAddress>) -> Self {
+        let pages: Vec<LiveAddress> = pages.iter().copied().collect();
+        let runs = pages.chunk_by(|&before, &after| before + PAGE == after);
+        Self {
+            runs: runs
+                .filter_map(|run| Some((run[0], process.read(run[0], run.len() * PAGE as usize).ok()?)))
+                .collect(),
+        }
+    }
+
+    pub fn write(&self, process: &Process) -> Result<()> {
+        self.runs.iter().try_for_each(|(start, bytes)| process.write(*start, bytes))
+    }
+
+    fn locate(&self, at: LiveAddress, length: usize) -> Option<(usize, Range<usize>)> {
+        let run = self.runs.partition_point(|&(start, _)| start <= at).checked_sub(1)?;
+        let offset = (at - self.runs[run].0) as usize;
+        (offset + length <= self.runs[run].1.len()).then_some((run, offset..offset + length))
+    }
+
+    pub fn holds(&self, at: LiveAddress, bytes: &[u8]) -> bool {
+        self.locate(at, bytes.len()).is_some_and(|(run, range)| self.runs[run].1[range] == *bytes)
+    }
+
+    pub fn set(&mut self, at: LiveAddress, bytes: &[u8]) {
+        if let Some((run, range)) = self.locate(at, bytes.len()) {
+            self.runs[run].1[range].copy_from_slice(bytes);
+        }
+    }
+}

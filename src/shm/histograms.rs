@@ -1,0 +1,57 @@
+//! Reads the latency histograms. Probes hand out blocks one after another as functions are first
+//! called, so reading them touches no memory that wasn't used.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::Shared;
+use super::layout::{PROBE_BITS, PROBE_MASK, ProbeId, block, header};
+use crate::base::units::Ticks;
+
+/// A part of one function's histogram.
+pub struct Block<'a> {
+    pub probe: ProbeId,
+    pub total: Ticks,
+    first_bucket: u16,
+    counts: &'a [AtomicU64],
+}
+
+impl Block<'_> {
+    pub fn calls(&self) -> u64 {
+        self.counts.iter().fold(0, |sum, count| sum.wrapping_add(count.load(Relaxed)))
+    }
+
+    /// The buckets that aren't empty, with their counts.
+    pub fn buckets(&self) -> impl Iterator<Item = (u16, u64)> {
+        let counts = self.counts.iter().map(|count| count.load(Relaxed));
+        (self.first_bucket..).zip(counts).filter(|&(_, count)| count != 0)
+    }
+}
+
+pub fn blocks(shared: &Shared) -> impl Iterator<Item = Block<'_>> {
+    let last = shared.half_word(header::LAST_BLOCK as u64).load(Relaxed).min(shared.layout.block_bytes - 1);
+    (block::SIZE..=last).step_by(block::SIZE as usize).map(|offset| {
+        let at = shared.layout.blocks() as u64 + u64::from(offset);
+        let owner = shared.half_word(at + block::OWNER as u64).load(Relaxed);
+        Block {
+            probe: ProbeId(owner & PROBE_MASK),
+            total: Ticks(shared.word(at + block::TOTAL as u64).load(Relaxed)),
+            first_bucket: ((owner >> PROBE_BITS) % block::TIERS * block::BUCKETS) as u16,
+            counts: shared.words(at + block::COUNTS as u64, block::BUCKETS as usize),
+        }
+    })
+}
+
+/// The longest call among those that were long enough to keep, even if its record was lost.
+pub fn longest(shared: &Shared, probe: ProbeId) -> Ticks {
+    Ticks(per_probe(shared, shared.layout.longest(), probe))
+}
+
+/// The calls that were counted and not timed.
+pub fn untimed(shared: &Shared, probe: ProbeId) -> u64 {
+    per_probe(shared, shared.layout.untimed(), probe)
+}
+
+fn per_probe(shared: &Shared, table: i32, probe: ProbeId) -> u64 {
+    shared.word(table as u64 + 8 * u64::from(probe.0 & (shared.layout.probes - 1))).load(Relaxed)
+}

@@ -1,0 +1,276 @@
+//! Where everything lies. The probe generator and the readers both take their offsets from here.
+//!
+//! ```text
+//!  private to a process               | shared with its forks and the recorder
+//!  claim | directory | tops | own pid | header | buckets | owners | longest | untimed | stacks | blocks | index | rings
+//!                     (wiped by fork) ^ base
+//! ```
+//!
+//! Offsets count from the base, so the private ones are negative. This layout may change in any
+//! release: it is not the recording format.
+
+use crate::base::address::PAGE;
+
+/// Which function a probe belongs to, among those of one program image.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ProbeId(pub u32);
+
+pub const PROBE_BITS: u32 = 22;
+pub const PROBE_MASK: u32 = (1 << PROBE_BITS) - 1;
+
+/// The kernel's limit on thread ids, less one.
+pub const TID_MASK: u32 = (1 << 22) - 1;
+
+/// A `u32`: the process's id in its own namespace. Zero in a child that has just been forked.
+pub const OWN_PID: i32 = -(PAGE as i32);
+/// For each thread id, a `u32`: the offset in the stacks of the thread's top frame, plus [`MUTED`].
+pub const TOPS: i32 = OWN_PID - 4 * (TID_MASK as i32 + 1);
+/// The traced modules, ended by a zeroed entry.
+pub const DIRECTORY: i32 = TOPS - (directory::CAPACITY as i32) * directory::SIZE;
+/// Which recorder is tracing the process.
+pub const CLAIM: i32 = DIRECTORY - PAGE as i32;
+pub const PRIVATE_SIZE: u64 = -CLAIM as u64;
+
+/// Set in a thread's top while a `vfork` child borrows the thread's memory and id.
+pub const MUTED: u32 = 1;
+
+/// The name of the memfd, by which a later slowcall finds what an earlier one left in a process.
+/// The number changes with the private part of the layout.
+pub const NAME: &str = "slowcall-1";
+
+/// An entry of the directory. All its fields are `u64`.
+pub mod directory {
+    pub const CAPACITY: usize = 2048;
+    pub const SIZE: i32 = 32;
+    /// Where the module's code starts.
+    pub const START: i32 = 0;
+    pub const LENGTH: i32 = 8;
+    /// The address of a bit for each byte of that code, set where a jump continues a traced call.
+    pub const BITMAP: i32 = 16;
+    /// The address of the mapping that holds the module's stubs.
+    pub const STUBS: i32 = 24;
+}
+
+pub mod header {
+    /// A `u32`: the offset of the last histogram block that was handed out.
+    pub const LAST_BLOCK: i32 = 0;
+    /// A `u32`, set by a probe that found no free page of stack, so that others needn't search.
+    pub const STACKS_FULL: i32 = 64;
+    /// A `u64`: when the recorder last looked at the gates, in ticks.
+    pub const HEARTBEAT: i32 = 128;
+    pub const GATES: i32 = 256;
+}
+
+/// A gate is a `u64` by which a thread asks for the recorder: the thread as in the owners, and these
+/// flags. The recorder clears it to let the thread go on.
+pub mod gate {
+    pub const COUNT: u32 = 256;
+    /// The thread is about to `exec`. Without this flag, it has loaded or unloaded a library.
+    pub const EXEC: u64 = 1 << 62;
+    /// The recorder asks the thread to wait once more.
+    pub const RENEWED: u64 = 1 << 63;
+}
+
+/// For each duration in ticks below [`SHORT_TICKS`], a byte: its bucket.
+pub const BUCKET_TABLE: i32 = PAGE as i32;
+pub const SHORT_TICKS: u32 = 8192;
+/// For each page of stack, a `u64`: its thread's id, and its process's in the upper half. Zero if free.
+pub const OWNERS: i32 = BUCKET_TABLE + SHORT_TICKS as i32;
+
+/// A call that has begun and not ended. A thread's shadow stack is a chain of pages of frames.
+pub mod frame {
+    pub const SIZE: i32 = 32;
+    /// A `u64`: the stack pointer. Zero in a frame that is unused, or is just being pushed or popped.
+    pub const SP: i32 = 0;
+    /// A `u64`, in ticks.
+    pub const START: i32 = 8;
+    /// A `u32`: the probe id and the two flags below.
+    pub const TAG: i32 = 16;
+    /// A `u32`, by which a new thread notices that it has inherited a dead one's top.
+    pub const TID: i32 = 20;
+
+    /// The function has jumped to traced code.
+    pub const EXTENDED: u32 = 1 << 30;
+    /// The function was entered by such a jump.
+    pub const CHAINED: u32 = 1 << 29;
+}
+
+/// The first frame of each page describes the page. Its `SP`, `TAG` and `TID` are set so that an
+/// entry probe can take it for a caller and an exit probe never takes it for its own.
+pub mod stack_page {
+    pub const FRAMES: u32 = 127;
+    /// A `u32`: the offset of the thread's next page, if it has needed one.
+    pub const NEXT: i32 = 8;
+    /// A `u32`: the number of the thread's first page, which picks its ring.
+    pub const ROOT: i32 = 12;
+    /// A `u32`: how many frames lie in earlier pages.
+    pub const DEPTH: i32 = 24;
+    /// A `u32`: the offset of the page before.
+    pub const PREVIOUS: i32 = 28;
+}
+
+/// Calls deeper than this are counted and not timed.
+pub const MAX_DEPTH: u32 = 250_000;
+/// From this depth on, a tail call ends its caller. An interpreter can make them without end.
+pub const MAX_CHAIN_DEPTH: u32 = 125_000;
+
+/// A part of one function's histogram. Short calls are counted in a block for each CPU; long ones,
+/// and those that can't use rseq, in blocks that all CPUs share.
+pub mod block {
+    pub const SIZE: u32 = 1088;
+    /// A `u32`: the probe id, and above it the tier: which 128 buckets these are.
+    pub const OWNER: i32 = 0;
+    /// A `u64`: the sum of the durations, in ticks.
+    pub const TOTAL: i32 = 8;
+    /// A `u64` for each bucket.
+    pub const COUNTS: i32 = 64;
+    pub const BUCKETS: u32 = 128;
+    pub const TIERS: u32 = 4;
+}
+
+/// A ring is a page with these `u64` counters, each on a cache line of its own, and then its records.
+pub mod ring {
+    /// How many records probes have appended.
+    pub const HEAD: i32 = 0;
+    /// How many the recorder has taken.
+    pub const TAIL: i32 = 128;
+    /// How many found no room.
+    pub const LOST: i32 = 256;
+    pub const RECORDS: i32 = super::PAGE as i32;
+}
+
+/// A call that has ended, as four `u64`.
+pub mod record {
+    pub const SIZE: u64 = 32;
+    pub const START: i32 = 0;
+    pub const DURATION: i32 = 8;
+    /// As in the owners.
+    pub const THREAD: i32 = 16;
+    /// From the lowest bit: the probe id, the end, the depth, the lap.
+    pub const CALL: i32 = 24;
+
+    pub const END_SHIFT: u32 = super::PROBE_BITS;
+    pub const RETURN: u32 = 0;
+    pub const TAIL: u32 = 1;
+    pub const UNWOUND: u32 = 2;
+    pub const DEPTH_SHIFT: u32 = END_SHIFT + 2;
+    pub const DEPTH_MASK: u32 = (1 << 20) - 1;
+    /// In a ring with several writers a slot is claimed first and filled later. The last word that
+    /// is written holds the number of the lap around the ring, counted from one.
+    pub const LAP_SHIFT: u32 = DEPTH_SHIFT + 20;
+}
+
+/// Who writes to which ring.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rings {
+    /// One for each CPU, written with rseq, and a last one for appends that were interrupted.
+    PerCpu,
+    /// Threads are dealt out among this many, a power of two, and write with atomic instructions.
+    PerThread(u32),
+}
+
+/// The sizes that are chosen for each program image, and the offsets that follow from them.
+#[derive(Clone, Copy, Debug)]
+pub struct Layout {
+    /// How many CPUs have histogram blocks of their own. A power of two, as are the next four.
+    pub lanes: u32,
+    pub probes: u32,
+    pub stack_pages: u32,
+    pub block_bytes: u32,
+    pub ring_records: u64,
+    pub rings: Rings,
+}
+
+/// How many functions can be loaded later, at the least.
+const SPARE_PROBES: u32 = 1 << 17;
+const MAX_LANES: u32 = 256;
+pub const MIN_RING_BYTES: u64 = PAGE;
+pub const MAX_RING_BYTES: u64 = 1 << 30;
+
+impl Layout {
+    /// Memory is reserved for these sizes, and is only used as it is touched.
+    pub fn new(cpus: u32, functions: u32, ring_bytes: u64, rings: Rings) -> Self {
+        let probes = functions.saturating_add(SPARE_PROBES).min(PROBE_MASK.div_ceil(2)).next_power_of_two();
+        // The index has an entry for each lane and probe, and must stay within a 32-bit offset.
+        let lanes = cpus.next_power_of_two().min(MAX_LANES).min((1 << 27) / probes);
+        let blocks = u64::from(functions / 2 + 4096) * u64::from(lanes + 2);
+        Self {
+            lanes,
+            probes,
+            stack_pages: 1 << 14,
+            block_bytes: (blocks * u64::from(block::SIZE)).next_power_of_two().clamp(32 << 20, 512 << 20) as u32,
+            ring_records: ring_bytes.clamp(MIN_RING_BYTES, MAX_RING_BYTES).next_power_of_two() / record::SIZE,
+            rings,
+        }
+    }
+
+    /// For each probe, a `u64`: its longest call among those long enough to keep, in ticks.
+    pub fn longest(&self) -> i32 {
+        OWNERS + 8 * self.stack_pages as i32
+    }
+
+    /// For each probe, a `u64`: the calls that found no frame or no block, and were only counted.
+    pub fn untimed(&self) -> i32 {
+        self.longest() + 8 * self.probes as i32
+    }
+
+    /// The first page is never handed out, so that offset zero can mean none.
+    pub fn stacks(&self) -> i32 {
+        self.untimed() + 8 * self.probes as i32
+    }
+
+    pub fn stack_bytes(&self) -> u32 {
+        self.stack_pages * PAGE as u32
+    }
+
+    /// Likewise the first block. A spare page follows, so that any masked offset has room for one.
+    pub fn blocks(&self) -> i32 {
+        self.stacks() + self.stack_bytes() as i32
+    }
+
+    /// For each lane and then each shared tier, and within it each probe, a `u32`: its block's offset.
+    pub fn index(&self) -> i32 {
+        self.blocks() + self.block_bytes as i32 + PAGE as i32
+    }
+
+    pub fn ring_count(&self) -> u32 {
+        match self.rings {
+            Rings::PerCpu => self.lanes + 1,
+            Rings::PerThread(count) => count,
+        }
+    }
+
+    /// Whether a ring has several writers, so that its records carry their lap.
+    pub fn is_contended(&self, ring: u32) -> bool {
+        self.rings != Rings::PerCpu || ring == self.lanes
+    }
+
+    pub fn ring_stride(&self) -> u64 {
+        ring::RECORDS as u64 + self.ring_records * record::SIZE
+    }
+
+    pub fn ring(&self, ring: u32) -> u64 {
+        let index_bytes = 4 * u64::from(self.lanes + block::TIERS) * u64::from(self.probes);
+        self.index() as u64 + index_bytes + u64::from(ring) * self.ring_stride()
+    }
+
+    pub fn shared_size(&self) -> u64 {
+        self.ring(self.ring_count())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_largest_layouts_keep_their_tables_within_a_signed_offset() {
+        for cpus in [1, 2, 96, 4096] {
+            for functions in [0, 100_000, u32::MAX] {
+                let layout = Layout::new(cpus, functions, u64::MAX, Rings::PerCpu);
+                assert!(layout.ring(0) < i32::MAX as u64, "{layout:?}");
+                assert!(layout.ring_stride() < i32::MAX as u64 && layout.ring(0).is_multiple_of(PAGE));
+            }
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! The recorder's mapping of the shared memory, seen only as atomic words.
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+
+use memmap2::MmapRaw;
+use nix::fcntl::{FallocateFlags, FcntlArg, SealFlag, fallocate, fcntl};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+
+use super::layout::{BUCKET_TABLE, Layout, SHORT_TICKS};
+use crate::base::histogram::bucket_of;
+use crate::base::units::{Nanos, Ticks};
+
+pub struct Shared {
+    file: File,
+    map: MmapRaw,
+    pub layout: Layout,
+}
+
+impl Shared {
+    /// Sizes and seals a fresh memfd, so that no process can cut it short under another.
+    pub fn create(file: File, layout: Layout, to_nanos: impl Fn(Ticks) -> Nanos) -> io::Result<Self> {
+        // A limit of file size is meant for the recording, so it is lifted for this, as far as it can be.
+        let (soft, hard) = getrlimit(Resource::RLIMIT_FSIZE)?;
+        let needed = hard.max(layout.shared_size());
+        let _ = setrlimit(Resource::RLIMIT_FSIZE, needed, needed);
+        let sized = file.set_len(layout.shared_size());
+        setrlimit(Resource::RLIMIT_FSIZE, soft, hard)?;
+        sized?;
+        fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL))?;
+        let map = memmap2::MmapOptions::new().len(layout.shared_size() as usize).map_raw(&file)?;
+        let shared = Self { file, map, layout };
+        for first in (0..u64::from(SHORT_TICKS)).step_by(8) {
+            let buckets = std::array::from_fn(|index| bucket_of(to_nanos(Ticks(first + index as u64))) as u8);
+            shared.word(BUCKET_TABLE as u64 + first).store(u64::from_le_bytes(buckets), Relaxed);
+        }
+        Ok(shared)
+    }
+
+    /// Allocates these pages now, so that a probe's first touch doesn't have to.
+    pub fn allocate(&self, range: Range<u64>) -> io::Result<()> {
+        Ok(fallocate(&self.file, FallocateFlags::empty(), range.start as i64, (range.end - range.start) as i64)?)
+    }
+
+    /// `count` words from a byte offset. Offsets are the recorder's own, or were masked.
+    pub fn words(&self, offset: u64, count: usize) -> &[AtomicU64] {
+        // SAFETY: the mapping is page-aligned, lives as long as `self`, and can't shrink. Other
+        // processes write to it, which atomics allow for.
+        let all = unsafe { std::slice::from_raw_parts(self.map.as_ptr().cast::<AtomicU64>(), self.map.len() / 8) };
+        &all[offset as usize / 8..][..count]
+    }
+
+    pub fn word(&self, offset: u64) -> &AtomicU64 {
+        &self.words(offset, 1)[0]
+    }
+
+    pub fn half_word(&self, offset: u64) -> &AtomicU32 {
+        // SAFETY: as for `words`.
+        let all = unsafe { std::slice::from_raw_parts(self.map.as_ptr().cast::<AtomicU32>(), self.map.len() / 4) };
+        &all[offset as usize / 4]
+    }
+}

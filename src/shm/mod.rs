@@ -1,0 +1,11 @@
+//! The memory that probes write and the recorder reads. Any process of the traced family can write
+//! anything here, so the readers mask every index, bound every loop, and take no address from it.
+
+pub mod gates;
+pub mod histograms;
+pub mod layout;
+mod memory;
+pub mod rings;
+pub mod stacks;
+
+pub use memory::Shared;

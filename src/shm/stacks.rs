@@ -1,0 +1,79 @@
+//! Reads the calls that are still open from the shadow stacks, and frees the pages of ended threads.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use super::Shared;
+use super::layout::{OWNERS, PROBE_MASK, ProbeId, TID_MASK, frame, header, record, stack_page};
+use crate::base::address::PAGE;
+use crate::base::units::Ticks;
+
+/// A thread as it knows itself: its ids are those of its own PID namespace.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Owner(pub u64);
+
+impl Owner {
+    pub fn tid(self) -> u32 {
+        self.0 as u32 & TID_MASK
+    }
+
+    pub fn pid(self) -> u32 {
+        (self.0 >> 32) as u32 & TID_MASK
+    }
+}
+
+/// A page of stack that a thread has taken.
+#[derive(Clone, Copy, Debug)]
+pub struct Page {
+    pub owner: Owner,
+    number: u32,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct OpenCall {
+    pub probe: ProbeId,
+    pub start: Ticks,
+    pub depth: u32,
+}
+
+pub fn taken_pages(shared: &Shared) -> Vec<Page> {
+    let owners = shared.words(OWNERS as u64, shared.layout.stack_pages as usize);
+    let pages =
+        owners.iter().zip(0..).skip(1).map(|(owner, number)| Page { owner: Owner(owner.load(Acquire)), number });
+    pages.filter(|page| page.owner.0 != 0).collect()
+}
+
+/// Whether a probe has found no free page since the last was freed.
+pub fn are_full(shared: &Shared) -> bool {
+    shared.half_word(header::STACKS_FULL as u64).load(Relaxed) != 0
+}
+
+impl Page {
+    fn offset(self, shared: &Shared) -> u64 {
+        shared.layout.stacks() as u64 + u64::from(self.number) * PAGE
+    }
+
+    /// If the thread is running, a call that begins or ends meanwhile may be left out.
+    pub fn open_calls(self, shared: &Shared) -> impl Iterator<Item = OpenCall> {
+        let page = self.offset(shared);
+        let below = shared.half_word(page + stack_page::DEPTH as u64).load(Relaxed);
+        (1..=stack_page::FRAMES).filter_map(move |slot| {
+            let at = page + u64::from(slot) * frame::SIZE as u64;
+            let field = |offset: i32| shared.word(at + offset as u64).load(Acquire);
+            let start = field(frame::START);
+            let (sp, tag) = (field(frame::SP), field(frame::TAG));
+            let (sp_after, start_after) = (field(frame::SP), field(frame::START));
+            (sp != 0 && (sp, start) == (sp_after, start_after)).then_some(OpenCall {
+                probe: ProbeId(tag as u32 & PROBE_MASK),
+                start: Ticks(start),
+                depth: below.wrapping_add(slot) & record::DEPTH_MASK,
+            })
+        })
+    }
+
+    /// Only for a thread that has ended.
+    pub fn free(self, shared: &Shared) {
+        shared.words(self.offset(shared), PAGE as usize / 8).iter().for_each(|word| word.store(0, Relaxed));
+        shared.word(OWNERS as u64 + 8 * u64::from(self.number)).store(0, Release);
+        shared.half_word(header::STACKS_FULL as u64).store(0, Release);
+    }
+}

@@ -1,0 +1,124 @@
+//! What runs, beside the probes, in the functions that start programs and load libraries.
+
+use iced_x86::IcedError;
+use iced_x86::code_asm::*;
+
+use super::{EXIT_SAVES, Emitted, Generator, top};
+use crate::patch::Role;
+use crate::shm::layout::{MUTED, OWN_PID, gate, header};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hook {
+    /// A `vfork` child has its parent's thread id and no rseq, so it must record nothing.
+    Mute,
+    Unmute,
+    UnmuteInParent,
+    ExecGate,
+    LoadGate,
+}
+
+impl Hook {
+    pub(super) const ALL: [Self; 5] = [Self::Mute, Self::Unmute, Self::UnmuteInParent, Self::ExecGate, Self::LoadGate];
+
+    pub fn at_entry(role: Role) -> Self {
+        match role {
+            Role::Exec => Self::ExecGate,
+            Role::Loader => Self::LoadGate,
+            Role::Vfork | Role::Spawn => Self::Mute,
+        }
+    }
+
+    pub fn at_exit(role: Role) -> Option<Self> {
+        match role {
+            Role::Exec | Role::Loader => None,
+            Role::Vfork => Some(Self::UnmuteInParent),
+            Role::Spawn => Some(Self::Unmute),
+        }
+    }
+}
+
+impl Generator<'_> {
+    pub(super) fn hooks(&mut self) -> Result<Vec<CodeLabel>, IcedError> {
+        let done = self.routines.leave_exit;
+        let mut labels = Vec::new();
+        for hook in Hook::ALL {
+            let [start] = self.labels();
+            labels.push(self.place(start)?);
+            self.save(EXIT_SAVES)?;
+            if hook == Hook::UnmuteInParent {
+                let result = dword_ptr(rsp + 8 * (EXIT_SAVES.len() as i32 + 1));
+                self.a.cmp(result, 0)?;
+                self.a.je(done)?;
+            }
+            self.load_base()?;
+            self.load_tid(eax)?;
+            self.know_process(done)?;
+            match hook {
+                Hook::Mute => self.a.or(top(rax), MUTED)?,
+                Hook::Unmute | Hook::UnmuteInParent => self.a.and(top(rax), !MUTED)?,
+                Hook::ExecGate if !self.settings.children => {}
+                Hook::ExecGate => self.gate(gate::EXEC, true)?,
+                Hook::LoadGate => self.gate(0, self.settings.hold_loads)?,
+            }
+            self.a.jmp(done)?;
+        }
+        Ok(labels)
+    }
+
+    /// ```text
+    /// take a free gate, if there is one
+    /// while the gate is ours, the heartbeat is fresh and we have patience left: spin
+    /// ```
+    /// The recorder may renew the patience once. The wait spins because the process's seccomp filter
+    /// might forbid any system call.
+    fn gate(&mut self, flags: u64, waits: bool) -> Emitted {
+        let [next, begin, spin, is_ours, give_up] = self.labels();
+        let done = self.routines.leave_exit;
+        let slot = qword_ptr(rbx + rcx * 8 + (header::GATES - 8));
+        self.a.mov(esi, dword_ptr(rbx + OWN_PID))?;
+        self.a.shl(rsi, 32)?;
+        self.a.or(rsi, rax)?;
+        self.a.mov(rax, flags)?;
+        self.a.or(rsi, rax)?;
+        self.a.mov(ecx, gate::COUNT + 1)?;
+        self.place(next)?;
+        self.a.dec(ecx)?;
+        self.a.jz(done)?;
+        self.a.xor(eax, eax)?;
+        self.a.lock().cmpxchg(slot, rsi)?;
+        self.a.jne(next)?;
+        if !waits {
+            return Ok(());
+        }
+
+        self.place(begin)?;
+        self.read_clock()?;
+        self.a.mov(rdi, rax)?;
+        self.place(spin)?;
+        self.a.pause()?;
+        self.read_clock()?;
+        self.a.cmp(slot, rsi)?;
+        self.a.je(is_ours)?;
+        self.a.bts(rsi, gate::RENEWED.ilog2())?;
+        self.a.jc(done)?;
+        self.a.cmp(slot, rsi)?;
+        self.a.je(begin)?;
+        self.a.jmp(done)?;
+        self.place(is_ours)?;
+        self.a.mov(rdx, self.settings.patience.0.wrapping_neg())?;
+        self.a.add(rax, rdx)?;
+        self.a.cmp(rax, qword_ptr(rbx + header::HEARTBEAT))?;
+        self.a.jg(give_up)?;
+        self.a.cmp(rax, rdi)?;
+        self.a.jl(spin)?;
+
+        // A library can still be patched late. An `exec` is over by then.
+        self.place(give_up)?;
+        if flags & gate::EXEC != 0 {
+            self.a.mov(rax, rsi)?;
+            self.a.xor(edx, edx)?;
+            self.a.lock().cmpxchg(slot, rdx)?;
+        }
+        Ok(())
+    }
+}

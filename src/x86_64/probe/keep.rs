@@ -1,0 +1,169 @@
+//! Appends an ended call to a ring. A full ring drops the call and counts it.
+
+use iced_x86::IcedError;
+use iced_x86::code_asm::*;
+
+use super::{Emitted, Generator, RSEQ_CPU, Rseq, Sequence};
+use crate::shm::layout::{OWNERS, Rings, record, ring, stack_page};
+
+const SAVES: &[AsmRegister64] = &[r8, r9, r10];
+/// How often to try a compare-and-swap. Another process could make it fail for ever.
+const TRIES: u32 = 1000;
+
+/// What the rare paths of one `keep` need to know of it.
+pub(super) struct Keeping {
+    new_longest: CodeLabel,
+    longest_is_set: CodeLabel,
+    full: CodeLabel,
+    done: CodeLabel,
+    sequence: Option<(Rseq, Sequence)>,
+}
+
+impl Generator<'_> {
+    /// Takes the arguments of `finish`, and leaves `rax` and `esi` as they are.
+    ///
+    /// ```text
+    /// longest[id] = max(longest[id], duration)
+    /// restartable {
+    ///     ring = rings[cpu]
+    ///     if ring.head - ring.tail >= capacity: ring.lost += 1
+    ///     else: ring[ring.head] = { start, duration, thread, id, end, depth }; ring.head += 1
+    /// }
+    /// ```
+    pub(super) fn keep(&mut self) -> Result<Keeping, IcedError> {
+        let [new_longest, longest_is_set, full, done] = self.labels();
+        self.push_all(SAVES)?;
+        self.a.mov(r9d, esi)?;
+        self.a.and(r9d, self.layout.probes - 1)?;
+        self.a.cmp(rax, self.longest())?;
+        self.a.ja(new_longest)?;
+        self.place(longest_is_set)?;
+
+        // r8 = the record's last word, rcx = its thread, rdx = the page of stack.
+        self.load_depth(r8d)?;
+        self.a.inc(r8d)?;
+        self.a.and(r8d, record::DEPTH_MASK)?;
+        self.a.shl(r8, record::DEPTH_SHIFT)?;
+        self.a.or(r8, rsi)?;
+        self.a.shr(ecx, 12)?;
+        self.a.mov(rcx, qword_ptr(rbx + rcx * 8 + OWNERS))?;
+
+        let sequence = match (self.layout.rings, self.settings.rseq) {
+            (Rings::PerCpu, Some(rseq)) => Some((rseq, self.append_on_cpu(rseq, full)?)),
+            _ => {
+                self.a.mov(edx, dword_ptr(self.frame(rdx, stack_page::ROOT)))?;
+                self.a.and(edx, (1 << self.layout.ring_count().ilog2()) - 1)?;
+                self.append_contended(full)?;
+                None
+            }
+        };
+        self.place(done)?;
+        self.pop_all(SAVES)?;
+        Ok(Keeping { new_longest, longest_is_set, full, done, sequence })
+    }
+
+    /// The paths of `keep` that lie out of line.
+    pub(super) fn keep_rarely(&mut self, keeping: Keeping) -> Result<Option<Sequence>, IcedError> {
+        let [again, raised] = self.labels();
+        self.place(keeping.new_longest)?;
+        self.a.mov(r8, rax)?;
+        self.a.mov(r10d, TRIES)?;
+        self.a.mov(rax, self.longest())?;
+        self.place(again)?;
+        self.a.cmp(rax, r8)?;
+        self.a.jae(raised)?;
+        let longest = self.longest();
+        self.a.lock().cmpxchg(longest, r8)?;
+        self.a.je(raised)?;
+        self.a.dec(r10d)?;
+        self.a.jnz(again)?;
+        self.place(raised)?;
+        self.a.mov(rax, r8)?;
+        self.a.jmp(keeping.longest_is_set)?;
+
+        self.place(keeping.full)?;
+        self.a.lock().inc(qword_ptr(r9 + ring::LOST))?;
+        self.a.jmp(keeping.done)?;
+
+        let Some((rseq, mut sequence)) = keeping.sequence else { return Ok(None) };
+        self.begin_abort(rseq, &mut sequence)?;
+        self.a.mov(edx, self.layout.lanes)?;
+        self.append_contended(keeping.full)?;
+        self.a.jmp(keeping.done)?;
+        Ok(Some(sequence))
+    }
+
+    /// The longest call of the probe in `r9`.
+    fn longest(&self) -> AsmMemoryOperand {
+        qword_ptr(rbx + r9 * 8 + self.layout.longest())
+    }
+
+    fn append_on_cpu(&mut self, rseq: Rseq, full: CodeLabel) -> Result<Sequence, IcedError> {
+        let mut sequence = self.begin_sequence(rseq, rdx)?;
+        self.a.mov(edx, dword_ptr(rseq.offset + RSEQ_CPU).fs())?;
+        self.a.cmp(edx, self.layout.lanes)?;
+        self.a.jae(sequence.abort)?;
+        self.find_ring()?;
+        self.a.mov(r10, qword_ptr(r9 + ring::HEAD))?;
+        self.a.mov(rdx, r10)?;
+        self.a.sub(rdx, qword_ptr(r9 + ring::TAIL))?;
+        self.a.cmp(rdx, self.layout.ring_records as i32)?;
+        self.a.jae(full)?;
+        self.fill_slot()?;
+        self.a.inc(r10)?;
+        self.a.mov(qword_ptr(r9 + ring::HEAD), r10)?;
+        sequence.end = self.place(sequence.end)?;
+        Ok(sequence)
+    }
+
+    /// Claims a slot of the ring numbered `edx`, then fills it and marks it with the lap.
+    fn append_contended(&mut self, full: CodeLabel) -> Emitted {
+        let [again, no_room, claimed] = self.labels();
+        self.find_ring()?;
+        self.a.push(rax)?;
+        self.a.mov(r10d, TRIES)?;
+        self.place(again)?;
+        // The tail is read first: a head from before it could seem to lie behind it.
+        self.a.mov(rdx, qword_ptr(r9 + ring::TAIL))?;
+        self.a.mov(rax, qword_ptr(r9 + ring::HEAD))?;
+        self.a.neg(rdx)?;
+        self.a.add(rdx, rax)?;
+        self.a.cmp(rdx, self.layout.ring_records as i32)?;
+        self.a.jae(no_room)?;
+        self.a.lea(rdx, ptr(rax + 1))?;
+        self.a.lock().cmpxchg(qword_ptr(r9 + ring::HEAD), rdx)?;
+        self.a.je(claimed)?;
+        self.a.dec(r10d)?;
+        self.a.jnz(again)?;
+        self.place(no_room)?;
+        self.a.pop(rax)?;
+        self.a.jmp(full)?;
+
+        self.place(claimed)?;
+        self.a.mov(r10, rax)?;
+        self.a.shr(rax, self.layout.ring_records.ilog2())?;
+        self.a.inc(rax)?;
+        self.a.shl(rax, record::LAP_SHIFT)?;
+        self.a.or(r8, rax)?;
+        self.a.pop(rax)?;
+        self.fill_slot()
+    }
+
+    /// `r9` = the address of the ring numbered `edx`.
+    fn find_ring(&mut self) -> Emitted {
+        self.a.imul_3(rdx, rdx, self.layout.ring_stride() as i32)?;
+        self.a.lea(r9, ptr(rbx + rdx + self.layout.ring(0) as i32))
+    }
+
+    /// Writes the record at position `r10`, its last word last.
+    fn fill_slot(&mut self) -> Emitted {
+        self.a.mov(edx, r10d)?;
+        self.a.and(edx, self.layout.ring_records as u32 - 1)?;
+        self.a.shl(edx, record::SIZE.ilog2())?;
+        for (field, value) in [(record::START, rdi), (record::DURATION, rax), (record::THREAD, rcx), (record::CALL, r8)]
+        {
+            self.a.mov(qword_ptr(r9 + rdx + (ring::RECORDS + field)), value)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,363 @@
+//! Generates the three probes: entry, return and tail call. Each module gets a copy, within reach
+//! of its stubs, with every address and limit built in.
+//!
+//! A probe makes no system call and touches no vector register, and it leaves the registers, the
+//! flags and the red zone as they were. A signal handler may run traced functions between any two
+//! of its instructions. What it reads from shared memory is only ever used as a masked offset.
+
+mod count;
+mod fast;
+mod hooks;
+mod keep;
+mod slow;
+
+use iced_x86::code_asm::*;
+use iced_x86::{BlockEncoderOptions, IcedError};
+
+pub use hooks::Hook;
+
+use super::RED_ZONE;
+use crate::base::address::LiveAddress;
+use crate::base::units::Ticks;
+use crate::shm::layout::{Layout, OWN_PID, TID_MASK, TOPS, stack_page};
+
+/// Room for the probes, which is checked when they are generated.
+pub const MAX_SIZE: u64 = 6144;
+
+/// How the probes tell the time.
+#[derive(Clone, Copy, Debug)]
+pub enum Clock {
+    /// A tick is `scale` / 2^64 nanoseconds.
+    Tsc { scale: u64 },
+    /// A tick is a nanosecond of `CLOCK_MONOTONIC`, from this `clock_gettime` in the vDSO.
+    Monotonic { function: LiveAddress },
+}
+
+/// Where the C library has registered each thread's `struct rseq`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rseq {
+    /// From the thread pointer.
+    pub offset: i32,
+    /// What the kernel wants to see before an abort handler.
+    pub signature: u32,
+}
+
+/// What the probes of all modules in a process have in common.
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    pub base: LiveAddress,
+    pub layout: Layout,
+    /// Where the C library keeps a thread's id, from the thread pointer.
+    pub tid_offset: i32,
+    pub rseq: Option<Rseq>,
+    pub clock: Clock,
+    pub min_duration: Ticks,
+    /// Whether a forked child is traced.
+    pub children: bool,
+    /// How long a thread waits at a gate, and how old a heartbeat it still trusts.
+    pub patience: Ticks,
+    /// Whether a thread that has loaded a library waits until that is patched.
+    pub hold_loads: bool,
+}
+
+/// The module's own entry in the directory, where most tail calls lead.
+#[derive(Clone, Copy, Debug)]
+pub struct Home {
+    pub start: LiveAddress,
+    pub length: u64,
+    pub bitmap: LiveAddress,
+}
+
+pub struct Probes {
+    pub code: Vec<u8>,
+    pub entry: LiveAddress,
+    pub exit: LiveAddress,
+    pub tail: LiveAddress,
+    hooks: [LiveAddress; Hook::ALL.len()],
+}
+
+impl Probes {
+    /// A stub calls a hook as it does the exit probe.
+    pub fn hook(&self, hook: Hook) -> LiveAddress {
+        self.hooks[hook as usize]
+    }
+}
+
+// A stub steps over the red zone, pushes its arguments and calls a probe, which saves registers. The
+// steps differ so that all three probes of one call come to the same stack pointer.
+
+/// What an entry stub subtracts from the stack pointer before it pushes the probe id.
+pub const ENTRY_STEP: i32 = RED_ZONE + 24;
+/// The same for a return.
+pub const EXIT_STEP: i32 = RED_ZONE + 8;
+/// The same for a tail call, which pushes the jump's target first.
+pub const TAIL_STEP: i32 = RED_ZONE;
+
+/// Besides `rax` and the flags.
+const ENTRY_SAVES: &[AsmRegister64] = &[rcx, rdx, rbx];
+const EXIT_SAVES: &[AsmRegister64] = &[rcx, rdx, rbx, rsi, rdi];
+
+/// The offsets in `struct rseq` of the CPU number and of the pointer to the current sequence.
+const RSEQ_CPU: i32 = 4;
+const RSEQ_SEQUENCE: i32 = 8;
+const RSEQ_DESCRIPTOR: usize = 32;
+
+type Emitted = Result<(), IcedError>;
+
+/// The labels of a restartable sequence.
+#[derive(Clone, Copy)]
+struct Sequence {
+    descriptor: CodeLabel,
+    start: CodeLabel,
+    end: CodeLabel,
+    abort: CodeLabel,
+}
+
+/// The routines that several probes share.
+#[derive(Clone, Copy)]
+struct Routines {
+    slow_entry: CodeLabel,
+    push_frame: CodeLabel,
+    leave_entry: CodeLabel,
+    slow_exit: CodeLabel,
+    leave_exit: CodeLabel,
+    finish: CodeLabel,
+}
+
+/// Throughout a probe, `rbx` holds the base and `ecx` mostly the offset of a frame.
+struct Generator<'a> {
+    a: CodeAssembler,
+    settings: &'a Settings,
+    layout: &'a Layout,
+    routines: Routines,
+    sequences: Vec<Sequence>,
+}
+
+/// `at` must be aligned to 64 bytes.
+pub fn generate(settings: &Settings, home: Home, at: LiveAddress) -> Result<Probes, IcedError> {
+    let mut a = CodeAssembler::new(64)?;
+    let [slow_entry, push_frame, leave_entry, slow_exit, leave_exit, finish, entry, exit, tail] =
+        [(); 9].map(|()| a.create_label());
+    let routines = Routines { slow_entry, push_frame, leave_entry, slow_exit, leave_exit, finish };
+    let mut generator = Generator { a, settings, layout: &settings.layout, routines, sequences: Vec::new() };
+
+    // The sequences' descriptors come first, where they are aligned, and are filled in below.
+    for _ in 0..4 {
+        let [descriptor, start, end, abort] = generator.labels();
+        let descriptor = generator.place(descriptor)?;
+        generator.a.db(&[0; RSEQ_DESCRIPTOR])?;
+        generator.sequences.push(Sequence { descriptor, start, end, abort });
+    }
+    let entry = generator.place(entry)?;
+    generator.entry()?;
+    let exit = generator.place(exit)?;
+    let mut sequences = generator.exit()?;
+    let tail = generator.place(tail)?;
+    generator.tail(home)?;
+    generator.place(finish)?;
+    sequences.extend(generator.finish(|generator| {
+        generator.load_base()?;
+        generator.a.ret()
+    })?);
+    generator.slow_paths()?;
+    let hook_labels = generator.hooks()?;
+
+    let result = generator.a.assemble_options(at.0, BlockEncoderOptions::RETURN_NEW_INSTRUCTION_OFFSETS)?;
+    let mut code = result.inner.code_buffer.clone();
+    assert!(code.len() as u64 <= MAX_SIZE, "the probes have outgrown their room");
+    for sequence in sequences {
+        let [descriptor, start, end, abort] =
+            [sequence.descriptor, sequence.start, sequence.end, sequence.abort].map(|label| result.label_ip(&label));
+        let start = start?;
+        let fields = [0, start, end? - start, abort?].map(u64::to_le_bytes);
+        code[(descriptor? - at.0) as usize..][..RSEQ_DESCRIPTOR].copy_from_slice(fields.as_flattened());
+    }
+    let [entry, exit, tail] = [entry, exit, tail].map(|label| result.label_ip(&label).map(LiveAddress));
+    let mut hooks = [at; Hook::ALL.len()];
+    for (hook, label) in hooks.iter_mut().zip(hook_labels) {
+        *hook = LiveAddress(result.label_ip(&label)?);
+    }
+    Ok(Probes { code, entry: entry?, exit: exit?, tail: tail?, hooks })
+}
+
+impl Generator<'_> {
+    fn labels<const N: usize>(&mut self) -> [CodeLabel; N] {
+        [(); N].map(|()| self.a.create_label())
+    }
+
+    /// Puts a label here, and returns it in the form whose address can be asked for.
+    fn place(&mut self, mut label: CodeLabel) -> Result<CodeLabel, IcedError> {
+        self.a.set_label(&mut label)?;
+        self.a.zero_bytes()?;
+        Ok(label)
+    }
+
+    /// A field of the frame, or of the page of stack, whose offset is in `register`.
+    fn frame(&self, register: AsmRegister64, field: i32) -> AsmMemoryOperand {
+        rbx + register + (self.layout.stacks() + field)
+    }
+
+    /// Keeps an offset in the stacks and on a page boundary.
+    fn page_mask(&self) -> u32 {
+        (self.layout.stack_bytes() - 1) & !0xfff
+    }
+
+    /// Pushes `rax`, the flags and `registers`. `pushf` and `popf` would take twenty cycles.
+    fn save(&mut self, registers: &[AsmRegister64]) -> Emitted {
+        self.a.push(rax)?;
+        self.a.lahf()?;
+        self.a.seto(al)?;
+        self.a.push(rax)?;
+        self.push_all(registers)
+    }
+
+    /// Undoes `save`, and returns to the stub with its stack pointer as it was before `step`.
+    fn leave(&mut self, registers: &[AsmRegister64], step: i32) -> Emitted {
+        self.pop_all(registers)?;
+        self.a.pop(rax)?;
+        self.a.add(al, 0x7f)?;
+        self.a.sahf()?;
+        self.a.pop(rax)?;
+        self.a.ret_1(step + 8)
+    }
+
+    fn push_all(&mut self, registers: &[AsmRegister64]) -> Emitted {
+        registers.iter().try_for_each(|&register| self.a.push(register))
+    }
+
+    fn pop_all(&mut self, registers: &[AsmRegister64]) -> Emitted {
+        registers.iter().rev().try_for_each(|&register| self.a.pop(register))
+    }
+
+    fn load_base(&mut self) -> Emitted {
+        self.a.mov(rbx, self.settings.base.0)
+    }
+
+    fn load_tid(&mut self, register: AsmRegister32) -> Emitted {
+        self.a.mov(register, dword_ptr(self.settings.tid_offset).fs())?;
+        self.a.and(register, TID_MASK)
+    }
+
+    /// Goes to `untraced` in a forked child that is not to be traced. Takes the thread's id in `eax`.
+    fn know_process(&mut self, untraced: CodeLabel) -> Emitted {
+        let [known] = self.labels();
+        self.a.cmp(dword_ptr(rbx + OWN_PID), 0)?;
+        if !self.settings.children {
+            return self.a.je(untraced);
+        }
+        // The thread that forked is the child's first, whose id is also the process's.
+        self.a.jne(known)?;
+        self.a.mov(dword_ptr(rbx + OWN_PID), eax)?;
+        self.place(known).map(drop)
+    }
+
+    /// `depth` = how many frames the thread has, up to and with the one at `ecx`. Uses `rdx`.
+    fn load_depth(&mut self, depth: AsmRegister32) -> Emitted {
+        self.a.mov(edx, ecx)?;
+        self.a.and(edx, self.page_mask())?;
+        self.a.mov(depth, ecx)?;
+        self.a.and(depth, 0xfff)?;
+        self.a.shr(depth, 5)?;
+        self.a.add(depth, dword_ptr(self.frame(rdx, stack_page::DEPTH)))
+    }
+
+    /// `rax` = now. Uses `rdx` and the flags.
+    fn read_clock(&mut self) -> Emitted {
+        let Clock::Monotonic { function } = self.settings.clock else {
+            self.a.rdtsc()?;
+            self.a.shl(rdx, 32)?;
+            return self.a.or(rax, rdx);
+        };
+        // The vDSO is built like the kernel, without vector registers.
+        let saved = [rcx, rsi, rdi, r8, r9, r10, r11, rbp];
+        self.push_all(&saved)?;
+        self.a.mov(rbp, rsp)?;
+        self.a.sub(rsp, 16)?;
+        self.a.and(rsp, -16)?;
+        self.a.mov(edi, libc::CLOCK_MONOTONIC)?;
+        self.a.mov(rsi, rsp)?;
+        self.a.mov(rax, function.0)?;
+        self.a.call(rax)?;
+        self.a.imul_3(rax, qword_ptr(rsp), 1_000_000_000)?;
+        self.a.add(rax, qword_ptr(rsp + 8))?;
+        self.a.mov(rsp, rbp)?;
+        self.pop_all(&saved)
+    }
+
+    /// Tells the kernel of a restartable sequence that starts with the next instruction.
+    fn begin_sequence(&mut self, rseq: Rseq, scratch: AsmRegister64) -> Result<Sequence, IcedError> {
+        let mut sequence = self.sequences.remove(0);
+        self.a.lea(scratch, ptr(sequence.descriptor))?;
+        self.a.mov(qword_ptr(rseq.offset + RSEQ_SEQUENCE).fs(), scratch)?;
+        sequence.start = self.place(sequence.start)?;
+        Ok(sequence)
+    }
+
+    /// Starts a sequence's abort handler. The signature is the operand of a `ud1`, which keeps a
+    /// disassembler in step.
+    fn begin_abort(&mut self, rseq: Rseq, sequence: &mut Sequence) -> Emitted {
+        self.a.db(&[0x0f, 0xb9, 0x3d])?;
+        self.a.db(&rseq.signature.to_le_bytes())?;
+        sequence.abort = self.place(sequence.abort)?;
+        Ok(())
+    }
+}
+
+/// The top of the thread whose id is in `tid`.
+fn top(tid: AsmRegister64) -> AsmMemoryOperand {
+    dword_ptr(rbx + tid * 4 + TOPS)
+}
+
+/// Where the stub's last push lies once `saves` are saved.
+fn probe_id(saves: &[AsmRegister64]) -> AsmMemoryOperand {
+    rsp + 8 * (saves.len() as i32 + 3)
+}
+
+#[cfg(test)]
+mod tests {
+    use iced_x86::{Decoder, DecoderOptions, InstructionInfoFactory, Mnemonic};
+
+    use super::*;
+    use crate::shm::layout::Rings;
+    use crate::x86_64::disassemble;
+
+    const AT: LiveAddress = LiveAddress(0x10000);
+
+    fn probes(rseq: bool, clock: Clock, rings: Rings) -> Probes {
+        let settings = Settings {
+            base: LiveAddress(0x7f00_0000_0000),
+            layout: Layout::new(2, 1000, 4 << 20, rings),
+            tid_offset: 0x2d0,
+            rseq: rseq.then_some(Rseq { offset: 0x920, signature: 0x5305_3053 }),
+            clock,
+            min_duration: Ticks(13_000),
+            children: true,
+            patience: Ticks(2_600_000_000),
+            hold_loads: true,
+        };
+        let home = Home { start: LiveAddress(0x40_0000), length: 0x1000, bitmap: LiveAddress(0x20000) };
+        generate(&settings, home, AT).unwrap()
+    }
+
+    #[test]
+    fn the_usual_probes_are_as_reviewed() {
+        let probes = probes(true, Clock::Tsc { scale: 1 << 63 }, Rings::PerCpu);
+        insta::assert_snapshot!(disassemble(&probes.code[(probes.entry - AT) as usize..], probes.entry));
+    }
+
+    #[test]
+    fn no_variant_makes_a_system_call_or_uses_a_vector_register() {
+        let clocks = [Clock::Tsc { scale: 1 << 63 }, Clock::Monotonic { function: LiveAddress(0x7000) }];
+        let modes = [(true, Rings::PerCpu), (true, Rings::PerThread(64)), (false, Rings::PerThread(2))];
+        for (clock, (rseq, rings)) in clocks.into_iter().flat_map(|clock| modes.map(|mode| (clock, mode))) {
+            let probes = probes(rseq, clock, rings);
+            let code = &probes.code[(probes.entry - AT) as usize..];
+            for instruction in Decoder::new(64, code, DecoderOptions::NONE) {
+                assert!(!instruction.is_invalid() && instruction.mnemonic() != Mnemonic::Syscall);
+                for used in InstructionInfoFactory::new().info(&instruction).used_registers() {
+                    assert!(used.register().is_gpr() || used.register().is_segment_register(), "{instruction}");
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,367 @@
+//! The probes' paths for a top frame that is not the one they expect: a thread's first call, the
+//! edge of a page, frames that an exception or `longjmp` left behind, and other stacks.
+//!
+//! Here `r8` points to the thread's top, `r9` is the probe's stack pointer, `r10` the time, `r11d`
+//! the depth to pop to, `r12` the thread as the owners know it, and `r13d` the end to give the
+//! calls. `ebp` bounds every loop, because the links between pages can't be trusted.
+
+use iced_x86::code_asm::*;
+
+use super::{ENTRY_SAVES, EXIT_SAVES, Emitted, Generator, probe_id, top};
+use crate::base::address::PAGE;
+use crate::shm::layout::{
+    MAX_CHAIN_DEPTH, MAX_DEPTH, MUTED, OWN_PID, OWNERS, PROBE_MASK, frame, header, record, stack_page,
+};
+
+/// A frame at most this far above the stack pointer is taken for the caller's.
+pub const NEAR: i32 = 64 << 10;
+/// A frame at most this far below is dead: the new call is about to use that stack. Anything
+/// further off may be alive on another stack, such as the one that a signal handler interrupted.
+const DEAD_BELOW: i32 = 4 << 10;
+/// With the caller this close there is no room for a signal frame in between, so it is safe to look
+/// far enough below to find a handler that left by `siglongjmp`.
+const CLOSE_CALLER: i32 = 1 << 10;
+const DEAD_BELOW_CLOSE_CALLER: i32 = 15 << 10;
+/// How many frames of higher stacks a search steps over.
+const MAX_FOREIGN: u32 = 64;
+const FUEL: u32 = 2 * MAX_DEPTH;
+
+/// In place of an end: the call has jumped to traced code, and goes on.
+pub const EXTEND: u32 = 3;
+const NO_DEPTH: u32 = u32::MAX;
+const LAST_FRAME: i32 = PAGE as i32 - frame::SIZE;
+
+const SAVES: &[AsmRegister64] = &[rbp, r8, r9, r10, r11, r12, r13, r14];
+
+impl Generator<'_> {
+    pub(super) fn slow_paths(&mut self) -> Emitted {
+        let [pop_to, claim] = self.labels();
+        self.place(self.routines.slow_entry)?;
+        self.slow_entry(pop_to, claim)?;
+        self.place(self.routines.slow_exit)?;
+        self.slow_exit(pop_to)?;
+        self.place(pop_to)?;
+        self.pop_to()?;
+        self.place(claim)?;
+        self.claim()
+    }
+
+    /// ```text
+    /// if the thread has no stack: take a page
+    /// if the top frame has the same sp and is EXTENDED: id |= CHAINED
+    /// else: find the caller, and end the dead frames above it as unwound
+    /// push, on another page if need be
+    /// ```
+    fn slow_entry(&mut self, pop_to: CodeLabel, claim: CodeLabel) -> Emitted {
+        let [has_stack, chained, push, has_next, has_slot, first_is_set, untimed] = self.labels();
+        let saves = [&[rsi, rdi], SAVES].concat();
+        let id = dword_ptr(probe_id(ENTRY_SAVES) + 8 * saves.len() as i32);
+        self.a.test(eax, eax)?;
+        self.a.jz(self.routines.leave_entry)?;
+        self.a.test(ecx, MUTED)?;
+        self.a.jnz(self.routines.leave_entry)?;
+        self.know_process(self.routines.leave_entry)?;
+        self.push_all(&saves)?;
+        self.a.lea(r9, ptr(rsp + 8 * saves.len() as i32))?;
+        self.find_thread()?;
+        self.a.je(has_stack)?;
+        self.a.call(claim)?;
+        self.a.jz(untimed)?;
+        self.a.mov(eax, edx)?;
+        self.a.shr(eax, 12)?;
+        self.a.mov(dword_ptr(self.frame(rdx, stack_page::ROOT)), eax)?;
+        self.a.mov(dword_ptr(r8), edx)?;
+
+        self.place(has_stack)?;
+        self.end_dead_frames(pop_to, chained)?;
+        self.a.jmp(push)?;
+        self.place(chained)?;
+        self.a.or(id, frame::CHAINED)?;
+
+        // edx = the new frame, ecx = the page that the top is in.
+        self.place(push)?;
+        self.a.mov(ecx, dword_ptr(r8))?;
+        self.a.lea(edx, ptr(rcx + frame::SIZE))?;
+        self.a.test(edx, 0xfff)?;
+        self.a.jnz(has_slot)?;
+        self.a.and(ecx, self.page_mask())?;
+        self.a.mov(edi, dword_ptr(self.frame(rcx, stack_page::DEPTH)))?;
+        self.a.cmp(edi, MAX_DEPTH)?;
+        self.a.jae(untimed)?;
+        self.a.mov(edx, dword_ptr(self.frame(rcx, stack_page::NEXT)))?;
+        self.a.and(edx, self.page_mask())?;
+        self.is_owner(edx)?;
+        self.a.je(has_next)?;
+        self.a.call(claim)?;
+        self.a.jz(untimed)?;
+        self.a.add(edi, stack_page::FRAMES)?;
+        self.a.mov(dword_ptr(self.frame(rdx, stack_page::DEPTH)), edi)?;
+        self.a.mov(dword_ptr(self.frame(rdx, stack_page::PREVIOUS)), ecx)?;
+        self.a.mov(eax, dword_ptr(self.frame(rcx, stack_page::ROOT)))?;
+        self.a.mov(dword_ptr(self.frame(rdx, stack_page::ROOT)), eax)?;
+        self.a.mov(dword_ptr(self.frame(rcx, stack_page::NEXT)), edx)?;
+        self.place(has_next)?;
+        self.a.add(edx, frame::SIZE)?;
+
+        // Let the page's head pass for this call's caller, so that its siblings take the fast path.
+        self.place(has_slot)?;
+        self.a.test(edx, 0xfff & !frame::SIZE)?;
+        self.a.jnz(first_is_set)?;
+        self.a.lea(rax, ptr(r9 + 8))?;
+        self.a.mov(qword_ptr(self.frame(rdx, frame::SP - frame::SIZE)), rax)?;
+        self.place(first_is_set)?;
+        self.a.mov(ecx, edx)?;
+        self.a.mov(edx, id)?;
+        self.a.mov(eax, r12d)?;
+        self.pop_all(&saves)?;
+        self.a.jmp(self.routines.push_frame)?;
+
+        self.place(untimed)?;
+        self.a.mov(esi, id)?;
+        self.a.and(esi, self.layout.probes - 1)?;
+        self.count_untimed()?;
+        self.pop_all(&saves)?;
+        self.a.jmp(self.routines.leave_entry)
+    }
+
+    /// Walks down to the caller, and pops the frames that the new call shows to be dead. Goes to
+    /// `chained` instead if the top frame has just jumped here.
+    fn end_dead_frames(&mut self, pop_to: CodeLabel, chained: CodeLabel) -> Emitted {
+        let [not_tail, below, judge, caller, searched, done] = self.labels();
+        // r11d and r13d are the depths to pop to, with a far and with a close caller. r14 is how far
+        // above the stack pointer the last frame was; an empty frame shares that frame's fate.
+        self.a.mov(r11d, NO_DEPTH)?;
+        self.a.mov(r13d, NO_DEPTH)?;
+        self.a.mov(r14, i64::MIN)?;
+        self.walk(searched, Some(judge), |generator, next| {
+            generator.a.jnz(not_tail)?;
+            generator.a.mov(rax, i64::MIN)?;
+            generator.a.cmp(r14, rax)?;
+            generator.a.jne(not_tail)?;
+            generator.a.test(dword_ptr(generator.frame(rcx, frame::TAG)), frame::EXTENDED)?;
+            generator.a.jnz(chained)?;
+            generator.place(not_tail)?;
+            generator.a.mov(r14, rdx)?;
+            generator.a.test(rdx, rdx)?;
+            generator.a.jle(below)?;
+            generator.a.cmp(rdx, NEAR)?;
+            generator.a.jle(caller)?;
+            generator.a.dec(edi)?;
+            generator.a.jnz(next)?;
+            generator.a.jmp(searched)?;
+            generator.place(judge)?;
+            generator.a.test(r14, r14)?;
+            generator.a.jg(next)?;
+            generator.place(below)?;
+            generator.a.cmp(r14, -DEAD_BELOW_CLOSE_CALLER)?;
+            generator.a.jl(next)?;
+            generator.load_depth(r13d)?;
+            generator.a.dec(r13d)?;
+            generator.a.cmp(r14, -DEAD_BELOW)?;
+            generator.a.cmovge(r11d, r13d)?;
+            generator.a.jmp(next)
+        })?;
+        self.place(caller)?;
+        self.a.cmp(rdx, CLOSE_CALLER)?;
+        self.a.cmovl(r11d, r13d)?;
+        self.place(searched)?;
+        self.a.cmp(r11d, NO_DEPTH)?;
+        self.a.je(done)?;
+        self.read_clock()?;
+        self.a.mov(r10, rax)?;
+        self.a.mov(r13d, record::UNWOUND << record::END_SHIFT)?;
+        self.a.call(pop_to)?;
+        self.place(done).map(drop)
+    }
+
+    /// Takes the time in `rax` and the end in `esi`.
+    ///
+    /// ```text
+    /// find the frame with this sp and id; if there is none, the call began before tracing did
+    /// end the frames above it as unwound
+    /// if the call goes on in traced code: mark it EXTENDED
+    /// else: end it, and the calls that jumped to it
+    /// ```
+    fn slow_exit(&mut self, pop_to: CodeLabel) -> Emitted {
+        let [ends, chain_found, too_deep, done] = self.labels();
+        self.push_all(SAVES)?;
+        self.a.lea(r9, ptr(rsp + 8 * SAVES.len() as i32))?;
+        self.a.mov(r10, rax)?;
+        self.a.push(rsi)?;
+        self.find_thread()?;
+        self.a.jne(done)?;
+        self.a.test(edx, MUTED)?;
+        self.a.jnz(done)?;
+        let id = dword_ptr(probe_id(EXIT_SAVES) + 8 * (SAVES.len() as i32 + 1));
+        let end = dword_ptr(rsp);
+        self.walk(done, None, |generator, next| {
+            let [same] = generator.labels();
+            generator.a.jz(same)?;
+            generator.a.js(next)?;
+            generator.a.dec(edi)?;
+            generator.a.jnz(next)?;
+            generator.a.jmp(done)?;
+            generator.place(same)?;
+            generator.a.mov(eax, dword_ptr(generator.frame(rcx, frame::TAG)))?;
+            generator.a.and(eax, PROBE_MASK)?;
+            generator.a.cmp(eax, id)?;
+            generator.a.jne(next)
+        })?;
+
+        self.load_depth(r11d)?;
+        self.a.push(rcx)?;
+        self.a.mov(r13d, record::UNWOUND << record::END_SHIFT)?;
+        self.a.call(pop_to)?;
+        self.a.pop(rcx)?;
+        self.a.mov(r13d, end)?;
+        self.a.cmp(r13d, EXTEND << record::END_SHIFT)?;
+        self.a.jne(ends)?;
+        self.a.cmp(r11d, MAX_CHAIN_DEPTH)?;
+        self.a.jae(too_deep)?;
+        self.a.or(dword_ptr(self.frame(rcx, frame::TAG)), frame::EXTENDED)?;
+        self.a.jmp(done)?;
+        self.place(too_deep)?;
+        self.a.mov(r13d, record::TAIL << record::END_SHIFT)?;
+        self.a.dec(r11d)?;
+        self.a.jmp(chain_found)?;
+
+        self.place(ends)?;
+        self.walk(chain_found, None, |generator, next| {
+            generator.a.jnz(chain_found)?;
+            generator.a.dec(r11d)?;
+            generator.a.jmp(next)
+        })?;
+        self.place(chain_found)?;
+        self.a.call(pop_to)?;
+        self.place(done)?;
+        self.a.pop(rsi)?;
+        self.pop_all(SAVES)?;
+        self.a.jmp(self.routines.leave_exit)
+    }
+
+    /// Sets `r8` and `r12`, and the zero flag if the thread's top lies in a page of its own.
+    fn find_thread(&mut self) -> Emitted {
+        self.load_tid(eax)?;
+        self.a.lea(r8, top(rax))?;
+        self.a.mov(r12d, dword_ptr(rbx + OWN_PID))?;
+        self.a.shl(r12, 32)?;
+        self.a.or(r12, rax)?;
+        self.a.mov(edx, dword_ptr(r8))?;
+        self.is_owner(edx)
+    }
+
+    /// Sets the zero flag if the offset lies in one of the thread's pages. Uses `rax`.
+    fn is_owner(&mut self, offset: AsmRegister32) -> Emitted {
+        self.a.mov(eax, offset)?;
+        self.a.shr(eax, 12)?;
+        self.a.cmp(qword_ptr(rbx + rax * 8 + OWNERS), r12)
+    }
+
+    /// Runs `visit` for each frame from the top down, with the frame in `ecx`, and in `rdx` and the
+    /// flags how far it is above the stack pointer. `visit` gets the label that goes on to the next
+    /// frame, and may count foreign frames down in `edi`. An empty frame goes to `empty`, if given.
+    fn walk(
+        &mut self,
+        bottom: CodeLabel,
+        empty: Option<CodeLabel>,
+        visit: impl FnOnce(&mut Self, CodeLabel) -> Emitted,
+    ) -> Emitted {
+        let [next, look, is_frame] = self.labels();
+        self.a.mov(ecx, dword_ptr(r8))?;
+        self.a.mov(ebp, FUEL)?;
+        self.a.mov(edi, MAX_FOREIGN)?;
+        self.a.jmp(look)?;
+        self.place(next)?;
+        self.a.sub(ecx, frame::SIZE)?;
+        self.a.dec(ebp)?;
+        self.a.jz(bottom)?;
+        self.place(look)?;
+        self.a.test(ecx, 0xfff)?;
+        self.a.jnz(is_frame)?;
+        self.a.cmp(dword_ptr(self.frame(rcx, stack_page::DEPTH)), 0)?;
+        self.a.je(bottom)?;
+        self.load_previous(ecx)?;
+        self.place(is_frame)?;
+        self.a.mov(rdx, qword_ptr(self.frame(rcx, frame::SP)))?;
+        self.a.test(rdx, rdx)?;
+        self.a.jz(empty.unwrap_or(next))?;
+        self.a.sub(rdx, r9)?;
+        visit(self, next)
+    }
+
+    /// The last frame of the page before the one at `ecx`.
+    fn load_previous(&mut self, frame: AsmRegister32) -> Emitted {
+        self.a.mov(frame, dword_ptr(self.frame(rcx, stack_page::PREVIOUS)))?;
+        self.a.and(frame, self.page_mask())?;
+        self.a.add(frame, LAST_FRAME)
+    }
+
+    /// Ends calls until the depth is `r11d`. A signal handler may be doing the same, so each frame
+    /// is claimed, and the top is moved, by a compare-and-swap.
+    fn pop_to(&mut self) -> Emitted {
+        let [again, is_frame, done] = self.labels();
+        self.a.mov(ebp, FUEL)?;
+        self.place(again)?;
+        self.a.dec(ebp)?;
+        self.a.jz(done)?;
+        self.a.mov(ecx, dword_ptr(r8))?;
+        self.load_depth(esi)?;
+        self.a.cmp(esi, r11d)?;
+        self.a.jbe(done)?;
+        self.a.test(ecx, 0xfff)?;
+        self.a.jnz(is_frame)?;
+        self.load_previous(edx)?;
+        self.a.mov(eax, ecx)?;
+        self.a.cmpxchg(dword_ptr(r8), edx)?;
+        self.a.jmp(again)?;
+
+        self.place(is_frame)?;
+        self.a.mov(r14, qword_ptr(self.frame(rcx, frame::SP)))?;
+        self.a.mov(rdi, qword_ptr(self.frame(rcx, frame::START)))?;
+        self.a.mov(esi, dword_ptr(self.frame(rcx, frame::TAG)))?;
+        self.a.mov(rax, r14)?;
+        self.a.xor(edx, edx)?;
+        self.a.cmpxchg(qword_ptr(self.frame(rcx, frame::SP)), rdx)?;
+        self.a.jne(again)?;
+        self.a.mov(eax, ecx)?;
+        self.a.sub(ecx, frame::SIZE)?;
+        self.a.cmpxchg(dword_ptr(r8), ecx)?;
+        self.a.test(r14, r14)?;
+        self.a.jz(again)?;
+        self.a.and(esi, PROBE_MASK)?;
+        self.a.or(esi, r13d)?;
+        self.a.mov(rax, r10)?;
+        self.a.sub(rax, rdi)?;
+        self.a.call(self.routines.finish)?;
+        self.a.jmp(again)?;
+        self.place(done)?;
+        self.a.ret()
+    }
+
+    /// Takes a free page of stack. Returns its offset in `edx`, or with the zero flag set.
+    fn claim(&mut self) -> Emitted {
+        let [next, full, none] = self.labels();
+        let owner = qword_ptr(rbx + rdx * 8 + OWNERS);
+        self.a.xor(edx, edx)?;
+        self.a.cmp(dword_ptr(rbx + header::STACKS_FULL), 0)?;
+        self.a.jne(none)?;
+        self.place(next)?;
+        self.a.inc(edx)?;
+        self.a.cmp(edx, self.layout.stack_pages)?;
+        self.a.jae(full)?;
+        self.a.xor(eax, eax)?;
+        self.a.cmp(owner, rax)?;
+        self.a.jne(next)?;
+        self.a.lock().cmpxchg(owner, r12)?;
+        self.a.jne(next)?;
+        self.a.shl(edx, 12)?;
+        self.a.mov(dword_ptr(self.frame(rdx, frame::TAG)), PROBE_MASK)?;
+        self.a.mov(dword_ptr(self.frame(rdx, frame::TID)), r12d)?;
+        self.a.ret()?;
+        self.place(full)?;
+        self.a.mov(dword_ptr(rbx + header::STACKS_FULL), 1)?;
+        self.place(none)?;
+        self.a.xor(edx, edx)?;
+        self.a.ret()
+    }
+}

@@ -1,0 +1,312 @@
+//! Turns a function's plan into its stubs, and the jumps that lead to them.
+//!
+//! ```text
+//! for each instruction of a window:
+//!     if it has a probe: lea rsp, [rsp - step]; (push target;) push id; call probe
+//!     the instruction, with its relative addresses adjusted
+//! jmp to the end of the window
+//! ```
+
+use iced_x86::{Code, Decoder, DecoderOptions, Encoder, FlowControl, Instruction, Register};
+
+use super::probe::{ENTRY_STEP, EXIT_STEP, Hook, Probes, TAIL_STEP};
+use crate::base::address::{Bias, FileAddress, LiveAddress};
+use crate::patch::{JUMP, MAX_PATCH, Plan, Probe, Role, SHORT_JUMP, Skip, Way, Window};
+use crate::shm::layout::ProbeId;
+
+const JMP_REL32: u8 = 0xe9;
+const JMP_REL8: u8 = 0xeb;
+const CALL_REL32: u8 = 0xe8;
+/// A segment override, which means nothing in 64-bit code.
+const IGNORED_PREFIX: u8 = 0x2e;
+const PUSH_IMM32: u8 = 0x68;
+/// The most bytes that a probe's call takes, with the push of a tail call's target.
+const MAX_PROBE: usize = 40;
+const HOOK: usize = 18;
+
+/// What a function's stubs do.
+#[derive(Clone, Copy, Debug)]
+pub struct Purpose {
+    pub id: ProbeId,
+    /// False for a function that is patched only for its role.
+    pub timed: bool,
+    pub role: Option<Role>,
+}
+
+/// A few bytes of a module's code that are replaced.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Patch {
+    pub at: LiveAddress,
+    length: u8,
+    original: [u8; MAX_PATCH],
+    jump: [u8; MAX_PATCH],
+    /// For the jump in a hole, the short jump that leads to it: where a thread that is stopped in
+    /// the hole must go when the patch is undone.
+    pub reached_from: Option<LiveAddress>,
+}
+
+impl Patch {
+    /// `jump` replaces the start of `original`.
+    pub fn new(at: LiveAddress, original: &[u8], jump: &[u8], reached_from: Option<LiveAddress>) -> Self {
+        let length = jump.len().min(original.len()).min(MAX_PATCH);
+        let mut patch = Self { at, length: length as u8, original: [0; MAX_PATCH], jump: [0; MAX_PATCH], reached_from };
+        patch.original[..length].copy_from_slice(&original[..length]);
+        patch.jump[..length].copy_from_slice(&jump[..length]);
+        patch
+    }
+
+    pub fn original(&self) -> &[u8] {
+        &self.original[..self.length.into()]
+    }
+
+    pub fn jump(&self) -> &[u8] {
+        &self.jump[..self.length.into()]
+    }
+
+    pub fn range(&self) -> std::ops::Range<LiveAddress> {
+        self.at..self.at + self.length.into()
+    }
+}
+
+#[derive(Default)]
+pub struct Stubs {
+    pub code: Vec<u8>,
+    pub patches: Vec<Patch>,
+    /// For each instruction that moved, where a thread that is about to run it goes on.
+    pub moves: Vec<(LiveAddress, LiveAddress)>,
+}
+
+/// The most bytes that a function's stubs can take.
+pub fn size_bound(plan: &Plan) -> u64 {
+    // A two-byte branch grows to six, and a call by a step back and the push of its return address.
+    let extra = |window: &Window| if matches!(window.way, Way::Call) { MAX_PROBE } else { JUMP as usize };
+    let moved: usize = plan.windows.iter().map(|window| 3 * usize::from(window.live) + extra(window)).sum();
+    (moved + plan.sites.len() * (MAX_PROBE + HOOK)) as u64
+}
+
+struct Builder<'a> {
+    plan: &'a Plan,
+    purpose: Purpose,
+    bias: Bias,
+    probes: &'a Probes,
+    at: LiveAddress,
+    stubs: Stubs,
+    /// Where a jump to a moved instruction leads: behind the entry probe, before any other.
+    landings: Vec<(FileAddress, LiveAddress)>,
+    /// The offsets just behind the 32-bit displacements of the function's own jumps, and their targets.
+    jumps: Vec<(usize, FileAddress)>,
+}
+
+/// Builds the stubs that will lie at `at`.
+pub fn build(plan: &Plan, purpose: Purpose, bias: Bias, probes: &Probes, at: LiveAddress) -> Result<Stubs, Skip> {
+    let mut builder =
+        Builder { plan, purpose, bias, probes, at, stubs: Stubs::default(), landings: Vec::new(), jumps: Vec::new() };
+    for window in &plan.windows {
+        builder.add_window(window)?;
+    }
+    builder.landings.sort_unstable();
+    for (end, target) in builder.jumps {
+        if let Ok(found) = builder.landings.binary_search_by_key(&target, |&(moved, _)| moved) {
+            let displacement = displacement(at + end as u64, builder.landings[found].1)?;
+            builder.stubs.code[end - 4..end].copy_from_slice(&displacement);
+        }
+    }
+    Ok(builder.stubs)
+}
+
+fn displacement(after: LiveAddress, to: LiveAddress) -> Result<[u8; 4], Skip> {
+    i32::try_from((to - after) as i64).map(i32::to_le_bytes).map_err(|_| Skip::OutOfReach)
+}
+
+fn long_jump(from: LiveAddress, to: LiveAddress) -> Result<[u8; JUMP as usize], Skip> {
+    let [a, b, c, d] = displacement(from + JUMP, to)?;
+    Ok([JMP_REL32, a, b, c, d])
+}
+
+impl Builder<'_> {
+    fn here(&self) -> LiveAddress {
+        self.at + self.stubs.code.len() as u64
+    }
+
+    fn add_window(&mut self, window: &Window) -> Result<(), Skip> {
+        let (start, stub) = (self.bias.live(window.start), self.here());
+        let first_move = self.stubs.moves.len();
+        let jump = match window.way {
+            Way::Jump => long_jump(start, stub)?.to_vec(),
+            Way::Through(hole) => {
+                let at = self.bias.live(hole.start);
+                self.stubs.patches.push(Patch::new(at, &hole.original, &long_jump(at, stub)?, Some(start)));
+                vec![JMP_REL8, (at - (start + SHORT_JUMP)) as u8]
+            }
+            Way::Call => {
+                // The moved instructions expect the stack as it was.
+                self.step_over(-8);
+                let mut call = vec![IGNORED_PREFIX; window.original.len() - JUMP as usize];
+                call.push(CALL_REL32);
+                call.extend(displacement(start + window.original.len() as u64, stub)?);
+                call
+            }
+        };
+        self.stubs.patches.push(Patch::new(start, &window.original, &jump, None));
+
+        let code = &window.original[..usize::from(window.live)];
+        let mut decoder = Decoder::with_ip(64, code, start.0, DecoderOptions::NONE);
+        let mut flows = false;
+        while decoder.can_decode() {
+            let offset = decoder.position();
+            let instruction = decoder.decode();
+            let field = decoder.get_constant_offsets(&instruction).displacement_offset();
+            self.add_instruction(&instruction, &code[offset..decoder.position()], field)?;
+            flows = matches!(
+                instruction.flow_control(),
+                FlowControl::Next | FlowControl::Interrupt | FlowControl::ConditionalBranch
+            );
+        }
+        if matches!(window.way, Way::Call) {
+            // A thread that was moved here would lack the return address on its hardware shadow stack.
+            self.stubs.moves.truncate(first_move);
+        }
+        if flows {
+            self.relative(&[JMP_REL32], start + code.len() as u64)?;
+        }
+        Ok(())
+    }
+
+    /// `field` is the offset in `bytes` of the memory operand's displacement.
+    fn add_instruction(&mut self, instruction: &Instruction, bytes: &[u8], field: usize) -> Result<(), Skip> {
+        let live = LiveAddress(instruction.ip());
+        let address = self.bias.file(live);
+        let sites = &self.plan.sites[self.plan.sites.partition_point(|site| site.at < address)..];
+        let mut probes = sites.iter().take_while(|site| site.at == address).map(|site| site.probe).peekable();
+        self.stubs.moves.push((live, self.here()));
+        if probes.next_if_eq(&Probe::Entry).is_some() {
+            self.call_timer(ENTRY_STEP, self.probes.entry)?;
+            self.call_hook(self.purpose.role.map(Hook::at_entry))?;
+            self.landings.push((self.plan.start, self.here()));
+        }
+        self.landings.push((address, self.here()));
+
+        let target = LiveAddress(instruction.near_branch_target());
+        // iced numbers the conditions from one, in the processor's order.
+        let condition = (instruction.condition_code() as u8).wrapping_sub(1);
+        match (probes.next(), instruction.flow_control()) {
+            (Some(Probe::Tail { slot }), FlowControl::ConditionalBranch) => {
+                self.stubs.code.extend([0x70 | (condition ^ 1), 0]);
+                let behind_branch = self.stubs.code.len();
+                self.call_tail_probe(instruction, slot)?;
+                self.relative(&[JMP_REL32], target)?;
+                self.stubs.code[behind_branch - 1] = (self.stubs.code.len() - behind_branch) as u8;
+                return Ok(());
+            }
+            (Some(Probe::Tail { slot }), flow) => {
+                self.call_tail_probe(instruction, slot)?;
+                if flow == FlowControl::UnconditionalBranch {
+                    return self.relative(&[JMP_REL32], target);
+                }
+            }
+            (Some(_), _) => {
+                self.call_hook(self.purpose.role.and_then(Hook::at_exit))?;
+                self.call_timer(EXIT_STEP, self.probes.exit)?;
+            }
+            (None, FlowControl::ConditionalBranch) => return self.own_jump(&[0x0f, 0x80 | condition], target),
+            (None, FlowControl::UnconditionalBranch) => return self.own_jump(&[JMP_REL32], target),
+            (None, FlowControl::Call | FlowControl::IndirectCall) => {
+                self.push_address(LiveAddress(instruction.next_ip()))?;
+                return match instruction.code() {
+                    Code::Call_rm64 => self.with_operand_of(instruction, Code::Jmp_rm64, 8),
+                    _ => self.relative(&[JMP_REL32], target),
+                };
+            }
+            (None, _) => {}
+        }
+
+        let start = self.stubs.code.len();
+        self.stubs.code.extend(bytes);
+        if instruction.is_ip_rel_memory_operand() {
+            let displacement = displacement(self.here(), LiveAddress(instruction.ip_rel_memory_address()))?;
+            self.stubs.code[start + field..][..4].copy_from_slice(&displacement);
+        }
+        Ok(())
+    }
+
+    /// A jump within the function, which goes straight to its target's stub if that has moved.
+    fn own_jump(&mut self, opcode: &[u8], target: LiveAddress) -> Result<(), Skip> {
+        self.relative(opcode, target)?;
+        self.jumps.push((self.stubs.code.len(), self.bias.file(target)));
+        Ok(())
+    }
+
+    /// An instruction that ends with a 32-bit displacement.
+    fn relative(&mut self, opcode: &[u8], target: LiveAddress) -> Result<(), Skip> {
+        self.stubs.code.extend(opcode);
+        let displacement = displacement(self.here() + 4, target)?;
+        self.stubs.code.extend(displacement);
+        Ok(())
+    }
+
+    /// `lea rsp, [rsp - step]`, which leaves the flags alone.
+    fn step_over(&mut self, step: i32) {
+        self.stubs.code.extend([0x48, 0x8d, 0xa4, 0x24]);
+        self.stubs.code.extend((-step).to_le_bytes());
+    }
+
+    fn call_probe(&mut self, probe: LiveAddress) -> Result<(), Skip> {
+        self.stubs.code.push(PUSH_IMM32);
+        self.stubs.code.extend(self.purpose.id.0.to_le_bytes());
+        self.relative(&[CALL_REL32], probe)
+    }
+
+    fn call_timer(&mut self, step: i32, probe: LiveAddress) -> Result<(), Skip> {
+        if !self.purpose.timed {
+            return Ok(());
+        }
+        self.step_over(step);
+        self.call_probe(probe)
+    }
+
+    fn call_hook(&mut self, hook: Option<Hook>) -> Result<(), Skip> {
+        let Some(hook) = hook else { return Ok(()) };
+        self.step_over(EXIT_STEP);
+        self.call_probe(self.probes.hook(hook))
+    }
+
+    fn call_tail_probe(&mut self, jump: &Instruction, slot: Option<FileAddress>) -> Result<(), Skip> {
+        self.call_hook(self.purpose.role.and_then(Hook::at_exit))?;
+        if !self.purpose.timed {
+            return Ok(());
+        }
+        self.step_over(TAIL_STEP);
+        if let Some(slot) = slot {
+            // push [rip + slot]
+            self.relative(&[0xff, 0x35], self.bias.live(slot))?;
+        } else if jump.code() == Code::Jmp_rm64 {
+            self.with_operand_of(jump, Code::Push_rm64, TAIL_STEP)?;
+        } else {
+            self.push_address(LiveAddress(jump.near_branch_target()))?;
+        }
+        self.call_probe(self.probes.tail)
+    }
+
+    /// Another instruction on the operand of an indirect jump or call, `pushed` bytes down the stack.
+    fn with_operand_of(&mut self, instruction: &Instruction, code: Code, pushed: i32) -> Result<(), Skip> {
+        let mut other = *instruction;
+        other.set_code(code);
+        other.set_has_repne_prefix(false);
+        if other.memory_base() == Register::RSP {
+            other.set_memory_displacement64(other.memory_displacement64().wrapping_add(pushed as u64));
+            other.set_memory_displ_size(8);
+        }
+        let mut encoder = Encoder::new(64);
+        encoder.encode(&other, self.here().0).map_err(|_| Skip::OutOfReach)?;
+        self.stubs.code.extend(encoder.take_buffer());
+        Ok(())
+    }
+
+    /// `push rax; push rax; lea rax, [rip + address]; mov [rsp + 8], rax; pop rax`
+    fn push_address(&mut self, address: LiveAddress) -> Result<(), Skip> {
+        self.stubs.code.extend([0x50, 0x50]);
+        self.relative(&[0x48, 0x8d, 0x05], address)?;
+        self.stubs.code.extend([0x48, 0x89, 0x44, 0x24, 0x08, 0x58]);
+        Ok(())
+    }
+}

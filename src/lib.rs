@@ -10,6 +10,7 @@ pub mod base;
 pub mod binary;
 pub mod cli;
 mod demo;
+mod doctor;
 pub mod format;
 pub mod patch;
 pub mod process;

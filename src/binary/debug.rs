@@ -65,10 +65,13 @@ fn by_build_id(folder: &Path, build_id: &str) -> Option<PathBuf> {
 
 fn first_match(candidates: Vec<PathBuf>, belongs: impl Fn(&ElfFile) -> bool) -> Option<ElfFile> {
     // The stripped binary itself may lie among the candidates.
-    let adds_names =
-        |file: &ElfFile| file.parse().is_ok_and(|elf| elf.symbols().next().is_some() || elf.has_debug_symbols());
     let files = candidates.iter().filter(|path| path.is_file()).filter_map(|path| ElfFile::open(path).ok());
-    files.filter(belongs).find(adds_names)
+    files.filter(belongs).find(has_names)
+}
+
+/// False for a stripped file, which names only what it exports.
+pub fn has_names(file: &ElfFile) -> bool {
+    file.parse().is_ok_and(|elf| elf.symbols().next().is_some() || elf.has_debug_symbols())
 }
 
 /// The function symbols of one file.

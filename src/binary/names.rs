@@ -55,7 +55,7 @@ mod tests {
             ("_Z3maxIiET_S0_S0_.part.0", "max<int>(int, int)"),
             ("_ZN4demo4main28_$u7b$$u7b$closure$u7d$$u7d$17h0123456789abcdefE", "demo::main::{{closure}}"),
             ("_ZN4demo3run17h0123456789abcdefE.llvm.1234567", "demo::run"),
-            ("_RNvCs15kBYyAo9fc_7mycrate7example", "mycrate::example"),
+            ("_RNvCs15kBYyAo9fc_4shop7example", "shop::example"),
             ("_Znonsense", "_Znonsense"),
         ];
         for (symbol, name) in cases {

@@ -3,6 +3,7 @@
 mod calls;
 mod demo;
 mod detach;
+mod doctor;
 mod explain;
 mod functions;
 mod reading;
@@ -40,6 +41,7 @@ enum Command {
     Calls(calls::Arguments),
     Functions(functions::Arguments),
     Detach(detach::Arguments),
+    Doctor(doctor::Arguments),
     Demo(demo::Arguments),
 }
 
@@ -74,6 +76,7 @@ pub fn main() -> ExitCode {
         Command::Calls(arguments) => calls::run(&arguments, &debug).map(|()| 0),
         Command::Functions(arguments) => functions::run(&arguments, &debug).map(|()| 0),
         Command::Detach(arguments) => detach::run(&arguments),
+        Command::Doctor(arguments) => doctor::run(&arguments, &debug),
         Command::Demo(arguments) => demo::run(arguments, debug).map(|()| 0),
     };
     ExitCode::from(result.unwrap_or_else(|error| {

@@ -189,15 +189,19 @@ impl Tally {
 
     /// None if no call has ended.
     pub fn quantile(&self, share: f64) -> Option<Nanos> {
-        Some(self.histogram.quantile(share)?.min(self.max()?))
+        let max = self.max()?;
+        if self.histogram.count() == 1 { Some(max) } else { Some(self.histogram.quantile(share)?.min(max)) }
     }
 
-    /// Exact if the call was long enough to keep.
+    /// Exact if the call was long enough to keep, or is the only one.
     pub fn max(&self) -> Option<Nanos> {
         let estimate = self.histogram.quantile(1.0)?;
         // The exact figure can round into the bucket below that of the probe's own.
-        let is_exact = self.max_ns.0 > 0 && bucket_of(self.max_ns) + 1 >= bucket_of(estimate);
-        Some(if is_exact { self.max_ns } else { estimate })
+        Some(match self.max_ns {
+            exact @ Nanos(1..) if bucket_of(exact) + 1 >= bucket_of(estimate) => exact,
+            _ if self.histogram.count() == 1 => self.total_ns,
+            _ => estimate.min(self.total_ns),
+        })
     }
 }
 

@@ -111,7 +111,7 @@ fn share_padding(contents: &Contents<'_>, survey: &Survey<'_>, drafts: Vec<Draft
                 .flat_map(|edge| (0..SHORT_REACH).map(move |offset| edge + offset))
                 .filter(|&byte| free.contains(byte));
             let body = Body::new(contents, survey, shape, &flow::decode(contents, shape));
-            function.plan = body.and_then(|body| windows::plan(contents, body.with_padding(near)));
+            function.plan = body.and_then(|body| windows::plan(contents, body.with_padding(near), true));
             take(&mut free, &function.plan);
         }
         function
@@ -144,7 +144,7 @@ fn plan_function<'a>(
         None => {
             let body = Body::new(contents, survey, shape, &code)?;
             padding.clone_from(&body.padding);
-            windows::plan(contents, body)
+            windows::plan(contents, body, false)
         }
     });
     let function = Function {
@@ -162,6 +162,10 @@ fn plan_function<'a>(
 fn refuse(contents: &Contents<'_>, shape: &Shape<'_>) -> Result<(), Skip> {
     let main = shape.main();
     if main.symbols.iter().any(|symbol| ADDRESS_SENSITIVE.iter().any(|name| symbol.name.ends_with(name))) {
+        return Err(Skip::AddressSensitive);
+    }
+    // V8 copies its built-in code to other addresses, and walks it by tables of its own.
+    if main.frame.is_none() && main.name().is_some_and(|name| name.starts_with("Builtins_")) {
         return Err(Skip::AddressSensitive);
     }
     for part in &shape.parts {

@@ -1,4 +1,4 @@
-//! Tells the functions by which a process starts other programs and loads libraries.
+//! Tells the functions by which a process starts threads and other programs, and loads libraries.
 
 /// A longer function that holds the system call may well be entered without making it.
 const MAX_WRAPPER: usize = 64;
@@ -12,6 +12,8 @@ pub enum Role {
     Vfork,
     /// Runs such a child, and returns in the caller alone.
     Spawn,
+    /// Where a glibc thread begins. It registers rseq only after a few calls.
+    ThreadStart,
 }
 
 pub fn by_name(symbol: &str) -> Option<Role> {
@@ -23,6 +25,9 @@ pub fn by_name(symbol: &str) -> Option<Role> {
 }
 
 pub fn by_syscalls(numbers: &[i64], instructions: usize) -> Option<Role> {
+    if [libc::SYS_rseq, libc::SYS_set_robust_list, libc::SYS_exit].iter().all(|number| numbers.contains(number)) {
+        return Some(Role::ThreadStart);
+    }
     let role = numbers.iter().find_map(|&number| match number {
         libc::SYS_execve | libc::SYS_execveat => Some(Role::Exec),
         libc::SYS_vfork => Some(Role::Vfork),

@@ -12,7 +12,7 @@
 use std::ops::Range;
 
 use super::body::{Arrival, Body, Role};
-use super::{Hole, JUMP, MAX_PATCH, Method, Plan, Probe, SHORT_JUMP, Skip, Way, Window};
+use super::{Hole, JUMP, MAX_PATCH, Method, Plan, Probe, SHORT_JUMP, Site, Skip, Way, Window, flow};
 use crate::base::address::FileAddress;
 use crate::binary::Contents;
 
@@ -37,13 +37,14 @@ struct Fitter<'a> {
     jumps: Vec<(FileAddress, usize)>,
 }
 
-pub fn plan(contents: &Contents<'_>, body: Body) -> Result<Plan, Skip> {
+/// With `is_last_resort`, a call before a `ret` that has no room is probed as a tail call instead.
+pub fn plan(contents: &Contents<'_>, body: Body, is_last_resort: bool) -> Result<Plan, Skip> {
     let jumps = body.steps.iter().enumerate().filter_map(|(index, step)| Some((step.jumps_to?, index)));
     let mut fitter =
         Fitter { body: &body, drafts: Vec::new(), cover: vec![None; body.steps.len()], jumps: jumps.collect() };
     fitter.jumps.sort_unstable();
 
-    let mut needed = Vec::new();
+    let (mut sites, mut needed) = (body.sites.clone(), Vec::new());
     for site in &body.sites {
         let failure = if site.probe == Probe::Entry { Skip::NoRoomAtEntry } else { Skip::NoRoomAtExit };
         needed.push((body.step_at(site.at).ok_or(failure)?, failure));
@@ -58,7 +59,15 @@ pub fn plan(contents: &Contents<'_>, body: Body) -> Result<Plan, Skip> {
             continue;
         }
         if !fitter.fit_long(step, Arrival::Jumps) && !fitter.fit_short(step, Arrival::Jumps) {
-            return Err(failure);
+            let call = is_last_resort.then(|| fitter.fit_final_call(step)).flatten().ok_or(failure)?;
+            let site = sites
+                .iter_mut()
+                .rfind(|site| site.at == body.steps[step].at && site.probe == Probe::Return)
+                .ok_or(failure)?;
+            let target = flow::target(&flow::decoder(contents, call..site.at).decode());
+            *site =
+                Site { at: call, probe: Probe::Tail { slot: target.and_then(|to| flow::linkage_slot(contents, to)) } };
+            continue;
         }
         needed.extend(fitter.jumps_into_window_of(step).map(|(_, from)| (from, failure)));
     }
@@ -68,7 +77,6 @@ pub fn plan(contents: &Contents<'_>, body: Body) -> Result<Plan, Skip> {
 
     let mut windows: Vec<Window> = fitter.drafts.iter().filter_map(|draft| fitter.window(contents, draft)).collect();
     windows.sort_by_key(|window| window.start);
-    let mut sites = body.sites;
     sites.sort_by_key(|site| site.at);
     Ok(Plan {
         method: Method::Patch,
@@ -198,13 +206,22 @@ impl Fitter<'_> {
         };
         let call = step + (step..steps.len()).take_while(is_plain).count();
         let (start, end) = (steps[step].at, steps[call].end());
-        let is_loop = !self.jumps_to(start).is_empty() || !self.jumps_to(self.body.start).is_empty();
+        let is_loop = start == self.body.sites[0].at
+            && [start, self.body.start].iter().any(|&head| !self.jumps_to(head).is_empty());
         let fits = (JUMP..=MAX_PATCH as u64).contains(&(end - start)) && on_one_page(start, end - start);
         let is_possible = steps[call].role == Role::Call && self.cover[call].is_none() && fits && !is_loop;
         if is_possible {
             self.add(step..call + 1, end - start);
         }
         is_possible
+    }
+
+    /// Covers the call just before `step`, if nothing else leads to `step`, and returns its address.
+    fn fit_final_call(&mut self, step: usize) -> Option<FileAddress> {
+        let call = step
+            .checked_sub(1)
+            .filter(|&call| self.body.steps[call].role == Role::Call && self.joins(step, Arrival::None))?;
+        (self.cover[call].is_some() || self.fit_call(call)).then(|| self.body.steps[call].at)
     }
 
     /// Finds five bytes that a short jump at `step` reaches: in padding, in the unused end of a

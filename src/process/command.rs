@@ -10,8 +10,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use nix::unistd::{AccessFlags, access};
 
-use super::procfs::Status;
-use super::target::CAP_SYS_PTRACE;
+use super::rights;
 
 /// How much of a script's first line the kernel reads, and how many scripts it goes through.
 const FIRST_LINE: u64 = 256;
@@ -37,7 +36,7 @@ pub fn resolve(name: &OsStr) -> Result<Resolved> {
             .with_context(|| format!("the script {} can't start its interpreter{hint}", binary.display()))?;
         binary = next;
     }
-    let is_privileged = Status::read(Path::new("/proc/self")).is_ok_and(|own| own.has_capability(CAP_SYS_PTRACE));
+    let is_privileged = rights::may_ptrace_any();
     if !is_privileged && gains_privileges(&binary, Path::new("/")) {
         bail!(
             "{} is set-uid or has file capabilities, which it would lose under a tracer; run slowcall with sudo",

@@ -10,6 +10,7 @@ mod pause;
 pub mod procfs;
 mod ptrace;
 mod remote;
+pub mod rights;
 mod seccomp;
 mod signal_frames;
 pub mod signals;

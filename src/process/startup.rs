@@ -75,12 +75,21 @@ pub fn await_thread_pointer(tracee: &mut Tracee) -> Result<Threading> {
         let offset = entry.rdi.wrapping_sub(exit.fs_base);
         match (entry.orig_rax as i64, tid_offset) {
             (libc::SYS_set_tid_address, _) if exit.fs_base == 0 => {}
-            (libc::SYS_set_tid_address, _) if offset < CONTROL_BLOCK => tid_offset = Some(offset as i32),
+            (libc::SYS_set_tid_address, _) if offset < CONTROL_BLOCK && is_glibc(tracee, exit.fs_base) => {
+                tid_offset = Some(offset as i32)
+            }
             (libc::SYS_set_tid_address, _) => return Ok(Threading::with_tid_at(MUSL_TID, tracee, exit.fs_base)),
             (libc::SYS_set_robust_list, _) | (_, None) => {}
             (_, Some(offset)) => return Ok(Threading::with_tid_at(offset, tracee, exit.fs_base)),
         }
     }
+}
+
+/// glibc's control block points to itself in its third word and not in its fourth. musl's has the
+/// two links of a list there, and tells the kernel of a lock that may happen to lie nearby.
+fn is_glibc(tracee: &Tracee, thread_pointer: u64) -> bool {
+    let words = Process::read_stack(tracee.tid, thread_pointer + 16, 16);
+    words.as_chunks().0.iter().map(|&word| u64::from_le_bytes(word) == thread_pointer).eq([true, false])
 }
 
 fn next_syscall_stop(tracee: &mut Tracee, deadline: Instant) -> Result<user_regs_struct> {

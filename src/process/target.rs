@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Mutex;
 
 use anyhow::{Context, Result, anyhow};
@@ -13,10 +13,9 @@ use nix::unistd::{Pid, geteuid};
 
 use super::maps::{self, Mapping};
 use super::procfs::{self, Status};
+use super::rights;
 use crate::base::address::LiveAddress;
 use crate::base::units::Nanos;
-
-pub(super) const CAP_SYS_PTRACE: u32 = 19;
 
 /// A time for which a process, or one thread of it, was held still.
 #[derive(Clone, Copy, Debug)]
@@ -130,29 +129,29 @@ fn live_dir(pid: u32) -> PathBuf {
 pub fn refusal(pid: u32, error: &io::Error) -> anyhow::Error {
     let dir = live_dir(pid);
     let Ok(status) = Status::read(&dir) else { return anyhow!("there is no such process") };
-    let is_privileged = Status::read(Path::new("/proc/self")).is_ok_and(|own| own.has_capability(CAP_SYS_PTRACE));
+    let is_privileged = rights::may_ptrace_any();
     let tracers = procfs::threads(pid).into_iter().filter_map(|tid| Status::read(&procfs::task_dir(pid, tid)).ok());
     let tracer = tracers
         .map(|status| status.number("TracerPid"))
         .find(|&tracer| tracer != 0 && !procfs::task_dir(std::process::id(), tracer).exists());
-    let scope = procfs::text("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
+    let scope = rights::ptrace_scope();
     let is_own = status.words("Uid").all(|uid| uid == geteuid().to_string());
     let is_dumpable = fs::metadata(dir.join("mem")).is_ok_and(|memory| memory.uid() == geteuid().as_raw());
-    match (tracer, scope.trim()) {
+    match (tracer, scope) {
         _ if procfs::live_state(&dir).is_none() => anyhow!("it has exited"),
         _ if status.words("VmSize").next().is_none() => anyhow!("it is a kernel thread, or is exiting"),
         (Some(tracer), _) => {
             let name = procfs::thread_name(tracer, tracer).unwrap_or_default();
             anyhow!("it is under a debugger or tracer ({name}, process {tracer}); detach that first")
         }
-        (_, "3") => anyhow!("kernel.yama.ptrace_scope is 3, which forbids ptrace until the next boot"),
+        (_, 3) => anyhow!("kernel.yama.ptrace_scope is 3, which forbids ptrace until the next boot"),
         _ if error.kind() != io::ErrorKind::PermissionDenied => anyhow!("{error}"),
         _ if is_privileged => anyhow!("a security module or seccomp filter forbids ptrace ({error})"),
         _ if !is_own => anyhow!("no permission: it belongs to another user; run slowcall with sudo"),
         _ if !is_dumpable => anyhow!("no permission: it has made itself non-dumpable; run slowcall with sudo"),
-        (_, "1" | "2") => anyhow!(
+        (_, 1 | 2) => anyhow!(
             "no permission: kernel.yama.ptrace_scope is {}; run slowcall with sudo, or `sudo sysctl kernel.yama.ptrace_scope=0`",
-            scope.trim()
+            scope
         ),
         _ => anyhow!("no permission to ptrace it; run slowcall with sudo, or in a container with --cap-add SYS_PTRACE"),
     }

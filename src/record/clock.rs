@@ -220,7 +220,7 @@ mod tests {
             Tsc::new((Ticks(ticks - 25_000_000), Nanos(time as u64 - 10_000_000)), (Ticks(ticks), Nanos(time as u64)))
                 .unwrap();
         let early = (Ticks(ticks + 7), tsc.time(Ticks(ticks + 7)));
-        for second in 0..3 * MAX_LINES {
+        for second in 0..6 * MAX_LINES {
             let is_steady = second % 8 >= 4;
             if second % 8 == 0 {
                 steer = (dice.f64() - 0.5) * 2e-4;
@@ -232,6 +232,9 @@ mod tests {
             assert!(tsc.time(Ticks(ticks - 1)) <= before && tsc.time(early.0) <= early.1);
             assert!((before.0 as f64 - time).abs() < if is_steady { 1e3 } else { 2.1e5 }, "second {second}");
         }
-        assert!(tsc.lines.len() <= MAX_LINES && tsc.lines[1].from.0 > ticks / 8);
+        assert!(
+            tsc.lines.len() <= MAX_LINES && tsc.lines[1].from.0 > early.0.0 + 2_500_000_000 * 1000,
+            "the past was not straightened"
+        );
     }
 }

@@ -12,6 +12,7 @@ use crate::format::{self, ThreadId};
 use crate::process::Process;
 use crate::process::procfs::{self, Status};
 use crate::resident::Resident;
+use crate::shm::rings::ABANDONED;
 use crate::shm::stacks::Owner;
 
 struct Member {
@@ -38,6 +39,9 @@ pub struct Family {
     is_local: bool,
     members: Vec<Member>,
     pub threads: HashMap<Owner, Thread>,
+    /// The threads that have ended lately, and when that was seen. A ring may yet yield their calls,
+    /// from behind a slot that another thread was slow to fill.
+    ended: HashMap<Owner, (ThreadId, Nanos)>,
     /// Names to record.
     pub news: Vec<format::Thread>,
     pub cpu: Nanos,
@@ -74,6 +78,7 @@ impl Family {
             is_local: first.tids.is_none(),
             members: vec![first],
             threads: HashMap::new(),
+            ended: HashMap::new(),
             news: Vec::new(),
             cpu: Nanos(0),
         }
@@ -146,6 +151,17 @@ impl Family {
         })
     }
 
+    /// The thread's id if it is known, or has ended lately.
+    pub fn known_id(&self, owner: Owner) -> Option<ThreadId> {
+        self.threads.get(&owner).map(|thread| thread.id).or_else(|| self.ended.get(&owner).map(|&(id, _)| id))
+    }
+
+    pub fn bury(&mut self, owner: Owner) -> Option<Thread> {
+        let thread = self.threads.remove(&owner)?;
+        self.ended.insert(owner, (thread.id, Nanos::now()));
+        Some(thread)
+    }
+
     /// Notes the thread's name, and returns whether it lives.
     pub fn look_at(&mut self, owner: Owner) -> bool {
         let Some(thread) = self.threads.get_mut(&owner) else { return false };
@@ -189,6 +205,8 @@ impl Family {
 
     /// Takes out the members that have ended or become other programs.
     pub fn take_departed(&mut self) -> Vec<Arc<Process>> {
+        let now = Nanos::now();
+        self.ended.retain(|_, &mut (_, since)| now - since < (2 * ABANDONED).into());
         self.members.extract_if(.., |member| !member.process.is_intact()).map(|member| member.process).collect()
     }
 

@@ -13,6 +13,10 @@ const EVIDENCE: Nanos = Nanos(50_000_000);
 const MARGIN: f64 = 0.8;
 /// Tiny functions keep at least this part of the budget, which covers very many rarely called ones.
 const TINY_SHARE: f64 = 0.25;
+/// Fewer calls than this may be a burst, such as clients connecting. Such functions are retired only
+/// if together they keep costing much.
+const RARE: u64 = 500;
+const MAX_LENIENT_ROUNDS: u32 = 2;
 
 #[derive(Clone, Copy, Debug, Default)]
 struct Usage {
@@ -29,11 +33,13 @@ pub struct Governor {
     /// The calls since the last decision, and the CPU time at that point.
     window: HashMap<FunctionId, Usage>,
     cpu_before: Nanos,
+    /// How many decisions in a row have spared rarely called functions at a real cost.
+    lenient_rounds: u32,
 }
 
 impl Governor {
     pub fn new(budget: Share, cost: f64) -> Self {
-        Self { budget, cost, window: HashMap::new(), cpu_before: Nanos(0) }
+        Self { budget, cost, window: HashMap::new(), cpu_before: Nanos(0), lenient_rounds: 0 }
     }
 
     pub fn observe(&mut self, function: FunctionId, calls: u64, time: Nanos) {
@@ -54,6 +60,7 @@ impl Governor {
         // Where the probes take nearly all the time, the estimate says little of the rest.
         let allowed = (used.0 as f64 - probes).max(used.0 as f64 / 4.0) * self.budget.0;
         if probes <= allowed {
+            self.lenient_rounds = 0;
             return Vec::new();
         }
 
@@ -67,7 +74,14 @@ impl Governor {
         let (tiny, long): (Vec<Used>, Vec<Used>) = window.into_iter().partition(is_tiny);
         let (tiny, kept) = self.split(&tiny, (goal - self.cost_of(&long)).max(goal * TINY_SHARE));
         let (long, _) = self.split(&long, goal - self.cost_of(kept));
-        tiny.iter().chain(long).map(|&(function, _)| function).collect()
+
+        let (mut retired, rare): (Vec<Used>, Vec<Used>) =
+            tiny.iter().chain(long).partition(|(_, usage)| usage.calls >= RARE);
+        self.lenient_rounds = if self.cost_of(&rare) > allowed / 2.0 { self.lenient_rounds + 1 } else { 0 };
+        if self.lenient_rounds > MAX_LENIENT_ROUNDS {
+            retired.extend(rare);
+        }
+        retired.into_iter().map(|(function, _)| function).collect()
     }
 
     fn cost_of(&self, functions: &[Used]) -> f64 {
@@ -102,8 +116,8 @@ mod tests {
 
     #[test]
     fn nothing_is_retired_within_the_budget_or_on_little_evidence() {
-        assert_eq!(decide(&[(400_000, 10), (50_000, 900)], SECOND, &[]), []);
-        assert_eq!(decide(&[(400_000, 10)], Nanos(20_000_000), &[]), []);
+        assert_eq!(decide(&[(400_000, 10), (50_000, 900)], SECOND, &[]), [0; 0]);
+        assert_eq!(decide(&[(400_000, 10)], Nanos(20_000_000), &[]), [0; 0]);
     }
 
     #[test]
@@ -116,6 +130,16 @@ mod tests {
     fn a_long_function_outlasts_tiny_ones_that_are_called_less() {
         let load = [(250_000, 3000), (100_000, 20), (100_000, 30), (100_000, 40)];
         assert_eq!(decide(&load, SECOND, &[]), [1, 2]);
+    }
+
+    #[test]
+    fn many_rare_functions_are_spared_for_a_burst_and_not_for_good() {
+        let mut governor = Governor::new(Share(0.02), 40.0);
+        let retired = [1, 2, 3].map(|second| {
+            (0..5000).for_each(|id| governor.observe(FunctionId(id), 400, Nanos(4000)));
+            governor.decide(Nanos(second * SECOND.0), |_| true).len()
+        });
+        assert_eq!(retired, [0, 0, 4080]);
     }
 
     #[test]

@@ -139,14 +139,15 @@ impl Image {
             let thread = match last {
                 Some((owner, thread, _)) if owner == record.owner => thread,
                 _ => {
-                    let has_stack = || stacks::taken_pages(shared).into_iter().map(|page| page.owner).collect();
-                    if !family.threads.contains_key(&record.owner)
-                        && !owners.get_or_insert_with(has_stack).contains(&record.owner)
-                    {
-                        return *spoilt += 1;
-                    }
                     note_seen(family, last);
-                    family.thread(record.owner).id
+                    let with_stacks = || stacks::taken_pages(shared).into_iter().map(|page| page.owner).collect();
+                    match family.known_id(record.owner) {
+                        Some(thread) => thread,
+                        None if owners.get_or_insert_with(with_stacks).contains(&record.owner) => {
+                            family.thread(record.owner).id
+                        }
+                        None => return *spoilt += 1,
+                    }
                 }
             };
             let (start, ended) = (clock.time(Ticks(start)), clock.time(Ticks(ended)));
@@ -197,7 +198,7 @@ impl Image {
             pages.entry(page.owner).and_modify(|pages| pages.push(page));
         }
         for (owner, pages) in pages {
-            let Some(thread) = self.family.threads.remove(&owner) else { continue };
+            let Some(thread) = self.family.bury(owner) else { continue };
             let open: Vec<_> = pages.iter().flat_map(|&page| self.open_calls(clock, page)).collect();
             let until = open.iter().map(|&(_, start, _)| start).fold(thread.seen, Nanos::max);
             for (function, start, depth) in open.into_iter().rev() {

@@ -62,7 +62,8 @@ impl Selection {
     }
 
     pub fn choose(&self, module: &str, function: &Function) -> Choice {
-        let is_usual = function.wait.is_some() || !self.is_runtime(module);
+        // The loader is patched only for the sake of its gate.
+        let is_usual = (function.wait.is_some() && !module.starts_with("ld-linux")) || !self.is_runtime(module);
         let name = if self.has_patterns() { function.name(module) } else { String::new() };
         match () {
             () if self.skip.iter().any(|pattern| pattern.matches(&name, module)) => Choice::No,

@@ -35,7 +35,7 @@ impl Resident {
     }
 
     /// The pid of another recorder that is tracing the process, in that recorder's own namespace.
-    pub(super) fn other_recorder(&self, process: &Process) -> Option<u32> {
+    pub fn other_recorder(&self, process: &Process) -> Option<u32> {
         let claim @ [pid @ (1..), _, namespace] = process.read_words(self.at(CLAIM)).ok()? else { return None };
         let now = identity(pid as u32);
         if namespace == now[2] {

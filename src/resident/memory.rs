@@ -71,7 +71,7 @@ fn locks_memory(control: &Control<'_>) -> bool {
 }
 
 /// Makes sure that the process's seccomp filters allow every kind of call that we inject.
-pub(super) fn vet(control: &mut Control<'_>) -> Result<()> {
+pub fn vet(control: &mut Control<'_>) -> Result<()> {
     let (at, size) = (0x7000_0000_0000, 64 << 20);
     let mut calls = vec![
         ("mmap", reserve(size)),

@@ -14,7 +14,7 @@ use std::ops::Range;
 use anyhow::{Result, bail};
 
 pub use install::{Load, Purposes};
-pub use memory::Rings;
+pub use memory::{Rings, vet};
 pub use restore::{Cleared, clear};
 pub use tables::Module;
 

@@ -12,7 +12,7 @@ use super::stacks::Owner;
 use crate::base::units::Ticks;
 
 /// A slot that stays claimed and empty for this long belongs to a thread that died or jumped away.
-const ABANDONED: Duration = Duration::from_secs(2);
+pub const ABANDONED: Duration = Duration::from_secs(2);
 /// The most records to take from one ring before the probes are told of the room.
 const BATCH: u64 = 4096;
 

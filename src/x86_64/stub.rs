@@ -79,7 +79,7 @@ pub struct Stubs {
 /// The most bytes that a function's stubs can take.
 pub fn size_bound(plan: &Plan) -> u64 {
     // A two-byte branch grows to six, and a call by a step back and the push of its return address.
-    let extra = |window: &Window| if matches!(window.way, Way::Call) { MAX_PROBE } else { JUMP as usize };
+    let extra = |window: &Window| if matches!(window.way, Way::Call) { MAX_PROBE + HOOK } else { JUMP as usize };
     let moved: usize = plan.windows.iter().map(|window| 3 * usize::from(window.live) + extra(window)).sum();
     (moved + plan.sites.len() * (MAX_PROBE + HOOK)) as u64
 }
@@ -130,7 +130,7 @@ impl Builder<'_> {
 
     fn add_window(&mut self, window: &Window) -> Result<(), Skip> {
         let (start, stub) = (self.bias.live(window.start), self.here());
-        let first_move = self.stubs.moves.len();
+        let (moves, landings) = (self.stubs.moves.len(), self.landings.len());
         let jump = match window.way {
             Way::Jump => long_jump(start, stub)?.to_vec(),
             Way::Through(hole) => {
@@ -163,8 +163,9 @@ impl Builder<'_> {
             );
         }
         if matches!(window.way, Way::Call) {
-            // A thread that was moved here would lack the return address on its hardware shadow stack.
-            self.stubs.moves.truncate(first_move);
+            // A thread that came another way would lack the return address on its hardware shadow stack.
+            self.stubs.moves.truncate(moves);
+            self.landings.truncate(landings);
         }
         if flows {
             self.relative(&[JMP_REL32], start + code.len() as u64)?;
@@ -190,6 +191,7 @@ impl Builder<'_> {
         // iced numbers the conditions from one, in the processor's order.
         let condition = (instruction.condition_code() as u8).wrapping_sub(1);
         match (probes.next(), instruction.flow_control()) {
+            (probe, FlowControl::Call | FlowControl::IndirectCall) => return self.add_call(instruction, probe),
             (Some(Probe::Tail { slot }), FlowControl::ConditionalBranch) => {
                 self.stubs.code.extend([0x70 | (condition ^ 1), 0]);
                 let behind_branch = self.stubs.code.len();
@@ -210,13 +212,6 @@ impl Builder<'_> {
             }
             (None, FlowControl::ConditionalBranch) => return self.own_jump(&[0x0f, 0x80 | condition], target),
             (None, FlowControl::UnconditionalBranch) => return self.own_jump(&[JMP_REL32], target),
-            (None, FlowControl::Call | FlowControl::IndirectCall) => {
-                self.push_address(LiveAddress(instruction.next_ip()))?;
-                return match instruction.code() {
-                    Code::Call_rm64 => self.with_operand_of(instruction, Code::Jmp_rm64, 8),
-                    _ => self.relative(&[JMP_REL32], target),
-                };
-            }
             (None, _) => {}
         }
 
@@ -227,6 +222,21 @@ impl Builder<'_> {
             self.stubs.code[start + field..][..4].copy_from_slice(&displacement);
         }
         Ok(())
+    }
+
+    /// Pushes the original return address, and jumps.
+    fn add_call(&mut self, call: &Instruction, probe: Option<Probe>) -> Result<(), Skip> {
+        if probe.is_some() {
+            self.call_hook(Some(Hook::LowerFrame))?;
+        }
+        self.push_address(LiveAddress(call.next_ip()))?;
+        if let Some(Probe::Tail { slot }) = probe {
+            self.call_tail_probe(call, slot)?;
+        }
+        match call.code() {
+            Code::Call_rm64 => self.with_operand_of(call, Code::Jmp_rm64, 8),
+            _ => self.relative(&[JMP_REL32], LiveAddress(call.near_branch_target())),
+        }
     }
 
     /// A jump within the function, which goes straight to its target's stub if that has moved.
@@ -281,6 +291,8 @@ impl Builder<'_> {
             self.relative(&[0xff, 0x35], self.bias.live(slot))?;
         } else if jump.code() == Code::Jmp_rm64 {
             self.with_operand_of(jump, Code::Push_rm64, TAIL_STEP)?;
+        } else if jump.code() == Code::Call_rm64 {
+            self.with_operand_of(jump, Code::Push_rm64, TAIL_STEP + 8)?;
         } else {
             self.push_address(LiveAddress(jump.near_branch_target()))?;
         }

@@ -1,11 +1,14 @@
-//! What runs, beside the probes, in the functions that start programs and load libraries.
+//! What a few stubs run beside the probes, mostly in the functions that start programs and load libraries.
 
 use iced_x86::IcedError;
 use iced_x86::code_asm::*;
 
-use super::{EXIT_SAVES, Emitted, Generator, top};
+use super::{EXIT_SAVES, Emitted, Generator, RSEQ_CPU, top};
 use crate::patch::Role;
-use crate::shm::layout::{MUTED, OWN_PID, gate, header};
+use crate::shm::layout::{MUTED, OWN_PID, frame, gate, header};
+
+/// The CPU number that the kernel's ABI gives an area before it is registered.
+const UNREGISTERED: i32 = -1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Hook {
@@ -15,22 +18,35 @@ pub enum Hook {
     UnmuteInParent,
     ExecGate,
     LoadGate,
+    /// Comes before a call that is probed as a tail call, whose callee starts a word further down.
+    LowerFrame,
+    /// A thread on a reused stack has its predecessor's CPU number until it registers rseq.
+    ForgetCpu,
 }
 
 impl Hook {
-    pub(super) const ALL: [Self; 5] = [Self::Mute, Self::Unmute, Self::UnmuteInParent, Self::ExecGate, Self::LoadGate];
+    pub(super) const ALL: [Self; 7] = [
+        Self::Mute,
+        Self::Unmute,
+        Self::UnmuteInParent,
+        Self::ExecGate,
+        Self::LoadGate,
+        Self::LowerFrame,
+        Self::ForgetCpu,
+    ];
 
     pub fn at_entry(role: Role) -> Self {
         match role {
             Role::Exec => Self::ExecGate,
             Role::Loader => Self::LoadGate,
+            Role::ThreadStart => Self::ForgetCpu,
             Role::Vfork | Role::Spawn => Self::Mute,
         }
     }
 
     pub fn at_exit(role: Role) -> Option<Self> {
         match role {
-            Role::Exec | Role::Loader => None,
+            Role::Exec | Role::Loader | Role::ThreadStart => None,
             Role::Vfork => Some(Self::UnmuteInParent),
             Role::Spawn => Some(Self::Unmute),
         }
@@ -52,10 +68,17 @@ impl Generator<'_> {
             }
             self.load_base()?;
             self.load_tid(eax)?;
-            self.know_process(done)?;
+            if hook != Hook::ForgetCpu {
+                self.know_process(done)?;
+            }
             match hook {
                 Hook::Mute => self.a.or(top(rax), MUTED)?,
                 Hook::Unmute | Hook::UnmuteInParent => self.a.and(top(rax), !MUTED)?,
+                Hook::LowerFrame => self.lower_frames()?,
+                Hook::ForgetCpu => self
+                    .settings
+                    .rseq
+                    .map_or(Ok(()), |rseq| self.a.mov(dword_ptr(rseq.offset + RSEQ_CPU).fs(), UNREGISTERED))?,
                 Hook::ExecGate if !self.settings.children => {}
                 Hook::ExecGate => self.gate(gate::EXEC, true)?,
                 Hook::LoadGate => self.gate(0, self.settings.hold_loads)?,
@@ -63,6 +86,22 @@ impl Generator<'_> {
             self.a.jmp(done)?;
         }
         Ok(labels)
+    }
+
+    /// ```text
+    /// for each frame from the top whose sp is ours: frame.sp -= 8
+    /// ```
+    fn lower_frames(&mut self) -> Emitted {
+        let [next] = self.labels();
+        self.a.mov(ecx, top(rax))?;
+        self.place(next)?;
+        self.a.test(ecx, 0xfff & !(frame::SIZE - 1))?;
+        self.a.jz(self.routines.leave_exit)?;
+        self.a.cmp(qword_ptr(self.frame(rcx, frame::SP)), rsp)?;
+        self.a.jne(self.routines.leave_exit)?;
+        self.a.sub(qword_ptr(self.frame(rcx, frame::SP)), 8)?;
+        self.a.sub(ecx, frame::SIZE)?;
+        self.a.jmp(next)
     }
 
     /// ```text

@@ -105,10 +105,7 @@ impl Generator<'_> {
         self.a.jae(sequence.abort)?;
         self.find_ring()?;
         self.a.mov(r10, qword_ptr(r9 + ring::HEAD))?;
-        self.a.mov(rdx, r10)?;
-        self.a.sub(rdx, qword_ptr(r9 + ring::TAIL))?;
-        self.a.cmp(rdx, self.layout.ring_records as i32)?;
-        self.a.jae(full)?;
+        self.check_room(self.layout.ring_records as i32, full)?;
         self.fill_slot()?;
         self.a.inc(r10)?;
         self.a.mov(qword_ptr(r9 + ring::HEAD), r10)?;
@@ -116,37 +113,34 @@ impl Generator<'_> {
         Ok(sequence)
     }
 
-    /// Claims a slot of the ring numbered `edx`, then fills it and marks it with the lap.
+    /// Claims a slot of the ring numbered `edx`, then fills it and marks it with the lap. A
+    /// compare-and-swap could lose to a signal handler every time, so the claim is an add, and an
+    /// eighth of the ring is kept for the threads that are between the check and the add.
     fn append_contended(&mut self, full: CodeLabel) -> Emitted {
-        let [again, no_room, claimed] = self.labels();
+        let capacity = self.layout.ring_records as i32;
         self.find_ring()?;
-        self.a.push(rax)?;
-        self.a.mov(r10d, TRIES)?;
-        self.place(again)?;
-        // The tail is read first: a head from before it could seem to lie behind it.
-        self.a.mov(rdx, qword_ptr(r9 + ring::TAIL))?;
-        self.a.mov(rax, qword_ptr(r9 + ring::HEAD))?;
-        self.a.neg(rdx)?;
-        self.a.add(rdx, rax)?;
-        self.a.cmp(rdx, self.layout.ring_records as i32)?;
-        self.a.jae(no_room)?;
-        self.a.lea(rdx, ptr(rax + 1))?;
-        self.a.lock().cmpxchg(qword_ptr(r9 + ring::HEAD), rdx)?;
-        self.a.je(claimed)?;
-        self.a.dec(r10d)?;
-        self.a.jnz(again)?;
-        self.place(no_room)?;
-        self.a.pop(rax)?;
-        self.a.jmp(full)?;
+        self.a.mov(r10, qword_ptr(r9 + ring::HEAD))?;
+        self.check_room(capacity - capacity / 8, full)?;
+        self.a.mov(r10d, 1)?;
+        self.a.lock().xadd(qword_ptr(r9 + ring::HEAD), r10)?;
+        // Past even that, the slot stays empty, and the recorder counts it as lost.
+        let [done] = self.labels();
+        self.check_room(capacity, done)?;
+        self.a.mov(rdx, r10)?;
+        self.a.shr(rdx, self.layout.ring_records.ilog2())?;
+        self.a.inc(rdx)?;
+        self.a.shl(rdx, record::LAP_SHIFT)?;
+        self.a.or(r8, rdx)?;
+        self.fill_slot()?;
+        self.place(done).map(drop)
+    }
 
-        self.place(claimed)?;
-        self.a.mov(r10, rax)?;
-        self.a.shr(rax, self.layout.ring_records.ilog2())?;
-        self.a.inc(rax)?;
-        self.a.shl(rax, record::LAP_SHIFT)?;
-        self.a.or(r8, rax)?;
-        self.a.pop(rax)?;
-        self.fill_slot()
+    /// Goes to `full` if position `r10` is `limit` or more ahead of the tail, which may have passed it.
+    fn check_room(&mut self, limit: i32, full: CodeLabel) -> Emitted {
+        self.a.mov(rdx, r10)?;
+        self.a.sub(rdx, qword_ptr(r9 + ring::TAIL))?;
+        self.a.cmp(rdx, limit)?;
+        self.a.jge(full)
     }
 
     /// `r9` = the address of the ring numbered `edx`.

@@ -280,7 +280,7 @@ impl Generator<'_> {
         self.a.jnz(is_frame)?;
         self.a.cmp(dword_ptr(self.frame(rcx, stack_page::DEPTH)), 0)?;
         self.a.je(bottom)?;
-        self.load_previous(ecx)?;
+        self.load_previous()?;
         self.place(is_frame)?;
         self.a.mov(rdx, qword_ptr(self.frame(rcx, frame::SP)))?;
         self.a.test(rdx, rdx)?;
@@ -289,44 +289,42 @@ impl Generator<'_> {
         visit(self, next)
     }
 
-    /// The last frame of the page before the one at `ecx`.
-    fn load_previous(&mut self, frame: AsmRegister32) -> Emitted {
-        self.a.mov(frame, dword_ptr(self.frame(rcx, stack_page::PREVIOUS)))?;
-        self.a.and(frame, self.page_mask())?;
-        self.a.add(frame, LAST_FRAME)
+    /// Moves `ecx` from the head of a page to the last frame of the page before.
+    fn load_previous(&mut self) -> Emitted {
+        self.a.mov(ecx, dword_ptr(self.frame(rcx, stack_page::PREVIOUS)))?;
+        self.a.and(ecx, self.page_mask())?;
+        self.a.add(ecx, LAST_FRAME)
     }
 
-    /// Ends calls until the depth is `r11d`. A signal handler may be doing the same, so each frame
-    /// is claimed, and the top is moved, by a compare-and-swap.
+    /// Ends calls until the depth is `r11d`. A signal handler may be doing the same, so each frame is
+    /// claimed by a compare-and-swap. If the handler got further, the top that this sets lies above
+    /// frames that are empty, which is harmless.
     fn pop_to(&mut self) -> Emitted {
         let [again, is_frame, done] = self.labels();
         self.a.mov(ebp, FUEL)?;
+        self.a.mov(r14d, dword_ptr(r8))?;
         self.place(again)?;
         self.a.dec(ebp)?;
         self.a.jz(done)?;
-        self.a.mov(ecx, dword_ptr(r8))?;
+        self.a.mov(ecx, r14d)?;
         self.load_depth(esi)?;
         self.a.cmp(esi, r11d)?;
         self.a.jbe(done)?;
         self.a.test(ecx, 0xfff)?;
         self.a.jnz(is_frame)?;
-        self.load_previous(edx)?;
-        self.a.mov(eax, ecx)?;
-        self.a.cmpxchg(dword_ptr(r8), edx)?;
-        self.a.jmp(again)?;
+        self.load_previous()?;
 
         self.place(is_frame)?;
-        self.a.mov(r14, qword_ptr(self.frame(rcx, frame::SP)))?;
+        self.a.mov(rax, qword_ptr(self.frame(rcx, frame::SP)))?;
         self.a.mov(rdi, qword_ptr(self.frame(rcx, frame::START)))?;
         self.a.mov(esi, dword_ptr(self.frame(rcx, frame::TAG)))?;
-        self.a.mov(rax, r14)?;
         self.a.xor(edx, edx)?;
         self.a.cmpxchg(qword_ptr(self.frame(rcx, frame::SP)), rdx)?;
-        self.a.jne(again)?;
-        self.a.mov(eax, ecx)?;
+        self.a.cmovne(rax, rdx)?;
         self.a.sub(ecx, frame::SIZE)?;
-        self.a.cmpxchg(dword_ptr(r8), ecx)?;
-        self.a.test(r14, r14)?;
+        self.a.mov(dword_ptr(r8), ecx)?;
+        self.a.mov(r14d, ecx)?;
+        self.a.test(rax, rax)?;
         self.a.jz(again)?;
         self.a.and(esi, PROBE_MASK)?;
         self.a.or(esi, r13d)?;

@@ -1,0 +1,55 @@
+//! The figures in `docs/performance.md`, each beside a baseline from the same run. They need the
+//! packages that `scripts/test` installs, and an idle machine. Words choose: `cargo bench -- probe`.
+
+mod attaching;
+mod probes;
+mod reading;
+mod servers;
+#[allow(dead_code)]
+#[path = "../../tests/suite/support.rs"]
+mod support;
+
+use std::time::{Duration, Instant};
+
+const BENCHMARKS: [(&str, fn()); 10] = [
+    ("probe", probes::cycles),
+    ("perl", probes::perl),
+    ("start", attaching::start),
+    ("plan", attaching::plan),
+    ("pause", attaching::pause),
+    ("threads", attaching::memory_for_threads),
+    ("recorder", attaching::recorder_memory),
+    ("reading", reading::gigabyte),
+    ("redis", servers::redis),
+    ("postgresql", servers::postgresql),
+];
+
+fn main() {
+    let words: Vec<String> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
+    let processor =
+        support::Work::new().ok("grep -m3 -E '^(cpu family|model)' /proc/cpuinfo | cut -d: -f2 | tr -d '\\n'");
+    println!("processor family, model and name:{processor}");
+    for (name, run) in BENCHMARKS {
+        if words.is_empty() || words.iter().any(|word| word == name) {
+            println!("\n{name}");
+            run();
+        }
+    }
+}
+
+fn timed(work: impl FnOnce()) -> Duration {
+    let began = Instant::now();
+    work();
+    began.elapsed()
+}
+
+fn median(values: impl IntoIterator<Item = f64>) -> f64 {
+    let mut values: Vec<f64> = values.into_iter().collect();
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
+
+/// The median of five runs, in milliseconds.
+fn milliseconds(mut work: impl FnMut()) -> f64 {
+    median((0..5).map(|_| timed(&mut work).as_secs_f64() * 1e3))
+}

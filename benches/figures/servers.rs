@@ -1,0 +1,111 @@
+//! The CPU time that a loaded server spends on a request, traced with the defaults and untraced. The
+//! two run side by side and take turns, because a machine's speed drifts by more than the difference.
+
+use nix::sys::signal::Signal;
+use slowcall::process::{Process, procfs};
+
+use crate::median;
+use crate::support::{AS_NOBODY, Running, Work, eventually, free_port};
+
+const TURNS: usize = 41;
+const WARM_UP: usize = 6;
+
+struct Server {
+    work: Work,
+    port: u16,
+    running: Running,
+    is_traced: bool,
+}
+
+impl Server {
+    fn start(is_traced: bool, prepare: impl Fn(&Work, u16) -> String, ping: impl Fn(u16) -> String) -> Self {
+        let (work, port) = (Work::new(), free_port());
+        let running = work.start(&format!(
+            "{} {} >log 2>&1",
+            if is_traced { "slowcall record --" } else { "" },
+            prepare(&work, port)
+        ));
+        eventually("the server answers", || work.run(&ping(port)).status.success());
+        Self { work, port, running, is_traced }
+    }
+
+    /// Of the server's living processes, in nanoseconds. The recorder's is left out.
+    fn cpu_time(&self) -> f64 {
+        let processes =
+            procfs::descendants(self.running.pid()).into_iter().chain((!self.is_traced).then(|| self.running.pid()));
+        processes.filter_map(|pid| Process::open(pid).ok()?.cpu_time()).map(|time| time.0 as f64).sum()
+    }
+}
+
+/// `turn` loads a server, and returns its CPU time for one request.
+fn compare(mut servers: [Server; 2], turn: impl Fn(&Server) -> f64) {
+    let pair = |round: usize| {
+        let mut times = [0.0; 2];
+        [round % 2, 1 - round % 2].into_iter().for_each(|index| times[index] = turn(&servers[index]));
+        times
+    };
+    let pairs: Vec<[f64; 2]> = (0..WARM_UP + TURNS).map(pair).collect::<Vec<_>>().split_off(WARM_UP);
+    let mut ratios: Vec<f64> = pairs.iter().map(|[plain, traced]| traced / plain).collect();
+    ratios.sort_by(f64::total_cmp);
+    let plain = median(pairs.iter().map(|[plain, _]| plain / 1e3));
+    println!(
+        "  {:.3} times the {plain:.1} µs untraced (quartiles {:.3} and {:.3})",
+        ratios[TURNS / 2],
+        ratios[TURNS / 4],
+        ratios[3 * TURNS / 4]
+    );
+    for server in &mut servers {
+        server.running.signal(Signal::SIGINT);
+        server.running.finish();
+    }
+    let report = servers[1].work.report();
+    let live = report.rows().iter().filter(|row| row["retired"] == false).count();
+    println!(
+        "  {live} of {} called functions still traced; estimated overhead {:.1}%",
+        report.rows().len(),
+        100.0 * report.0["overhead"].as_f64().unwrap()
+    );
+}
+
+pub fn redis() {
+    const REQUESTS: u32 = 20_000;
+    let command = |_: &Work, port| format!("taskset -c 0 redis-server --bind 127.0.0.1 --port {port} --save ''");
+    let servers = [false, true]
+        .map(|is_traced| Server::start(is_traced, command, |port| format!("redis-cli -h 127.0.0.1 -p {port} ping")));
+    compare(servers, |server| {
+        let before = server.cpu_time();
+        server
+            .work
+            .ok(&format!("taskset -c 1 redis-benchmark -h 127.0.0.1 -p {} -q -n {REQUESTS} -t set,get", server.port));
+        (server.cpu_time() - before) / f64::from(2 * REQUESTS)
+    });
+}
+
+pub fn postgresql() {
+    const TRANSACTIONS: u32 = 4 * 1000;
+    let bin = Work::new().ok("ls -d /usr/lib/postgresql/*/bin | tail -1").trim().to_owned();
+    let user = if nix::unistd::geteuid().is_root() { AS_NOBODY } else { "" };
+    let command = |work: &Work, port| {
+        work.ok(&format!("{user} {bin}/initdb --no-sync -A trust -U test data"));
+        format!(
+            "taskset -c 0 {user} {bin}/postgres -D data -p {port} -h 127.0.0.1 -k '' -c fsync=off -c autovacuum=off"
+        )
+    };
+    let pgbench = |port| format!("taskset -c 1 {bin}/pgbench -h 127.0.0.1 -p {port} -U test");
+    let servers = [false, true]
+        .map(|is_traced| Server::start(is_traced, command, |port| format!("{} -i -s 4 postgres", pgbench(port))));
+    compare(servers, |server| {
+        let before = server.cpu_time() + reaped_time(server);
+        let processes = procfs::descendants(server.running.pid()).len();
+        server.work.ok(&format!("{} -c 4 -t {} postgres", pgbench(server.port), TRANSACTIONS / 4));
+        eventually("the backends have gone", || procfs::descendants(server.running.pid()).len() <= processes);
+        (server.cpu_time() + reaped_time(server) - before) / f64::from(TRANSACTIONS)
+    });
+}
+
+/// Of the backends that have ended, in nanoseconds.
+fn reaped_time(server: &Server) -> f64 {
+    let postmaster = server.work.read("data/postmaster.pid").lines().next().unwrap().to_owned();
+    let stat = procfs::text(format!("/proc/{postmaster}/stat")).unwrap();
+    stat.split(' ').skip(15).take(2).map(|ticks| ticks.parse::<f64>().unwrap() * 1e7).sum()
+}

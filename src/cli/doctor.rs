@@ -1,0 +1,36 @@
+//! `slowcall doctor`.
+
+use std::io::Write;
+
+use anyhow::Result;
+
+use super::print;
+use crate::base::text::Plain;
+use crate::binary::debug::Search;
+use crate::doctor::{self, Verdict};
+
+/// Show what works on this machine and for a process, and how to get the rest
+#[derive(clap::Args)]
+#[command(after_help = "The status is 1 if tracing would fail.\n\nExample:\n  slowcall doctor -p 4127")]
+pub struct Arguments {
+    /// Also check this process; one of its threads is stopped for a moment
+    #[arg(short, long, value_parser = clap::value_parser!(u32).range(1..))]
+    pid: Option<u32>,
+}
+
+pub fn run(arguments: &Arguments, debug: &Search) -> Result<u8> {
+    let findings = doctor::examine(arguments.pid, debug)?;
+    print(|out| {
+        for finding in &findings {
+            let verdict = match finding.verdict {
+                Verdict::Works => "ok",
+                Verdict::Limited => "limited",
+                Verdict::Fails => "fails",
+            };
+            writeln!(out, "{verdict:<8} {:<8} {}", finding.topic, Plain(&finding.detail))?;
+            finding.fix.iter().try_for_each(|fix| writeln!(out, "{:17} fix: {fix}", ""))?;
+        }
+        Ok(())
+    })?;
+    Ok(u8::from(findings.iter().any(|finding| finding.verdict == Verdict::Fails)))
+}

@@ -1,0 +1,206 @@
+//! Finds out what works on this machine and for one process, and what would make the rest work.
+
+use std::path::Path;
+
+use anyhow::{Result, bail};
+
+use crate::binary::debug::{Search, has_names};
+use crate::binary::{Contents, ElfFile};
+use crate::process::signals::Signals;
+use crate::process::threading::Threading;
+use crate::process::{Control, Process, modules, procfs, refusal, rights};
+use crate::record::tsc_fault;
+use crate::resident::{self, Resident};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Works,
+    /// Tracing works, with less detail or at a higher cost.
+    Limited,
+    Fails,
+}
+
+pub struct Finding {
+    pub topic: &'static str,
+    pub verdict: Verdict,
+    pub detail: String,
+    pub fix: Option<String>,
+}
+
+fn works(topic: &'static str, detail: impl Into<String>) -> Finding {
+    Finding { topic, verdict: Verdict::Works, detail: detail.into(), fix: None }
+}
+
+fn limited(topic: &'static str, detail: impl Into<String>, fix: impl Into<String>) -> Finding {
+    Finding { topic, verdict: Verdict::Limited, detail: detail.into(), fix: Some(fix.into()) }
+}
+
+fn fails(topic: &'static str, detail: impl Into<String>, fix: Option<&str>) -> Finding {
+    Finding { topic, verdict: Verdict::Fails, detail: detail.into(), fix: fix.map(Into::into) }
+}
+
+/// Without a process, a child that waits and does nothing stands for the machine's programs.
+pub fn examine(pid: Option<u32>, debug: &Search) -> Result<Vec<Finding>> {
+    Signals::take_over()?;
+    let mut findings = vec![ptrace(), clock(), perf(), bpf()];
+    let mut stand_in = None;
+    let pid = match pid {
+        Some(pid) if !procfs::process_dir(pid).exists() => bail!("there is no process {pid}"),
+        Some(pid) => pid,
+        None => stand_in.insert(idle_child()?).id(),
+    };
+    let process = Process::open(pid).map_err(|error| refusal(pid, &error));
+    match process.and_then(|process| Ok((try_attaching(&process, debug)?, process))) {
+        Ok((threading, process)) => {
+            findings.push(works(
+                "attach",
+                if stand_in.is_some() {
+                    "a child can be patched".into()
+                } else {
+                    format!("process {pid} can be patched")
+                },
+            ));
+            findings.push(rseq(threading));
+            findings.extend(stand_in.is_none().then(|| symbols(&process, debug)));
+        }
+        Err(error) => findings.push(fails("attach", format!("{error:#}"), None)),
+    }
+    if let Some(mut child) = stand_in {
+        findings.push(symbols(&Process::open(std::process::id())?, debug));
+        drop(child.stdin.take());
+        child.wait()?;
+    }
+    Ok(findings)
+}
+
+/// It ends when its standard input is closed.
+fn idle_child() -> Result<std::process::Child> {
+    use std::io::{Read, Write};
+    use std::process::{Command, Stdio};
+    let mut child = Command::new("cat").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+    // Once it answers, it is past its start.
+    if let (Some(input), Some(output)) = (&mut child.stdin, &mut child.stdout) {
+        input.write_all(b"\n")?;
+        output.read_exact(&mut [0])?;
+    }
+    Ok(child)
+}
+
+fn ptrace() -> Finding {
+    match (rights::ptrace_scope(), rights::may_ptrace_any()) {
+        (3.., _) => fails(
+            "ptrace",
+            "kernel.yama.ptrace_scope is 3: nothing can be traced",
+            Some("set kernel.yama.ptrace_scope=1 in /etc/sysctl.d, and reboot"),
+        ),
+        (_, true) => works("ptrace", "any process can be traced"),
+        (0, _) => works("ptrace", "your own processes can be traced; those of others take sudo"),
+        (1, _) => limited(
+            "ptrace",
+            "kernel.yama.ptrace_scope is 1: `record -- COMMAND` works; `-p` and `detach` don't",
+            "sudo sysctl kernel.yama.ptrace_scope=0",
+        ),
+        (_, _) => fails(
+            "ptrace",
+            "kernel.yama.ptrace_scope is 2: only root can trace",
+            Some("sudo sysctl kernel.yama.ptrace_scope=0"),
+        ),
+    }
+}
+
+fn clock() -> Finding {
+    let folder = "/sys/devices/system/clocksource/clocksource0";
+    let is_offered = procfs::text(format!("{folder}/available_clocksource"))
+        .is_ok_and(|all| all.split_whitespace().any(|name| name == "tsc"));
+    match tsc_fault() {
+        None => works("clock", "the TSC"),
+        Some(fault) => limited(
+            "clock",
+            format!("{fault}, so the probes use the slower CLOCK_MONOTONIC"),
+            if is_offered {
+                format!("echo tsc | sudo tee {folder}/current_clocksource")
+            } else {
+                "slowcall record --clock tsc, if you know that the TSC is steady and the same on all CPUs".into()
+            },
+        ),
+    }
+}
+
+fn perf() -> Finding {
+    match rights::try_perf() {
+        Ok(()) => works("perf", "perf events are allowed"),
+        Err(error) => limited(
+            "perf",
+            format!("perf events are refused ({error}); timing functions doesn't need them"),
+            "sudo sysctl kernel.perf_event_paranoid=2; in a container, --cap-add PERFMON",
+        ),
+    }
+}
+
+fn bpf() -> Finding {
+    match rights::try_bpf() {
+        Ok(()) if Path::new("/sys/kernel/btf/vmlinux").exists() => {
+            works("BPF", "tracing programs are allowed, and the kernel has BTF")
+        }
+        Ok(()) => limited(
+            "BPF",
+            "the kernel has no BTF; timing functions doesn't need it",
+            "boot a kernel that was built with CONFIG_DEBUG_INFO_BTF=y",
+        ),
+        Err(error) => limited(
+            "BPF",
+            format!("tracing programs are refused ({error}); timing functions doesn't need them"),
+            "sudo slowcall ...; in a container, --cap-add BPF --cap-add PERFMON",
+        ),
+    }
+}
+
+/// Goes through the checks that come before an attach. One thread is stopped for a moment, and
+/// nothing in the process is changed.
+fn try_attaching(process: &Process, debug: &Search) -> Result<Threading> {
+    let program = process.dir().join("exe");
+    let name = program.read_link().unwrap_or_default();
+    let readable = ElfFile::open(&program).and_then(|file| {
+        Contents::read(&file, debug.beside(&file, &process.dir().join("root"), &name).as_ref()).map(drop)
+    });
+    if let Err(why) = readable {
+        bail!("{} {why}", name.display());
+    }
+    if let Some(recorder) = Resident::find(process)?.iter().find_map(|resident| resident.other_recorder(process)) {
+        bail!("another slowcall (process {recorder}) is recording it");
+    }
+    let mut control = Control::running(process)?;
+    resident::vet(&mut control)?;
+    control.threading()
+}
+
+fn rseq(threading: Threading) -> Finding {
+    match threading.rseq {
+        Some(_) => works("rseq", "histograms and rings are per CPU"),
+        None => limited(
+            "rseq",
+            "the C library has not registered rseq, or the kernel can't tell where, so the probes use slower atomic instructions",
+            "use glibc 2.35 and Linux 5.13 or later, and unset GLIBC_TUNABLES=glibc.pthread.rseq=0",
+        ),
+    }
+}
+
+fn symbols(process: &Process, debug: &Search) -> Finding {
+    let maps = process.maps().unwrap_or_default();
+    let stripped = modules::code_mappings(&maps).into_iter().filter(|mapping| {
+        let file = modules::open(process, mapping).ok().and_then(|file| ElfFile::new(file).ok());
+        file.is_some_and(|file| {
+            !has_names(&file) && debug.beside(&file, &process.dir().join("root"), &mapping.path).is_none()
+        })
+    });
+    let names: Vec<_> =
+        stripped.filter_map(|mapping| mapping.path.file_name()).map(|name| name.to_string_lossy()).collect();
+    if names.is_empty() {
+        return works("symbols", "every module has its names");
+    }
+    limited(
+        "symbols",
+        format!("only exported functions have names in {}", names.join(", ")),
+        "sudo apt install libc6-dbg and the other packages' -dbgsym, or pass --debug-dir DIR, also after recording",
+    )
+}

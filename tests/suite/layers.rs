@@ -1,0 +1,46 @@
+//! Dependencies between the modules point one way.
+
+use std::path::Path;
+
+use crate::support::source;
+
+/// Each module, and those that it may use beside `base`.
+const LAYERS: [(&str, &[&str]); 13] = [
+    ("base", &[]),
+    ("demo", &[]),
+    ("format", &[]),
+    ("analysis", &["format"]),
+    ("binary", &[]),
+    ("patch", &["binary"]),
+    ("shm", &[]),
+    ("x86_64", &["patch", "shm"]),
+    ("process", &["binary", "x86_64"]),
+    ("resident", &["patch", "process", "shm", "x86_64"]),
+    ("record", &["binary", "format", "patch", "process", "resident", "shm", "x86_64"]),
+    ("doctor", &["binary", "process", "record", "resident"]),
+    ("cli", &["analysis", "binary", "demo", "doctor", "format", "patch", "process", "record", "resident", "shm"]),
+];
+
+fn code_under(path: &Path) -> String {
+    match std::fs::read_dir(path) {
+        Ok(entries) => entries.map(|entry| code_under(&entry.unwrap().path())).collect(),
+        Err(_) => std::fs::read_to_string(path).unwrap(),
+    }
+}
+
+#[test]
+fn each_module_uses_only_those_below_it() {
+    for entry in std::fs::read_dir(source("src")).unwrap() {
+        let path = entry.unwrap().path();
+        let module = path.file_stem().unwrap().to_str().unwrap();
+        if ["lib", "main"].contains(&module) {
+            continue;
+        }
+        let (_, allowed) =
+            LAYERS.iter().find(|(name, _)| *name == module).unwrap_or_else(|| panic!("{module} has no layer"));
+        for rest in code_under(&path).split("crate::").skip(1) {
+            let used = rest.split(|c: char| !c.is_alphanumeric() && c != '_').next().unwrap();
+            assert!(used == module || used == "base" || allowed.contains(&used), "{module} uses {used}");
+        }
+    }
+}

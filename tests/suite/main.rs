@@ -1,0 +1,16 @@
+//! Runs the real `slowcall` on real programs. One binary, because each would link the crate anew.
+
+mod attach;
+mod behaviour;
+mod children;
+mod differential;
+mod errors;
+mod explain;
+mod layers;
+mod names;
+mod options;
+mod probes;
+mod real_programs;
+mod recordings;
+mod servers;
+mod support;

@@ -43,7 +43,7 @@ fn handle_request(store: &mut Store, request: u64) -> u64 {
 #[inline(never)]
 fn authenticate(request: u64) -> u64 {
     let (mut token, mut rounds) = (request, 0);
-    while rounds < 10_000 {
+    while rounds < 30_000 {
         token = black_box((token ^ token >> 29).wrapping_mul(0x2545_f491_4f6c_dd1d));
         rounds += 1;
     }

@@ -33,10 +33,14 @@ pub fn cycles() {
 pub fn perl() {
     let work = Work::new();
     let perl = format!("/usr/bin/perl '{}'", source("tests/workloads/words.pl").display());
-    let round = |recorder: &str| best(&work, &format!("{recorder} {perl}"), "round_ms")["round_ms"].as_f64().unwrap();
-    let plain = round("");
+    let round = |recorder: &str| {
+        serde_json::from_str::<Value>(&work.ok(&format!("{recorder} {perl}"))).unwrap()["round_ms"].as_f64().unwrap()
+    };
     for options in ["--budget off", "--budget 2%"] {
-        let slowdown = round(&format!("slowcall record {options} --")) / plain;
+        // The two take turns, because a machine's speed drifts.
+        let pairs: Vec<_> = (0..4).map(|_| [round(""), round(&format!("slowcall record {options} --"))]).collect();
+        let [plain, traced] = [0, 1].map(|side| pairs.iter().map(|pair| pair[side]).fold(f64::MAX, f64::min));
+        let slowdown = traced / plain;
         let report = work.report();
         let live = report.rows().iter().filter(|row| row["retired"] == false).count();
         println!(

@@ -83,11 +83,4 @@ pub fn gigabyte() {
         peak("slowcall report"),
         large / small
     );
-    let mut memory = 0.0;
-    let explaining = timed(|| memory = peak("slowcall explain")).as_secs_f64();
-    println!(
-        "  explain: {:.1} million calls a second in {memory:.0} MiB, {:.1} times as long as decoding",
-        rate(count, explaining),
-        explaining / decoding.as_secs_f64()
-    );
 }

@@ -1,5 +1,5 @@
 //! The CPU time that a loaded server spends on a request, traced with the defaults and untraced. The
-//! two run side by side and take turns, because a machine's speed drifts by more than the difference.
+//! two share one CPU at the same time, because a machine's speed drifts by more than the difference.
 
 use nix::sys::signal::Signal;
 use slowcall::process::{Process, procfs};
@@ -7,8 +7,8 @@ use slowcall::process::{Process, procfs};
 use crate::median;
 use crate::support::{AS_NOBODY, Running, Work, eventually, free_port};
 
-const TURNS: usize = 41;
-const WARM_UP: usize = 6;
+const TURNS: usize = 15;
+const WARM_UP: usize = 3;
 
 struct Server {
     work: Work,
@@ -38,11 +38,11 @@ impl Server {
 }
 
 /// `turn` loads a server, and returns its CPU time for one request.
-fn compare(mut servers: [Server; 2], turn: impl Fn(&Server) -> f64) {
-    let pair = |round: usize| {
-        let mut times = [0.0; 2];
-        [round % 2, 1 - round % 2].into_iter().for_each(|index| times[index] = turn(&servers[index]));
-        times
+fn compare(mut servers: [Server; 2], turn: impl Fn(&Server) -> f64 + Sync) {
+    let pair = |_| {
+        std::thread::scope(|scope| {
+            servers.each_ref().map(|server| scope.spawn(|| turn(server))).map(|load| load.join().unwrap())
+        })
     };
     let pairs: Vec<[f64; 2]> = (0..WARM_UP + TURNS).map(pair).collect::<Vec<_>>().split_off(WARM_UP);
     let mut ratios: Vec<f64> = pairs.iter().map(|[plain, traced]| traced / plain).collect();
@@ -59,6 +59,7 @@ fn compare(mut servers: [Server; 2], turn: impl Fn(&Server) -> f64) {
         server.running.finish();
     }
     let report = servers[1].work.report();
+    assert!(report.rows().len() > 500, "the server was not traced");
     let live = report.rows().iter().filter(|row| row["retired"] == false).count();
     println!(
         "  {live} of {} called functions still traced; estimated overhead {:.1}%",
@@ -68,7 +69,7 @@ fn compare(mut servers: [Server; 2], turn: impl Fn(&Server) -> f64) {
 }
 
 pub fn redis() {
-    const REQUESTS: u32 = 20_000;
+    const REQUESTS: u32 = 50_000;
     let command = |_: &Work, port| format!("taskset -c 0 redis-server --bind 127.0.0.1 --port {port} --save ''");
     let servers = [false, true]
         .map(|is_traced| Server::start(is_traced, command, |port| format!("redis-cli -h 127.0.0.1 -p {port} ping")));
@@ -82,7 +83,7 @@ pub fn redis() {
 }
 
 pub fn postgresql() {
-    const TRANSACTIONS: u32 = 4 * 1000;
+    const TRANSACTIONS: u32 = 4 * 1500;
     let bin = Work::new().ok("ls -d /usr/lib/postgresql/*/bin | tail -1").trim().to_owned();
     let user = if nix::unistd::geteuid().is_root() { AS_NOBODY } else { "" };
     let command = |work: &Work, port| {

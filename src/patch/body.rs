@@ -190,9 +190,11 @@ impl Builder<'_> {
         if flows && !code.last().is_some_and(never_returns) {
             return if may_end { Ok(()) } else { Err(Skip::RunsOn) };
         }
-        let padding = part.range.end..self.end_of_padding(part);
-        self.add_dead(padding.start, padding.end);
-        self.body.padding.push(padding);
+        // A function without a size or an unwind entry has its padding within its range.
+        let start = self.body.steps.iter().rfind(|step| step.role != Role::Dead).map_or(part.range.end, Step::end);
+        let end = self.end_of_padding(part);
+        self.add_dead(part.range.end, end);
+        self.body.padding.push(start.max(part.range.start)..end);
         Ok(())
     }
 

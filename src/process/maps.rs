@@ -11,6 +11,8 @@ use crate::base::address::{LiveAddress, PAGE};
 const LOWEST: u64 = 1 << 20;
 /// What a 32-bit displacement spans, with a margin.
 const REACH: u64 = (1 << 31) - (1 << 20);
+/// Above a program at a fixed address, this stays clear of AddressSanitizer's memory at 2 GiB.
+const REACH_ABOVE: u64 = 7 << 28;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mapping {
@@ -63,7 +65,7 @@ pub fn place_near(taken: &[Range<LiveAddress>], module: &Range<LiveAddress>, siz
         }
         end.checked_sub(size).filter(|&start| start >= lowest).map(LiveAddress)
     };
-    highest_below(module.start.0).or_else(|| highest_below(module.start.0 + REACH))
+    highest_below(module.start.0).or_else(|| highest_below(module.start.0 + REACH_ABOVE))
 }
 
 #[cfg(test)]
@@ -86,7 +88,7 @@ mod tests {
         let taken = [module.clone(), range(0x3f_0000, 0x3f_f000), range(0x90_0000, 0xa0_0000)];
         assert_eq!(place_near(&taken, &module, 0x1000), Some(LiveAddress(0x3f_f000)));
         assert_eq!(place_near(&taken, &module, 0x2000), Some(LiveAddress(0x3e_e000)));
-        assert_eq!(place_near(&taken, &module, 0x100_0000), Some(LiveAddress(0x7f30_0000)));
+        assert_eq!(place_near(&taken, &module, 0x100_0000), Some(LiveAddress(0x6f40_0000)));
         assert_eq!(place_near(&[range(0x1000, 1 << 40)], &module, 0x1000), None);
     }
 }

@@ -78,12 +78,16 @@ pub fn children_of_thread(pid: u32, tid: u32) -> Vec<u32> {
     list.split_whitespace().filter_map(|word| word.parse().ok()).collect()
 }
 
+pub fn children(pid: u32) -> Vec<u32> {
+    threads(pid).into_iter().flat_map(|tid| children_of_thread(pid, tid)).collect()
+}
+
 /// A parent comes before its children.
 pub fn descendants(pid: u32) -> Vec<u32> {
     let mut found = vec![pid];
     let mut visited = 0;
     while let Some(&parent) = found.get(visited) {
-        found.extend(threads(parent).into_iter().flat_map(|tid| children_of_thread(parent, tid)));
+        found.extend(children(parent));
         visited += 1;
     }
     found.split_off(1)

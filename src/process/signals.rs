@@ -49,7 +49,7 @@ impl Signals {
         set_ignored(SIGXFSZ, true);
         // Under nohup, a hang-up is no request.
         let requests = REQUESTS.into_iter().filter(|&signal| signal != Signal::SIGHUP || !is_ignored(libc::SIGHUP));
-        let watched: SigSet = requests.chain([Signal::SIGCHLD]).collect();
+        let watched: SigSet = requests.chain([Signal::SIGCHLD, Signal::SIGTSTP]).collect();
         Ok(Self { inherited_mask: watched.thread_swap_mask(SigmaskHow::SIG_BLOCK)?, inherited_ignored, watched })
     }
 
@@ -62,6 +62,11 @@ impl Signals {
     /// Sleeps for up to `timeout`, or until a child has news or there is a request.
     pub fn sleep(&self, timeout: Duration) -> Option<Request> {
         let info = wait_for(&self.watched, timeout).filter(|info| info.si_signo != SIGCHLD)?;
+        if info.si_signo == libc::SIGTSTP {
+            // Ctrl-Z takes effect only here, where no process is being held still.
+            let _ = nix::sys::signal::raise(Signal::SIGSTOP);
+            return None;
+        }
         Some(Request { signal: info.si_signo.try_into().ok()?, from_terminal: info.si_code == libc::SI_KERNEL })
     }
 }

@@ -22,7 +22,7 @@ const MAX_LINES: usize = 1 << 16;
 const ONE: f64 = (1u128 << 64) as f64;
 /// Below this rate a tick could come to a whole nanosecond.
 const MIN_TICKS_PER_NANO: f64 = 1.15;
-/// A probe pair costs this many times its two clock reads, by `benches/probe`.
+/// A probe pair costs this many times its two clock reads, by `cargo bench -- probe`.
 const PROBE_FACTOR: f64 = 1.3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -139,7 +139,7 @@ impl Clock {
         }
     }
 
-    /// What the probes add to one call, in nanoseconds, estimated from the cost of this clock here.
+    /// What the probes add to one call in a tight loop, in nanoseconds, estimated from the cost of this clock here.
     pub fn probe_cost(&self) -> f64 {
         const PAIRS: u32 = 200;
         let rounds = (0..10).map(|_| {

@@ -28,6 +28,8 @@ use crate::x86_64::stub::Purpose;
 /// How long a thread waits at a gate for a recorder that is busy, stopped or dead.
 const GATE_PATIENCE: Nanos = Nanos(1_000_000_000);
 const THREAD_RINGS: u32 = 64;
+const LATE_TRIES: u32 = 3;
+const LATE_RETRY: Duration = Duration::from_millis(5);
 
 type Placed = (Arc<Binary>, Bias);
 
@@ -45,6 +47,17 @@ impl Mapped {
             .map(|mapping| (mapping.clone(), modules::open(process, mapping)))
             .collect();
         Ok(Self { maps, files })
+    }
+}
+
+/// Planning and building stubs take several times the memory that their results keep, and glibc would
+/// hold on to it.
+fn release_memory() {
+    // SAFETY: this only gives free pages back to the kernel.
+    #[cfg(target_env = "gnu")]
+    #[allow(unsafe_code)]
+    unsafe {
+        libc::malloc_trim(0);
     }
 }
 
@@ -108,14 +121,26 @@ impl Tracer {
         })
     }
 
-    /// Catches up with an `exec` that went by without a gate.
+    /// Takes in a process that no gate has told of, and its descendants. One that is between two
+    /// programs can't be attached to, so a failure is reported only when it has come a few times.
     pub fn follow_late(&mut self, pid: u32) {
-        let dir = procfs::process_dir(pid);
-        if procfs::auxiliary(&dir, libc::AT_SECURE) == Some(0)
-            && let Err(error) = self.attach(pid, resident::Rings::Lazy)
-            && procfs::live_state(&dir).is_some()
-        {
-            self.note_once(format!("not tracing a child: {error:#}"));
+        let mut waiting = vec![pid];
+        while let Some(pid) = waiting.pop() {
+            let dir = procfs::process_dir(pid);
+            let is_wanted = || {
+                pid != std::process::id()
+                    && procfs::live_state(&dir).is_some()
+                    && procfs::auxiliary(&dir, libc::AT_SECURE) != Some(1)
+            };
+            for attempt in 1..=LATE_TRIES {
+                match is_wanted().then(|| self.attach(pid, resident::Rings::Lazy)) {
+                    Some(Err(_)) if attempt < LATE_TRIES => std::thread::sleep(LATE_RETRY * attempt),
+                    Some(Err(error)) => self.note_once(format!("not tracing a child: {error:#}")),
+                    _ => break,
+                }
+            }
+            waiting.extend(procfs::children(pid));
+            self.drain();
         }
     }
 
@@ -197,6 +222,7 @@ impl Tracer {
             image.function(probe).into_iter().for_each(|function| self.sink.skip(&self.library, function, skip));
         }
         image.beat(&self.clock);
+        release_memory();
         Ok(())
     }
 
@@ -231,7 +257,7 @@ impl Tracer {
             for mut gate in taken {
                 served = true;
                 match self.images[image].family.verify(gate.owner()) {
-                    Some((process, tid)) if gate.is_exec() => self.follow_exec(image, &process, tid, gate),
+                    Some((process, tid)) if gate.is_exec() => self.follow_exec(image, &process, tid, &mut gate),
                     Some((process, tid)) if !updated.contains(&process.pid) => {
                         updated.push(process.pid);
                         let result = self.update_modules(image, &process, tid, &mut gate);
@@ -245,7 +271,7 @@ impl Tracer {
         served
     }
 
-    fn follow_exec(&mut self, image: usize, process: &Process, tid: u32, gate: Gate) {
+    fn follow_exec(&mut self, image: usize, process: &Process, tid: u32, gate: &mut Gate) {
         // A `vfork` child takes the gate in its parent's name.
         let resident = self.images[image].resident;
         let borrows_memory = |&child: &u32| {
@@ -295,11 +321,11 @@ impl Tracer {
             let (binary, bias) = &placed[index];
             firsts[index] == Some(module.first) && module.code.start == bias.live(binary.code.start)
         };
-        let is_expected =
-            |probe| self.images[image].function(probe).is_some_and(|function| !self.retired.contains_key(&function));
-        resident.forget(&mut control, |module| {
-            !(0..placed.len()).any(|index| is_of(module, index)) || !module.is_patched(process, is_expected)
-        })?;
+        let is_retired =
+            |probe| self.images[image].function(probe).is_some_and(|function| self.retired.contains_key(&function));
+        // Only the code itself proves that a module is gone: its file may just have been deleted.
+        let is_unlisted = |module: &resident::Module| !(0..placed.len()).any(|index| is_of(module, index));
+        resident.forget(&mut control, |module| module.has_vanished(process, is_retired, is_unlisted(module)))?;
         let patched = resident.modules(process)?;
         let is_fresh = |&index: &usize| !patched.iter().any(|module| !module.code.is_empty() && is_of(module, index));
         let fresh: Vec<Placed> = (0..placed.len()).filter(is_fresh).map(|index| placed[index].clone()).collect();

@@ -18,84 +18,115 @@ const TINY_SHARE: f64 = 0.25;
 const RARE: u64 = 500;
 const MAX_LENIENT_ROUNDS: u32 = 2;
 
-#[derive(Clone, Copy, Debug, Default)]
+/// Probes that haven't run for a while miss the caches, the TLB and the branch predictors, which adds
+/// up to this many times their warm cost. Half of that is reached when a function's calls are
+/// `COOLING` nanoseconds of CPU time apart. Both are fitted to profiles of PostgreSQL and Redis.
+const COLD: f64 = 3.5;
+const COOLING: f64 = 30e3;
+
+/// One function's calls since the last decision.
+#[derive(Clone, Copy, Debug)]
 struct Usage {
+    function: FunctionId,
     calls: u64,
     time: Nanos,
+    /// Of their probes, in nanoseconds.
+    cost: f64,
 }
 
-type Used = (FunctionId, Usage);
+fn cost_of(usages: &[Usage]) -> f64 {
+    usages.iter().map(|usage| usage.cost).sum()
+}
+
+/// The first few to retire, and the rest, whose probes cost no more than `goal`.
+fn split(usages: &[Usage], goal: f64) -> (&[Usage], &[Usage]) {
+    let mut cost = 0.0;
+    let kept = usages.iter().rev().take_while(|usage| {
+        cost += usage.cost;
+        cost <= goal
+    });
+    usages.split_at(usages.len() - kept.count())
+}
 
 pub struct Governor {
-    budget: Share,
-    /// Of one call's probes, in nanoseconds.
-    cost: f64,
-    /// The calls since the last decision, and the CPU time at that point.
-    window: HashMap<FunctionId, Usage>,
+    /// Without one, the governor only estimates.
+    budget: Option<Share>,
+    /// Of one call's probes in a tight loop, in nanoseconds.
+    warm_cost: f64,
+    /// Each function's calls and time since the last decision.
+    window: HashMap<FunctionId, (u64, Nanos)>,
+    /// The CPU time up to the last decision, and the probes' part of it.
     cpu_before: Nanos,
+    spent: f64,
     /// How many decisions in a row have spared rarely called functions at a real cost.
     lenient_rounds: u32,
 }
 
 impl Governor {
-    pub fn new(budget: Share, cost: f64) -> Self {
-        Self { budget, cost, window: HashMap::new(), cpu_before: Nanos(0), lenient_rounds: 0 }
+    pub fn new(budget: Option<Share>, warm_cost: f64) -> Self {
+        Self { budget, warm_cost, window: HashMap::new(), cpu_before: Nanos(0), spent: 0.0, lenient_rounds: 0 }
     }
 
     pub fn observe(&mut self, function: FunctionId, calls: u64, time: Nanos) {
-        let usage = self.window.entry(function).or_default();
-        usage.calls = usage.calls.saturating_add(calls);
-        usage.time += time;
+        let seen = self.window.entry(function).or_default();
+        *seen = (seen.0.saturating_add(calls), seen.1 + time);
     }
 
-    /// `cpu` is all the CPU time of the traced processes so far, probes included.
+    fn usages(&self, cpu: Nanos) -> Vec<Usage> {
+        let called = self.window.iter().filter(|(_, (calls, _))| *calls > 0);
+        let usages = called.map(|(&function, &(calls, time))| {
+            let apart = (cpu - self.cpu_before).0 as f64 / calls as f64;
+            Usage {
+                function,
+                calls,
+                time,
+                cost: calls as f64 * self.warm_cost * (1.0 + COLD * apart / (apart + COOLING)),
+            }
+        });
+        usages.collect()
+    }
+
+    /// The probes' part of `cpu`, which is all the CPU time of the traced processes so far.
+    pub fn estimate(&self, cpu: Nanos) -> Nanos {
+        Nanos((self.spent + cost_of(&self.usages(cpu))) as u64)
+    }
+
+    /// The functions to retire now.
     pub fn decide(&mut self, cpu: Nanos, may_retire: impl Fn(FunctionId) -> bool) -> Vec<FunctionId> {
         let used = cpu - self.cpu_before;
         if used < EVIDENCE {
             return Vec::new();
         }
-        self.cpu_before = cpu;
-        let mut window: Vec<Used> = self.window.drain().filter(|(_, usage)| usage.calls > 0).collect();
-        let probes = self.cost_of(&window);
+        let mut usages = self.usages(cpu);
+        let probes = cost_of(&usages);
+        self.window.clear();
+        (self.cpu_before, self.spent) = (cpu, self.spent + probes);
+        let Some(Share(budget)) = self.budget else { return Vec::new() };
         // Where the probes take nearly all the time, the estimate says little of the rest.
-        let allowed = (used.0 as f64 - probes).max(used.0 as f64 / 4.0) * self.budget.0;
+        let allowed = (used.0 as f64 - probes).max(used.0 as f64 / 4.0) * budget;
         if probes <= allowed {
             self.lenient_rounds = 0;
             return Vec::new();
         }
 
         // Of functions that are called about as often, the longer one tells more, and stays.
-        window.retain(|&(function, _)| may_retire(function));
-        window.sort_by_key(|&(function, usage)| (Reverse(usage.calls.ilog2()), usage.time.0 / usage.calls, function));
+        usages.retain(|usage| may_retire(usage.function));
+        usages.sort_by_key(|usage| (Reverse(usage.calls.ilog2()), usage.time.0 / usage.calls, usage.function));
         // If the functions that must stay use up the budget, the rarely called ones are not to blame.
-        let goal = (allowed * MARGIN - (probes - self.cost_of(&window))).max(allowed * (1.0 - MARGIN));
+        let goal = (allowed * MARGIN - (probes - cost_of(&usages))).max(allowed * (1.0 - MARGIN));
         // A function that is long enough to pay for its own probes is what a stall is measured by.
-        let is_tiny = |(_, usage): &Used| (usage.time.0 as f64) * self.budget.0 < usage.calls as f64 * self.cost;
-        let (tiny, long): (Vec<Used>, Vec<Used>) = window.into_iter().partition(is_tiny);
-        let (tiny, kept) = self.split(&tiny, (goal - self.cost_of(&long)).max(goal * TINY_SHARE));
-        let (long, _) = self.split(&long, goal - self.cost_of(kept));
+        let (tiny, long): (Vec<Usage>, Vec<Usage>) =
+            usages.into_iter().partition(|usage| usage.time.0 as f64 * budget < usage.cost);
+        let (tiny, kept) = split(&tiny, (goal - cost_of(&long)).max(goal * TINY_SHARE));
+        let (long, _) = split(&long, goal - cost_of(kept));
 
-        let (mut retired, rare): (Vec<Used>, Vec<Used>) =
-            tiny.iter().chain(long).partition(|(_, usage)| usage.calls >= RARE);
-        self.lenient_rounds = if self.cost_of(&rare) > allowed / 2.0 { self.lenient_rounds + 1 } else { 0 };
+        let (mut retired, rare): (Vec<Usage>, Vec<Usage>) =
+            tiny.iter().chain(long).partition(|usage| usage.calls >= RARE);
+        self.lenient_rounds = if cost_of(&rare) > allowed / 4.0 { self.lenient_rounds + 1 } else { 0 };
         if self.lenient_rounds > MAX_LENIENT_ROUNDS {
             retired.extend(rare);
         }
-        retired.into_iter().map(|(function, _)| function).collect()
-    }
-
-    fn cost_of(&self, functions: &[Used]) -> f64 {
-        functions.iter().map(|(_, usage)| usage.calls as f64 * self.cost).sum()
-    }
-
-    /// The first few to retire, and the rest, whose probes cost no more than `goal`.
-    fn split<'a>(&self, functions: &'a [Used], goal: f64) -> (&'a [Used], &'a [Used]) {
-        let mut cost = 0.0;
-        let kept = functions.iter().rev().take_while(|(_, usage)| {
-            cost += usage.calls as f64 * self.cost;
-            cost <= goal
-        });
-        functions.split_at(functions.len() - kept.count())
+        retired.into_iter().map(|usage| usage.function).collect()
     }
 }
 
@@ -105,9 +136,9 @@ mod tests {
 
     const SECOND: Nanos = Nanos(1_000_000_000);
 
-    /// At 40 ns a call, 2% of a second is about 490,000 calls.
+    /// At 40 ns a call, 2% of a second is about 390,000 calls of one function.
     fn decide(load: &[(u64, u64)], cpu: Nanos, kept: &[u32]) -> Vec<u32> {
-        let mut governor = Governor::new(Share(0.02), 40.0);
+        let mut governor = Governor::new(Some(Share(0.02)), 40.0);
         for (id, &(calls, each)) in (0..).zip(load) {
             governor.observe(FunctionId(id), calls, Nanos(calls * each));
         }
@@ -116,7 +147,7 @@ mod tests {
 
     #[test]
     fn nothing_is_retired_within_the_budget_or_on_little_evidence() {
-        assert_eq!(decide(&[(400_000, 10), (50_000, 900)], SECOND, &[]), [0; 0]);
+        assert_eq!(decide(&[(300_000, 10), (20_000, 900)], SECOND, &[]), [0; 0]);
         assert_eq!(decide(&[(400_000, 10)], Nanos(20_000_000), &[]), [0; 0]);
     }
 
@@ -128,18 +159,29 @@ mod tests {
 
     #[test]
     fn a_long_function_outlasts_tiny_ones_that_are_called_less() {
-        let load = [(250_000, 3000), (100_000, 20), (100_000, 30), (100_000, 40)];
+        let load = [(150_000, 5000), (60_000, 20), (60_000, 30), (60_000, 40)];
         assert_eq!(decide(&load, SECOND, &[]), [1, 2]);
     }
 
     #[test]
     fn many_rare_functions_are_spared_for_a_burst_and_not_for_good() {
-        let mut governor = Governor::new(Share(0.02), 40.0);
+        let mut governor = Governor::new(Some(Share(0.02)), 40.0);
         let retired = [1, 2, 3].map(|second| {
             (0..5000).for_each(|id| governor.observe(FunctionId(id), 400, Nanos(4000)));
             governor.decide(Nanos(second * SECOND.0), |_| true).len()
         });
-        assert_eq!(retired, [0, 0, 4080]);
+        assert!(retired[..2] == [0, 0] && (4500..5000).contains(&retired[2]), "{retired:?}");
+    }
+
+    #[test]
+    fn calls_far_apart_are_estimated_to_cost_more() {
+        let estimate = |functions: u32| {
+            let mut governor = Governor::new(None, 40.0);
+            (0..functions).for_each(|id| governor.observe(FunctionId(id), 10_000_000 / u64::from(functions), Nanos(0)));
+            assert!(governor.decide(SECOND, |_| true).is_empty());
+            governor.estimate(SECOND).0 / 10_000_000
+        };
+        assert_eq!((estimate(1), estimate(100_000)), (40, 179));
     }
 
     #[test]

@@ -15,7 +15,7 @@ use crate::base::address::FileAddress;
 use crate::binary::debug::Search;
 use crate::binary::{Contents, ElfFile, Import, Segment, Unsupported};
 use crate::format::{FunctionId, MAX_FUNCTIONS, ModuleId};
-use crate::patch::{self, Function};
+use crate::patch::{self, Function, Scope};
 
 pub struct Binary {
     pub id: ModuleId,
@@ -32,8 +32,9 @@ pub struct Binary {
     pub imports: Vec<Import>,
     /// The names by which other modules can call its traced functions.
     pub exports: HashSet<Box<str>>,
-    /// The debug file if there is one, or else the binary, for the source lines.
-    pub source: File,
+    /// The debug file if there is one, or else the binary, for the source lines. None for the C
+    /// runtime, whose line tables take longer to read than all the rest of a short recording.
+    pub source: Option<File>,
 }
 
 impl Binary {
@@ -134,7 +135,7 @@ impl Library {
             choices,
             imports,
             exports,
-            source: debug.unwrap_or(elf).into_file(),
+            source: (scope == Scope::All).then(|| debug.unwrap_or(elf).into_file()),
         }))
     }
 

@@ -179,11 +179,8 @@ fn launch(tracer: &mut Tracer, resolved: &Resolved, command: &[OsString], signal
 fn attach(tracer: &mut Tracer, pid: u32) -> Result<()> {
     raise_limits();
     tracer.attach(pid, Rings::Allocated).with_context(|| format!("can't trace process {pid}"))?;
-    let children = if tracer.options.children { procfs::descendants(pid) } else { Vec::new() };
-    for child in children.into_iter().filter(|&child| child != std::process::id()) {
-        tracer.follow_late(child);
-        tracer.serve_gates();
-        tracer.drain();
+    if tracer.options.children {
+        procfs::children(pid).into_iter().for_each(|child| tracer.follow_late(child));
     }
     let until = if tracer.options.duration.is_some() { "" } else { "; Ctrl-C stops" };
     note(format!("tracing {}{until}", counted(tracer.live_processes().len() as u64, "process")));

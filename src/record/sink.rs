@@ -130,7 +130,7 @@ impl Sink {
             let mut called = (0..binary.functions.len())
                 .filter(|&index| self.named.contains(binary.function_id(index).0 as usize))
                 .peekable();
-            let source = called.peek().and_then(|_| ElfFile::new(binary.source.try_clone().ok()?).ok());
+            let source = called.peek().and_then(|_| ElfFile::new(binary.source.as_ref()?.try_clone().ok()?).ok());
             let Some(lines) = source.as_ref().and_then(Lines::read) else { continue };
             self.catalog.functions.extend(called.filter_map(|index| {
                 let (file, line) = lines.start_of(binary.functions[index].address)?;

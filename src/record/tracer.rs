@@ -31,23 +31,20 @@ pub struct Tracer {
     pub images: Vec<Image>,
     /// Whether the recorder started the command, so that a new library may be held until it is patched.
     pub is_launch: bool,
-    governor: Option<Governor>,
+    governor: Governor,
     /// Each with its calls up to then.
     pub retired: HashMap<FunctionId, Tally>,
     /// The calls of the threads and images that have ended.
     finished: Tallies,
     /// The running totals of the summary. Lost calls and CPU time are those of ended images.
     totals: Summary,
-    probe_cost: f64,
-    probed_calls: u64,
     notes: HashSet<String>,
 }
 
 impl Tracer {
     pub fn new(options: Options, library: Library, clock: Clock, sink: Sink, is_launch: bool) -> Self {
-        let probe_cost = clock.probe_cost();
         Self {
-            governor: options.budget.map(|budget| Governor::new(budget, probe_cost)),
+            governor: Governor::new(options.budget, clock.probe_cost()),
             options,
             library,
             clock,
@@ -57,8 +54,6 @@ impl Tracer {
             retired: HashMap::new(),
             finished: Tallies::new(),
             totals: Summary::default(),
-            probe_cost,
-            probed_calls: 0,
             notes: HashSet::new(),
         }
     }
@@ -159,12 +154,7 @@ impl Tracer {
     }
 
     fn count_calls(&mut self, image: &mut Image) {
-        image.new_calls(|function, calls, total| {
-            self.probed_calls = self.probed_calls.saturating_add(calls);
-            if let Some(governor) = &mut self.governor {
-                governor.observe(function, calls, self.clock.nanos(total));
-            }
-        });
+        image.new_calls(|function, calls, total| self.governor.observe(function, calls, self.clock.nanos(total)));
     }
 
     /// Brings the count of calls up to date, and returns the CPU time that goes with it.
@@ -181,9 +171,6 @@ impl Tracer {
     /// Retires functions if the probes are over the budget, and returns whether it did. A function
     /// that is retired already comes up again while some forked child still has it patched.
     pub fn govern(&mut self) -> bool {
-        if self.governor.is_none() {
-            return false;
-        }
         let cpu = self.take_stock();
         let may_retire = |function| {
             self.library.locate(function).is_some_and(|(binary, index)| {
@@ -191,8 +178,7 @@ impl Tracer {
                 binary.choices[index] != Choice::Named && function.wait.is_none() && function.role.is_none()
             })
         };
-        let chosen: HashSet<FunctionId> =
-            self.governor.iter_mut().flat_map(|governor| governor.decide(cpu, may_retire)).collect();
+        let chosen: HashSet<FunctionId> = self.governor.decide(cpu, may_retire).into_iter().collect();
         if chosen.is_empty() {
             return false;
         }
@@ -236,7 +222,7 @@ impl Tracer {
             time_ns: self.clock.time(self.clock.now()),
             lost_calls: self.images.iter().map(Image::lost_calls).fold(self.totals.lost_calls, u64::saturating_add),
             cpu_ns,
-            probes_ns: Nanos((self.probed_calls as f64 * self.probe_cost) as u64),
+            probes_ns: self.governor.estimate(cpu_ns),
             ..self.totals.clone()
         };
         self.sink.summary(&self.library, &summary);

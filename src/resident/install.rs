@@ -81,11 +81,35 @@ impl Resident {
         loads: &[Load<'_>],
     ) -> Result<Vec<(ProbeId, Skip)>> {
         let process = control.process;
-        let mut directory = self.modules(process)?;
-        let known = directory.len();
-        directory.extend(map_stubs(control, loads)?);
-        let added = &mut directory[known..];
+        let known = self.modules(process)?;
+        let mut added = Vec::new();
+        let mut is_reachable = false;
+        let result = map_stubs(control, loads, &mut added).and_then(|()| {
+            // No probe runs yet, so the stubs can be listed at once, for `detach` to find.
+            if known.is_empty() {
+                self.write_directory(process, &added)?;
+            }
+            self.patch(control, settings, loads, (&known, &mut added), &mut is_reachable)
+        });
+        if result.is_err() && !is_reachable {
+            if known.is_empty() {
+                self.write_directory(process, &[])?;
+            }
+            memory::unmap_all(control, &added.into_iter().map(|module| module.stubs).collect::<Vec<_>>())?;
+        }
+        result
+    }
 
+    /// Sets `is_reachable` before anything leads to the new stubs.
+    fn patch(
+        &self,
+        control: &mut Control<'_>,
+        settings: &Settings,
+        loads: &[Load<'_>],
+        (known, added): (&[Module], &mut [Module]),
+        is_reachable: &mut bool,
+    ) -> Result<Vec<(ProbeId, Skip)>> {
+        let process = control.process;
         let mut probes = Vec::new();
         for (load, module) in loads.iter().zip(&*added) {
             let home =
@@ -97,15 +121,16 @@ impl Resident {
             ready.extend(write_stubs(control, load, module, probes, &mut skipped)?);
         }
 
-        let mut is_listed = false;
+        let directory = [known, added].concat();
         for (batch, pages) in pages::batches(&ready, Ready::touched) {
             if !control.is_starting() {
                 // The first write to a page copies it, which needn't be part of the pause.
                 Pages::read(process, &pages).write(process)?;
             }
             control.pause(|paused| {
-                if !std::mem::replace(&mut is_listed, true) {
+                if !*is_reachable {
                     self.write_directory(process, &directory)?;
+                    *is_reachable = true;
                 }
                 let mut pages = Pages::read(process, &pages);
                 for function in batch {
@@ -116,7 +141,7 @@ impl Resident {
                 pages.write(process)
             })?;
         }
-        for module in &directory[known..] {
+        for module in added {
             let own = skipped.iter().map(|&(.., start)| start).filter(|start| module.code.contains(start));
             module.mark_untraced(process, &own.collect::<Vec<_>>())?;
         }
@@ -125,10 +150,9 @@ impl Resident {
 }
 
 /// Maps room for each module's stubs. The address is a hint, so nothing is ever mapped over.
-fn map_stubs(control: &mut Control<'_>, loads: &[Load<'_>]) -> Result<Vec<Module>> {
+fn map_stubs(control: &mut Control<'_>, loads: &[Load<'_>], modules: &mut Vec<Module>) -> Result<()> {
     memory::vet(control)?;
     let mut taken: Vec<_> = control.process.maps()?.into_iter().map(|mapping| mapping.range).collect();
-    let mut modules = Vec::new();
     for group in loads.chunks(MAPPED_AT_ONCE) {
         let mut calls = Vec::new();
         for load in group {
@@ -144,16 +168,19 @@ fn map_stubs(control: &mut Control<'_>, loads: &[Load<'_>]) -> Result<Vec<Module
         for (load, outcome) in group.iter().zip(outcomes.into_iter().step_by(2)) {
             let start = LiveAddress(outcome.map_err(|error| memory::failure("mapping the stubs", &error))?);
             let offsets = load.offsets();
-            modules.push(Module {
+            let module = Module {
                 code: load.live(&load.code),
                 bitmap: start + offsets.bitmap,
                 stubs: start..start + offsets.size,
                 patches: 0,
                 first: load.first,
-            });
+            };
+            let header = module.header();
+            modules.push(module);
+            control.process.write_words(start, &header)?;
         }
     }
-    Ok(modules)
+    Ok(())
 }
 
 /// Fills a module's mapping. Nothing leads there yet.

@@ -3,6 +3,7 @@
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Context, Result, anyhow};
@@ -18,6 +19,7 @@ use crate::shm::layout::{self, Layout, NAME, OWN_PID, PRIVATE_SIZE, TOPS};
 use crate::x86_64::injector::{Argument, Syscall};
 
 const NO_FILE: u64 = u64::MAX;
+const UNMAPPED_AT_ONCE: usize = 12;
 
 /// When the rings' pages are allocated. A first touch in a probe costs thousands of cycles.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,8 +64,16 @@ pub(super) fn advise(at: u64, size: u64, advice: i32) -> Syscall {
     Syscall::new(SYS_madvise, [at, size, advice as u64])
 }
 
-pub(super) fn unmap(at: LiveAddress, size: u64) -> Syscall {
+fn unmap(at: LiveAddress, size: u64) -> Syscall {
     Syscall::new(SYS_munmap, [at.0, size])
+}
+
+/// No thread may be able to reach these.
+pub(super) fn unmap_all(control: &mut Control<'_>, ranges: &[Range<LiveAddress>]) -> Result<()> {
+    ranges.chunks(UNMAPPED_AT_ONCE).try_for_each(|group| {
+        let calls: Vec<_> = group.iter().map(|range| unmap(range.start, range.end - range.start)).collect();
+        control.syscalls(&calls, &[], |_, _, _| {}).map(drop)
+    })
 }
 
 fn locks_memory(control: &Control<'_>) -> bool {
@@ -117,7 +127,7 @@ impl Resident {
         let start = LiveAddress(reserved.map_err(|error| failure(&format!("reserving {}", Bytes(size)), &error))?);
         let created = Self::fill(control, start + PRIVATE_SIZE, layout, rings, to_nanos);
         if created.is_err() {
-            let _ = control.syscalls(&[unmap(start, size)], &[], |_, _, _| {});
+            let _ = unmap_all(control, std::slice::from_ref(&(start..start + size)));
         }
         created
     }

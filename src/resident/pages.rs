@@ -9,8 +9,8 @@ use anyhow::Result;
 use crate::base::address::{LiveAddress, PAGE};
 use crate::process::Process;
 
-/// How many pages one pause takes on: about two milliseconds' worth.
-const BATCH: usize = 512;
+/// How many pages one pause takes on: a few milliseconds' worth.
+const BATCH: usize = 256;
 
 pub struct Pages {
     /// By address.
@@ -38,10 +38,11 @@ impl Pages {
     /// Leaves out the pages that are no longer mapped.
     pub fn read(process: &Process, pages: &BTreeSet<LiveAddress>) -> Self {
         let pages: Vec<LiveAddress> = pages.iter().copied().collect();
+        let read = |run: &[LiveAddress]| Some((run[0], process.read(run[0], run.len() * PAGE as usize).ok()?));
         let runs = pages.chunk_by(|&before, &after| before + PAGE == after);
         Self {
             runs: runs
-                .filter_map(|run| Some((run[0], process.read(run[0], run.len() * PAGE as usize).ok()?)))
+                .flat_map(|run| read(run).map_or_else(|| run.chunks(1).filter_map(read).collect(), |whole| vec![whole]))
                 .collect(),
         }
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 
 use super::Resident;
-use super::memory::{self, unmap};
+use super::memory;
 use super::pages::{self, Pages};
 use super::tables::{Module, Undo};
 use crate::base::address::LiveAddress;
@@ -16,11 +16,10 @@ use crate::shm::layout::ProbeId;
 /// A busy thread is in a probe much of the time, and leaves as soon as it runs again.
 const TRIES: u32 = 6;
 const FIRST_WAIT: Duration = Duration::from_micros(500);
-const UNMAPPED_AT_ONCE: usize = 12;
 /// How many words of stack the vDSO's clock uses.
 const CLOCK_STACK: usize = 32;
-/// How many patches are looked for to tell whether a module is still the one that was patched.
-const SAMPLE: usize = 16;
+/// How many patches are looked for at a time. The first is nearly always there.
+const SAMPLE: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Cleared {
@@ -51,10 +50,13 @@ pub fn clear(control: &mut Control<'_>) -> Result<Cleared> {
     for resident in residents {
         resident.undo(control, |_| true)?;
         let mut ranges: Vec<_> = resident.modules(process)?.into_iter().map(|module| module.stubs).collect();
+        let has_probes = !ranges.is_empty();
         // Last, because a later slowcall finds the rest through it.
         ranges.push(resident.range());
         resident.disclaim(process)?;
-        let is_freed = free(control, &ranges, || Ok(())).unwrap_or(false);
+        let is_freed = memory::vet(control).is_ok()
+            && (!has_probes || when_unused(control, &ranges, || Ok(())).unwrap_or(false))
+            && memory::unmap_all(control, &ranges).is_ok();
         cleared = cleared.max(if is_freed { Cleared::Freed } else { Cleared::Restored });
     }
     Ok(cleared)
@@ -93,21 +95,21 @@ impl Resident {
         Ok(())
     }
 
-    /// Frees the stubs of the modules that have been unloaded, or else leaves them for the next time.
+    /// Takes the modules that have been unloaded out of the probes' sight, and frees the stubs of
+    /// those that were taken out the last time: a probe may just have looked one up.
     pub fn forget(&self, control: &mut Control<'_>, is_unloaded: impl Fn(&Module) -> bool) -> Result<()> {
         let process = control.process;
-        let (mut gone, mut kept): (Vec<Module>, Vec<Module>) =
-            self.modules(process)?.into_iter().partition(|module| module.code.is_empty() || is_unloaded(module));
-        if gone.is_empty() {
+        let (gone, mut kept): (Vec<Module>, Vec<Module>) =
+            self.modules(process)?.into_iter().partition(|module| module.code.is_empty());
+        let unloaded = kept.iter_mut().filter(|module| is_unloaded(module));
+        if unloaded.map(|module| module.code.end = module.code.start).count() == 0 {
             return Ok(());
         }
         let ranges: Vec<_> = gone.iter().map(|module| module.stubs.clone()).collect();
-        if free(control, &ranges, || self.write_directory(process, &kept)).unwrap_or(false) {
-            return Ok(());
+        if memory::vet(control).is_ok() && when_unused(control, &ranges, || self.write_directory(process, &kept))? {
+            return memory::unmap_all(control, &ranges);
         }
-        gone.iter_mut().for_each(|module| module.code.end = module.code.start);
-        kept.extend(gone);
-        control.pause(|_| self.write_directory(process, &kept))
+        control.pause(|_| self.write_directory(process, &[kept, gone].concat()))
     }
 }
 
@@ -118,32 +120,16 @@ impl Undo {
 }
 
 impl Module {
-    /// False if a fresh copy has been loaded at the same address. `is_expected` tells which functions
-    /// should still be patched.
-    pub fn is_patched(&self, process: &Process, is_expected: impl Fn(ProbeId) -> bool) -> bool {
-        let table = self.undo_table(process).unwrap_or_default();
-        let mut sample =
-            table.iter().filter(|undo| is_expected(undo.probe)).take(SAMPLE).map(|undo| undo.patch).peekable();
-        sample.peek().is_none()
-            || sample.any(|patch| process.read(patch.at, patch.jump().len()).is_ok_and(|bytes| bytes == patch.jump()))
+    /// Whether none of its jumps is left. A module whose functions have all been retired has none
+    /// anyway, so for that the answer is `if_retired`. `is_retired` tells which functions are.
+    pub fn has_vanished(&self, process: &Process, is_retired: impl Fn(ProbeId) -> bool, if_retired: bool) -> bool {
+        let Ok(table) = self.undo_table(process) else { return false };
+        let is_any_left = |undos: &[Undo]| {
+            let pages = Pages::read(process, &undos.iter().map(|undo| undo.patch.at.page()).collect());
+            undos.iter().any(|undo| undo.is_in(&pages))
+        };
+        !table.chunks(SAMPLE).any(is_any_left) && (if_retired || !table.iter().all(|undo| is_retired(undo.probe)))
     }
-}
-
-/// Unmaps `ranges`, which no jump leads to any more, after `unlist`. Returns whether it could.
-fn free(
-    control: &mut Control<'_>,
-    ranges: &[Range<LiveAddress>],
-    unlist: impl Fn() -> Result<()> + Sync,
-) -> Result<bool> {
-    memory::vet(control)?;
-    if !when_unused(control, ranges, unlist)? {
-        return Ok(false);
-    }
-    for group in ranges.chunks(UNMAPPED_AT_ONCE) {
-        let calls: Vec<_> = group.iter().map(|range| unmap(range.start, range.end - range.start)).collect();
-        control.syscalls(&calls, &[], |_, _, _| {})?;
-    }
-    Ok(true)
 }
 
 /// Runs `work` in a pause in which no thread is in `ranges`, if there comes one.

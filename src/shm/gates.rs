@@ -7,10 +7,11 @@ use super::layout::{gate, header};
 use super::stacks::Owner;
 use crate::base::units::Ticks;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Debug)]
 pub struct Gate {
     offset: u64,
     value: u64,
+    is_open: bool,
 }
 
 /// Tells the probes that the recorder is alive.
@@ -20,10 +21,11 @@ pub fn beat(shared: &Shared, now: Ticks) {
 
 pub fn taken(shared: &Shared) -> Vec<Gate> {
     let words = shared.words(header::GATES as u64, gate::COUNT as usize);
-    let gates = words
-        .iter()
-        .zip((header::GATES as u64..).step_by(8))
-        .map(|(word, offset)| Gate { offset, value: word.load(Acquire) });
+    let gates = words.iter().zip((header::GATES as u64..).step_by(8)).map(|(word, offset)| Gate {
+        offset,
+        value: word.load(Acquire),
+        is_open: false,
+    });
     gates.filter(|gate| gate.value != 0).collect()
 }
 
@@ -43,9 +45,10 @@ impl Gate {
         }
     }
 
-    /// Returns whether the thread had not given up.
-    pub fn open(&self, shared: &Shared) -> bool {
-        self.replace(shared, 0)
+    /// Returns whether the thread had not given up. Only the first time counts: by the second, the
+    /// thread may be at the same gate again for its next `exec`.
+    pub fn open(&mut self, shared: &Shared) -> bool {
+        !std::mem::replace(&mut self.is_open, true) && self.replace(shared, 0)
     }
 
     fn replace(&self, shared: &Shared, value: u64) -> bool {

@@ -284,15 +284,43 @@ fn a_stopped_process_stays_stopped() {
 fn a_thread_that_cannot_be_stopped_gets_a_refusal() {
     let (work, server) = server("vfork");
     eventually("the vfork child is there", || !procfs::descendants(server.pid()).is_empty());
-    let files = || {
-        code(server.pid())
-            .into_iter()
-            .filter(|(name, _)| name.contains(" /") && !name.contains("memfd"))
-            .collect::<Vec<_>>()
-    };
-    let before = files();
+    let before = code(server.pid());
     work.refuses(&format!("slowcall record -p {}", server.pid()), 1, &["did not stop", "vfork"]);
-    assert_eq!(files(), before);
+    assert_eq!(code(server.pid()), before);
+    assert_unharmed(server);
+}
+
+#[test]
+fn a_thread_in_uninterruptible_sleep_is_no_obstacle() {
+    if !has_root() {
+        return;
+    }
+    // A write to a frozen file system sleeps until that is thawed.
+    let work = Work::new();
+    work.workload("server").ok("truncate -s 16M disk && mkfs.ext4 -q disk && mkdir frozen");
+    let mut server =
+        work.serve("unshare --mount sh -c 'mount -o loop disk frozen && fsfreeze -f frozen && exec ./server writer'");
+    let pid = server.pid();
+    struct Thaw<'a>(&'a Work, u32);
+    impl Drop for Thaw<'_> {
+        fn drop(&mut self) {
+            self.0.run(&format!("fsfreeze -u /proc/{}/cwd/frozen", self.1));
+        }
+    }
+    let thaw = Thaw(&work, pid);
+    let is_asleep = |&tid: &u32| procfs::live_state(&procfs::process_dir(tid)) == Some('D');
+    eventually("the thread sleeps", || procfs::threads(pid).iter().any(is_asleep));
+    let before = code(pid);
+    let mut recorder = work.attach(pid, "--budget off");
+    server.ask();
+    recorder.signal(Signal::SIGINT);
+    assert!(recorder.line().contains("has its code back"));
+    assert_eq!((recorder.finish().0, work.report().count("request")), (0, 1000));
+
+    drop(thaw);
+    eventually("the thread has ended", || procfs::threads(pid).len() == 1);
+    work.ok(&format!("slowcall detach {pid}"));
+    assert_eq!(code(pid), before);
     assert_unharmed(server);
 }
 

@@ -33,6 +33,10 @@ fn check(work: &Work, program: &Path, compiler: &str, recorder: &str) -> Result<
     }
 
     let (report, calls) = (work.report(), work.calls());
+    let counted: u64 = report.rows().iter().map(|row| row["calls"].as_u64().unwrap()).sum();
+    if counted != calls.0.len() as u64 {
+        return Err(format!("{counted} calls were counted and {} kept", calls.0.len()));
+    }
     let may_skip = header(&code, "may-skip").concat();
     let is_excused = |name: &str| may_skip.contains(&name) && report.is_skipped(name);
     for line in header(&code, "calls") {

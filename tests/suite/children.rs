@@ -42,6 +42,25 @@ fn a_wrapper_script_leads_to_its_programs_and_each_is_listed_once() {
     assert_eq!(work.report().count("handle_request"), 0);
 }
 
+/// On one CPU, the thread is back at the gate before the recorder has finished with the last try.
+#[test]
+fn every_try_of_a_search_along_the_path_is_followed() {
+    let work = Work::new();
+    let path = "/no/such/folder:".repeat(30);
+    let first_cpu = "$(taskset -cp $$ | grep -o '[0-9]*$')";
+    work.workload("stalls").ok(&format!("taskset -c {first_cpu} slowcall record --budget off -- sh -c 'for i in 1 2 3 4 5; do env PATH={path}. stalls none 2; done'"));
+    assert_eq!(work.report().count("handle_request"), 10);
+}
+
+#[test]
+fn an_exec_that_no_gate_sees_is_followed_late() {
+    let work = Work::new();
+    let script = format!("my $path = q(./server); syscall({}, $path, pack(q(pQ), $path, 0), 0)", libc::SYS_execve);
+    let mut recorder = work.workload("server").serve(&format!("slowcall record -- perl -e '{script}' 2>/dev/null"));
+    eventually("it is traced", || work.report().count("work") > 0);
+    assert_eq!(recorder.finish(), (0, "wrong 0".into()));
+}
+
 #[test]
 fn a_daemon_is_traced_after_its_parent_has_gone() {
     let work = Work::new();
@@ -70,6 +89,26 @@ fn a_running_process_has_its_new_libraries_and_programs_traced() {
     });
     recorder.interrupt();
     assert_eq!(work.report().count("handle_request"), 20);
+}
+
+#[test]
+fn a_library_whose_file_is_deleted_stays_traced_while_others_come_and_go() {
+    if !has_root() {
+        return;
+    }
+    let work = Work::new();
+    work.write(
+        "script.py",
+        "import ctypes, _ctypes, os\nkept = ctypes.CDLL('./kept.so')\nos.remove('kept.so')\n\
+        for _ in range(5): _ctypes.dlclose(ctypes.CDLL('./other.so')._handle); print(kept.twice(4))\n",
+    );
+    work.write("plugin.c", "int twice(int n) { return 2 * n; }");
+    work.ok("gcc -O2 -shared -fPIC plugin.c -o kept.so && cp kept.so other.so");
+    assert_eq!(
+        work.ok(&format!("{AS_NOBODY} slowcall record --budget off -- /usr/bin/python3 script.py")),
+        "8\n".repeat(5)
+    );
+    assert_eq!(work.report().count("twice"), 5);
 }
 
 #[test]

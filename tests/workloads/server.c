@@ -7,6 +7,7 @@
 //   filter=N   is killed for system call N                  private    is not dumpable
 //   errno=N    is refused system call N                     hot        calls `tiny` fast after a line
 //   vfork      has a thread that keeps waiting for a vfork child, in uninterruptible sleep
+//   writer     has a thread that makes the folder frozen/new, and ends
 #define _GNU_SOURCE
 #include <errno.h>
 #include <linux/filter.h>
@@ -19,6 +20,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 #define KEEP __attribute__((noipa, used))
 #define MUST(ok) do { if (!(ok)) { perror(#ok); exit(2); } } while (0)
@@ -46,6 +48,11 @@ KEEP void *vforker(void *unused) {
     return unused;
 }
 
+KEEP void *writer(void *unused) {
+    wrong += mkdir("frozen/new", 0700) != 0;
+    return unused;
+}
+
 static void confine(int number, unsigned verdict) {
     struct sock_filter rules[] = {
         BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
@@ -69,6 +76,7 @@ static void set_up(const char *word) {
     if (!strcmp(word, "locked")) MUST(mlockall(MCL_CURRENT | MCL_FUTURE) == 0);
     if (!strcmp(word, "private")) MUST(prctl(PR_SET_DUMPABLE, 0) == 0);
     if (!strcmp(word, "vfork")) start(vforker);
+    if (!strcmp(word, "writer")) start(writer);
     if (!strncmp(word, "filter=", 7)) confine(number, SECCOMP_RET_KILL_PROCESS);
     if (!strncmp(word, "errno=", 6)) confine(number, SECCOMP_RET_ERRNO | EPERM);
     for (int i = 0; !strncmp(word, "threads=", 8) && i < number; i++) start(sleeper);

@@ -142,8 +142,7 @@ impl Builder<'_> {
         for (index, instruction) in code.iter().enumerate().skip(first) {
             let (at, end) = (flow::address(instruction), FileAddress(instruction.next_ip()));
             let mut arrival = Arrival::None;
-            let mut entered_inside =
-                (1..instruction.len() as u64).any(|offset| self.survey.fixed.contains(at + offset));
+            let mut entered_inside = self.survey.fixed.any(at + 1..end);
             while let Some(&target) = self.targets.get(next_target).filter(|&&target| target < end) {
                 match target - at {
                     0 => arrival = Arrival::Jumps,
@@ -201,9 +200,7 @@ impl Builder<'_> {
     fn end_of_padding(&self, part: &Region<'_>) -> FileAddress {
         let mut end = part.range.end;
         for instruction in flow::decoder(self.contents, end..part.limit.min(end + MAX_PADDING)) {
-            if !flow::is_padding(&instruction)
-                || (0..instruction.len() as u64).any(|offset| self.survey.fixed.contains(end + offset))
-            {
+            if !flow::is_padding(&instruction) || self.survey.fixed.any(end..FileAddress(instruction.next_ip())) {
                 break;
             }
             end = FileAddress(instruction.next_ip());

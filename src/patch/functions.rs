@@ -53,9 +53,17 @@ impl Marks {
     }
 
     pub fn set(&mut self, range: Range<FileAddress>, is_marked: bool) {
+        self.bits.set_range(self.indices(range), is_marked);
+    }
+
+    pub fn any(&self, range: Range<FileAddress>) -> bool {
+        self.bits.contains_any_in_range(self.indices(range))
+    }
+
+    fn indices(&self, range: Range<FileAddress>) -> Range<usize> {
         let [start, end] =
             [range.start, range.end].map(|address| ((address - self.base) as usize).min(self.bits.len()));
-        self.bits.set_range(start.min(end)..end, is_marked);
+        start.min(end)..end
     }
 
     pub fn contains(&self, address: FileAddress) -> bool {

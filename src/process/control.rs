@@ -10,6 +10,7 @@ use super::pause::{Paused, Threads};
 use super::ptrace::{Tracee, on_tracer_thread};
 use super::remote::{self, Outcome};
 use super::seccomp::{self, Filters};
+use super::target::Vetted;
 use super::threading::Threading;
 use super::vdso::Vdso;
 use super::{Process, procfs, refusal};
@@ -85,7 +86,7 @@ impl<'a> Control<'a> {
             };
             tried.push(tid);
             let done = on_tracer_thread(|| {
-                let mut tracee = match Tracee::seize(tid) {
+                let mut tracee = match process.seize(tid) {
                     Err(_) if !is_awake(&tid) => return Ok(None),
                     seized => seized.map_err(|error| refusal(process.pid, &error))?,
                 };
@@ -108,7 +109,15 @@ impl<'a> Control<'a> {
     /// Looks at a running thread to see how the C library keeps its id and its rseq area.
     pub fn threading(&mut self) -> Result<Threading> {
         let process = self.process;
-        let found = self.on_a_thread(|tracee| Ok(Threading::discover(process, tracee)))?;
+        let mut found = None;
+        // A program that has only just started has yet to set its thread up.
+        for wait in [0, 10, 100].map(Duration::from_millis) {
+            std::thread::sleep(wait);
+            found = self.on_a_thread(|tracee| Ok(Threading::discover(process, tracee)))?;
+            if found.is_some() {
+                break;
+            }
+        }
         found.ok_or_else(|| {
             anyhow!("none of its threads could be stopped with a thread control block as glibc and musl keep it")
         })
@@ -118,9 +127,8 @@ impl<'a> Control<'a> {
     /// to run under filters that this has not seen.
     pub fn vet(&mut self, calls: &[(&str, Syscall)]) -> Result<()> {
         let process = self.process;
-        let mut vetted = process.vetted_filters.lock().map_err(|_| anyhow!("an earlier check failed"))?;
         let first = procfs::threads(process.pid).into_iter().find_map(|tid| seccomp::count(process.pid, tid).ok());
-        if first == Some(*vetted) {
+        if first == Some(process.vetted().filters) {
             return Ok(());
         }
         let found = self.on_a_thread(|tracee| {
@@ -129,7 +137,8 @@ impl<'a> Control<'a> {
         })?;
         let (count, filters) = found.ok_or_else(|| anyhow!("none of its threads could be stopped"))?;
         filters.allow(calls)?;
-        *vetted = count;
+        let allows_restart_call = filters.allow(&[("", Syscall::new(libc::SYS_restart_syscall, []))]).is_ok();
+        process.set_vetted(Vetted { filters: count, allows_restart_call });
         Ok(())
     }
 
@@ -141,7 +150,7 @@ impl<'a> Control<'a> {
         mut observe: impl FnMut(u32, usize, &Outcome) + Send,
     ) -> Result<Vec<io::Result<u64>>> {
         let (process, vdso) = (self.process, self.vdso.clone());
-        let vetted = process.vetted_filters.lock().map_or(0, |count| *count);
+        let vetted = process.vetted().filters;
         let outcomes = self.on_a_thread(|tracee| {
             let tid = tracee.tid;
             if seccomp::count(process.pid, tid)? != vetted {

@@ -76,7 +76,7 @@ impl Threads {
     fn seize_new(&mut self, process: &Process) -> Result<()> {
         let known: HashSet<u32> = self.tracees.iter().map(|tracee| tracee.tid).collect();
         for tid in procfs::threads(process.pid).into_iter().filter(|tid| !known.contains(tid)) {
-            match Tracee::seize(tid) {
+            match process.seize(tid) {
                 Ok(tracee) => self.tracees.push(tracee),
                 Err(_) if procfs::live_state(&procfs::task_dir(process.pid, tid)).is_none() => {}
                 Err(error) => return Err(refusal(process.pid, &error)),

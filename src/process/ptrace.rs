@@ -10,6 +10,8 @@ use super::signals;
 
 /// The kernel's "start this call again unless a handler runs".
 const ERESTARTNOHAND: i64 = 514;
+/// Its "go on with this call through `restart_syscall`", for a sleep that has time left.
+pub(super) const ERESTART_RESTARTBLOCK: i64 = 516;
 const PTRACE_SECCOMP_GET_FILTER: c_uint = 0x420c;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,6 +30,8 @@ pub struct Tracee {
     pub tid: u32,
     /// None while it runs.
     pub(super) stop: Option<Stop>,
+    /// Whether a seccomp filter might kill it for `restart_syscall`.
+    pub(super) avoids_restart_call: bool,
 }
 
 /// Runs `work` on a thread of its own. A tracee can only be let go while it is stopped, but when its
@@ -39,7 +43,7 @@ pub fn on_tracer_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
 impl Tracee {
     /// The thread runs on.
     pub fn seize(tid: u32) -> io::Result<Self> {
-        let mut tracee = Self { tid, stop: Some(Stop::Gone) };
+        let mut tracee = Self { tid, stop: Some(Stop::Gone), avoids_restart_call: false };
         tracee.command(libc::PTRACE_SEIZE, libc::PTRACE_O_TRACESYSGOOD | libc::PTRACE_O_TRACEEXEC)?;
         tracee.stop = None;
         Ok(tracee)
@@ -129,8 +133,10 @@ impl Tracee {
     pub(super) fn hide_interruption(&self) -> io::Result<user_regs_struct> {
         let mut registers = self.registers()?;
         let call = registers.orig_rax as i64;
+        let error = (registers.rax as i64).wrapping_neg();
         // A failed `close` has still closed.
-        if call >= 0 && call != libc::SYS_close && registers.rax as i64 == -i64::from(libc::EINTR) {
+        let is_interrupted = error == i64::from(libc::EINTR) && call != libc::SYS_close;
+        if call >= 0 && (is_interrupted || (error == ERESTART_RESTARTBLOCK && self.avoids_restart_call)) {
             registers.rax = -ERESTARTNOHAND as u64;
             self.set_registers(registers)?;
         }

@@ -8,17 +8,16 @@ use libc::user_regs_struct;
 
 use super::Process;
 use super::pause::RSEQ_SEQUENCE;
-use super::ptrace::{Stop, Tracee};
+use super::ptrace::{ERESTART_RESTARTBLOCK, Stop, Tracee};
 use super::vdso::{self, Vdso};
 use crate::base::address::LiveAddress;
 use crate::x86_64::injector::{self, Argument, Syscall};
 
 /// Filling large rings takes a while.
 const PATIENCE: Duration = Duration::from_secs(60);
-/// The kernel's own results for a call that is to be started again, and for one that goes on
-/// through `restart_syscall`.
+/// The kernel's own results for a call that is to be started again.
 const RESTART: std::ops::RangeInclusive<i64> = -514..=-512;
-const RESTART_BLOCK: i64 = -516;
+const RESTART_BLOCK: i64 = -ERESTART_RESTARTBLOCK;
 
 /// A system call's result.
 pub type Outcome = io::Result<u64>;

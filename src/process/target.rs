@@ -13,7 +13,7 @@ use nix::unistd::{Pid, geteuid};
 
 use super::maps::{self, Mapping};
 use super::procfs::{self, Status};
-use super::rights;
+use super::{Tracee, rights, seccomp};
 use crate::base::address::LiveAddress;
 use crate::base::units::Nanos;
 
@@ -31,15 +31,22 @@ pub struct Process {
     /// Stays tied to this address space, whoever has the pid later.
     memory: File,
     holds: Mutex<Vec<Hold>>,
-    /// The number of seccomp filters under which our system calls were found to be safe.
-    pub(super) vetted_filters: Mutex<u32>,
+    vetted: Mutex<Vetted>,
+}
+
+/// What is known of a process's seccomp filters. One can be added at any time, so it holds only for
+/// a thread that has just this many.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Vetted {
+    pub filters: u32,
+    pub allows_restart_call: bool,
 }
 
 impl Process {
     pub fn open(pid: u32) -> io::Result<Self> {
         let (_, started) = procfs::state_and_start(&procfs::process_dir(pid)).ok_or(io::ErrorKind::NotFound)?;
         let memory = File::options().read(true).write(true).open(live_dir(pid).join("mem"))?;
-        Ok(Self { pid, started, memory, holds: Mutex::default(), vetted_filters: Mutex::default() })
+        Ok(Self { pid, started, memory, holds: Mutex::default(), vetted: Mutex::default() })
     }
 
     /// Where its files in `/proc` are.
@@ -104,6 +111,26 @@ impl Process {
     pub fn cpu_time(&self) -> Option<Nanos> {
         let time = ClockId::pid_cpu_clock_id(Pid::from_raw(self.pid as i32)).ok()?.now().ok()?;
         Some(std::time::Duration::from(time).into())
+    }
+
+    pub(super) fn vetted(&self) -> Vetted {
+        self.vetted.lock().map(|vetted| *vetted).unwrap_or_default()
+    }
+
+    pub(super) fn set_vetted(&self, found: Vetted) {
+        if let Ok(mut vetted) = self.vetted.lock() {
+            *vetted = found;
+        }
+    }
+
+    /// Seizes a thread that may be in a system call. A stop makes a sleep go on through
+    /// `restart_syscall`, which a tight seccomp filter may not have thought of.
+    pub(super) fn seize(&self, tid: u32) -> io::Result<Tracee> {
+        let (vetted, filters) = (self.vetted(), seccomp::count(self.pid, tid).ok());
+        let mut tracee = Tracee::seize(tid)?;
+        tracee.avoids_restart_call =
+            filters != Some(0) && !(filters == Some(vetted.filters) && vetted.allows_restart_call);
+        Ok(tracee)
     }
 
     pub(super) fn note_hold(&self, tid: Option<u32>, start: Nanos) {

@@ -112,6 +112,7 @@ impl Tracer {
         let result = self.check_program(&process.dir()).and_then(|()| {
             let mut control = Control::running(&process)?;
             resident::clear(&mut control)?;
+            resident::vet(&mut control)?;
             let threading = control.threading()?;
             self.adopt(&mut control, &process, threading, rings)
         });

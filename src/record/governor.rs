@@ -13,10 +13,10 @@ const EVIDENCE: Nanos = Nanos(50_000_000);
 const MARGIN: f64 = 0.8;
 /// Tiny functions keep at least this part of the budget, which covers very many rarely called ones.
 const TINY_SHARE: f64 = 0.25;
-/// Fewer calls than this may be a burst, such as clients connecting. Such functions are retired only
-/// if together they keep costing much.
+/// Fewer calls than this may be a burst, such as clients connecting. Such a function is retired only
+/// if it comes up for that in several decisions in a row.
 const RARE: u64 = 500;
-const MAX_LENIENT_ROUNDS: u32 = 2;
+const MAX_REPRIEVES: u32 = 3;
 
 /// Probes that haven't run for a while miss the caches, the TLB and the branch predictors, which adds
 /// up to this many times their warm cost. Half of that is reached when a function's calls are
@@ -58,13 +58,13 @@ pub struct Governor {
     /// The CPU time up to the last decision, and the probes' part of it.
     cpu_before: Nanos,
     spent: f64,
-    /// How many decisions in a row have spared rarely called functions at a real cost.
-    lenient_rounds: u32,
+    /// The rarely called functions that the last decision spared, and how many in a row have.
+    reprieves: HashMap<FunctionId, u32>,
 }
 
 impl Governor {
     pub fn new(budget: Option<Share>, warm_cost: f64) -> Self {
-        Self { budget, warm_cost, window: HashMap::new(), cpu_before: Nanos(0), spent: 0.0, lenient_rounds: 0 }
+        Self { budget, warm_cost, window: HashMap::new(), cpu_before: Nanos(0), spent: 0.0, reprieves: HashMap::new() }
     }
 
     pub fn observe(&mut self, function: FunctionId, calls: u64, time: Nanos) {
@@ -100,12 +100,12 @@ impl Governor {
         let mut usages = self.usages(cpu);
         let probes = cost_of(&usages);
         self.window.clear();
+        let reprieves = std::mem::take(&mut self.reprieves);
         (self.cpu_before, self.spent) = (cpu, self.spent + probes);
         let Some(Share(budget)) = self.budget else { return Vec::new() };
         // Where the probes take nearly all the time, the estimate says little of the rest.
         let allowed = (used.0 as f64 - probes).max(used.0 as f64 / 4.0) * budget;
         if probes <= allowed {
-            self.lenient_rounds = 0;
             return Vec::new();
         }
 
@@ -120,13 +120,16 @@ impl Governor {
         let (tiny, kept) = split(&tiny, (goal - cost_of(&long)).max(goal * TINY_SHARE));
         let (long, _) = split(&long, goal - cost_of(kept));
 
-        let (mut retired, rare): (Vec<Usage>, Vec<Usage>) =
-            tiny.iter().chain(long).partition(|usage| usage.calls >= RARE);
-        self.lenient_rounds = if cost_of(&rare) > allowed / 4.0 { self.lenient_rounds + 1 } else { 0 };
-        if self.lenient_rounds > MAX_LENIENT_ROUNDS {
-            retired.extend(rare);
+        let mut retired = Vec::new();
+        for usage in tiny.iter().chain(long) {
+            match reprieves.get(&usage.function).copied().unwrap_or(0) {
+                count if usage.calls < RARE && count < MAX_REPRIEVES => {
+                    self.reprieves.insert(usage.function, count + 1);
+                }
+                _ => retired.push(usage.function),
+            }
         }
-        retired.into_iter().map(|usage| usage.function).collect()
+        retired
     }
 }
 
@@ -166,11 +169,11 @@ mod tests {
     #[test]
     fn many_rare_functions_are_spared_for_a_burst_and_not_for_good() {
         let mut governor = Governor::new(Some(Share(0.02)), 40.0);
-        let retired = [1, 2, 3].map(|second| {
+        let retired = [1, 2, 3, 4].map(|second| {
             (0..5000).for_each(|id| governor.observe(FunctionId(id), 400, Nanos(4000)));
             governor.decide(Nanos(second * SECOND.0), |_| true).len()
         });
-        assert!(retired[..2] == [0, 0] && (4500..5000).contains(&retired[2]), "{retired:?}");
+        assert!(retired[..3] == [0, 0, 0] && (4500..5000).contains(&retired[3]), "{retired:?}");
     }
 
     #[test]

@@ -155,7 +155,8 @@ fn a_hardened_process_is_traced() {
     if !has_root() {
         return;
     }
-    let (work, mut server) = server(&format!("mdwe filter={} errno={}", libc::SYS_ptrace, libc::SYS_mount));
+    let (work, mut server) =
+        server(&format!("mdwe filter={} errno={} threads=2", libc::SYS_restart_syscall, libc::SYS_mount));
     let pid = server.pid();
     trace_one_request(&work, &mut server, pid, "");
     assert_unharmed(server);
@@ -330,9 +331,7 @@ fn a_process_that_exits_during_the_attach_gets_a_clear_answer() {
     for milliseconds in (0..120).step_by(4) {
         let output = work.run(&format!("sleep 0.{milliseconds:03} & slowcall record -p $!; echo $?; wait $!"));
         let said = crate::support::text(&output.stderr);
-        let is_clear = ["timed", "no process", "has exited", "no such process", "is exiting", "another program"]
-            .iter()
-            .any(|word| said.contains(word));
+        let is_clear = ["timed", "no process", "can't trace process"].iter().any(|word| said.contains(word));
         assert!(output.status.success() && matches!(&output.stdout[..], b"0\n" | b"1\n") && is_clear, "{said}");
     }
 }

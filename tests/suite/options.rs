@@ -44,7 +44,7 @@ fn the_governor_acts_when_the_load_changes_and_spares_what_was_named() {
     let mut server = work.workload("server").serve("./server hot");
     let is_retired = |name| work.report().rows().iter().any(|row| row["name"] == name && row["retired"] == true);
 
-    let mut recorder = work.attach(server.pid(), "");
+    let mut recorder = work.attach(server.pid(), "--budget 20%");
     eventually("there is a summary", || work.report().count("tiny") > 0);
     assert!(!is_retired("tiny"));
     server.ask();

@@ -59,7 +59,6 @@ fn node() {
          new (require('worker_threads').Worker)('require(`worker_threads`).parentPort.postMessage(7)', { eval: true })
              .on('message', (message) => console.log(sum, digest, message));",
     );
-    work.ok("node script.js");
     let plain = work.ok("node script.js");
     assert_eq!(work.ok(&format!("{RECORD} node script.js")), plain);
     assert!(work.report().rows().len() > 3000);

@@ -26,7 +26,8 @@ pub fn has_root() -> bool {
     assert!(is_root || std::env::var_os("CI").is_none(), "this test needs root");
     if !is_root {
         let test = std::thread::current().name().unwrap_or_default().to_owned();
-        writeln!(std::io::stderr(), "skipped {test}: it needs root").unwrap();
+        // Unlike `eprintln!`, this gets past the harness's capture.
+        std::io::stderr().write_all(format!("skipped {test}: it needs root\n").as_bytes()).unwrap();
     }
     is_root
 }

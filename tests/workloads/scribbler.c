@@ -41,7 +41,10 @@ static int scribble(uint64_t state) {
             state = state * 6364136223846793005u + 1442695040888963407u;
             *word = pass == 2 ? -1ul : (state ^ state >> 29) & masks[pass < 2 ? pass : pass - 1];
         }
-    for (int i = 0; i < 100000; i++) start[(state = state * 6364136223846793005u + 1) >> 48] = state >> i % 64;
+    for (int i = 0; i < 100000; i++) {
+        state = state * 6364136223846793005u + 1;
+        start[state >> 48] = state >> i % 64;
+    }
     return 0;
 }
 

@@ -9,7 +9,7 @@ use crate::binary::{Contents, ElfFile};
 use crate::process::signals::Signals;
 use crate::process::threading::Threading;
 use crate::process::{Control, Process, modules, procfs, refusal, rights};
-use crate::record::tsc_fault;
+use crate::record::{CLOCKSOURCE, tsc_fault};
 use crate::resident::{self, Resident};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -109,8 +109,7 @@ fn ptrace() -> Finding {
 }
 
 fn clock() -> Finding {
-    let folder = "/sys/devices/system/clocksource/clocksource0";
-    let is_offered = procfs::text(format!("{folder}/available_clocksource"))
+    let is_offered = procfs::text(format!("{CLOCKSOURCE}/available_clocksource"))
         .is_ok_and(|all| all.split_whitespace().any(|name| name == "tsc"));
     match tsc_fault() {
         None => works("clock", "the TSC"),
@@ -118,7 +117,7 @@ fn clock() -> Finding {
             "clock",
             format!("{fault}, so the probes use the slower CLOCK_MONOTONIC"),
             if is_offered {
-                format!("echo tsc | sudo tee {folder}/current_clocksource")
+                format!("echo tsc | sudo tee {CLOCKSOURCE}/current_clocksource")
             } else {
                 "slowcall record --clock tsc, if you know that the TSC is steady and the same on all CPUs".into()
             },

@@ -5,7 +5,7 @@ use nix::sys::signal::Signal;
 use slowcall::process::{Process, procfs};
 
 use crate::median;
-use crate::support::{AS_NOBODY, Running, Work, eventually, free_port};
+use crate::support::{self, Running, Work, eventually, free_port};
 
 const TURNS: usize = 15;
 const WARM_UP: usize = 3;
@@ -84,8 +84,7 @@ pub fn redis() {
 
 pub fn postgresql() {
     const TRANSACTIONS: u32 = 4 * 1500;
-    let bin = Work::new().ok("ls -d /usr/lib/postgresql/*/bin | tail -1").trim().to_owned();
-    let user = if nix::unistd::geteuid().is_root() { AS_NOBODY } else { "" };
+    let (bin, user) = support::postgresql();
     let command = |work: &Work, port| {
         work.ok(&format!("{user} {bin}/initdb --no-sync -A trust -U test data"));
         format!(

@@ -84,8 +84,8 @@ pub struct Site {
 pub enum Probe {
     Entry,
     Return,
-    /// A jump that leaves the function, or a call that stands in for the `ret` behind it. If it leads to a linkage table, `slot` holds where it
-    /// goes from there.
+    /// A jump that leaves the function, or a call that stands in for the `ret` behind it. If it
+    /// leads to a linkage table, `slot` holds where it goes from there.
     Tail {
         slot: Option<FileAddress>,
     },

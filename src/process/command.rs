@@ -36,8 +36,7 @@ pub fn resolve(name: &OsStr) -> Result<Resolved> {
             .with_context(|| format!("the script {} can't start its interpreter{hint}", binary.display()))?;
         binary = next;
     }
-    let is_privileged = rights::may_ptrace_any();
-    if !is_privileged && gains_privileges(&binary, Path::new("/")) {
+    if !rights::may_ptrace_any() && gains_privileges(&binary, Path::new("/")) {
         bail!(
             "{} is set-uid or has file capabilities, which it would lose under a tracer; run slowcall with sudo",
             binary.display()

@@ -12,6 +12,7 @@ use crate::base::units::{Nanos, Ticks};
 use crate::format::ClockPoint;
 use crate::process::procfs;
 
+pub const CLOCKSOURCE: &str = "/sys/devices/system/clocksource/clocksource0";
 /// Long enough to know the TSC's rate to a few parts in a million.
 const CALIBRATION: Duration = Duration::from_millis(10);
 /// The error that is put up with, and the time over which a larger one is worked off.
@@ -65,7 +66,7 @@ struct Tsc {
 
 /// Why the TSC can't be relied on here, if it can't.
 pub fn tsc_fault() -> Option<String> {
-    match procfs::text("/sys/devices/system/clocksource/clocksource0/current_clocksource") {
+    match procfs::text(format!("{CLOCKSOURCE}/current_clocksource")) {
         Ok(source) if source.trim() == "tsc" => None,
         Ok(source) => Some(format!("the kernel's clocksource is {}, not tsc", source.trim())),
         Err(_) => Some("the kernel's clocksource can't be read from /sys".into()),

@@ -16,7 +16,7 @@ mod tracer;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-pub use clock::{Choice as ClockChoice, tsc_fault};
+pub use clock::{CLOCKSOURCE, Choice as ClockChoice, tsc_fault};
 pub use selection::Selection;
 pub use session::{Outcome, detach, record};
 

@@ -3,7 +3,7 @@
 use nix::sys::signal::Signal;
 use slowcall::process::procfs;
 
-use crate::support::{AS_NOBODY, Work, eventually, free_port, path_of};
+use crate::support::{Work, eventually, free_port, path_of, postgresql};
 
 /// The README's example.
 #[test]
@@ -27,8 +27,7 @@ fn redis_deleting_a_big_set_is_the_first_stall() {
 #[test]
 fn postgresql_keeps_its_books_under_pgbench() {
     let (work, port) = (Work::new(), free_port());
-    let user = if nix::unistd::geteuid().is_root() { AS_NOBODY } else { "" };
-    let bin = work.ok("ls -d /usr/lib/postgresql/*/bin | tail -1").trim().to_owned();
+    let (bin, user) = postgresql();
     work.ok(&format!("{user} {bin}/initdb --no-sync -A trust -U test data"));
     let server = format!("{user} {bin}/postgres -D data -p {port} -h 127.0.0.1 -k '' -c fsync=off");
     let mut recorder = work.start(&format!("slowcall record --budget off -- {server} 2>log"));

@@ -262,6 +262,12 @@ pub fn kilobytes(pid: u32, key: &str) -> u64 {
     slowcall::process::procfs::Status::read(format!("/proc/{pid}").as_ref()).unwrap().number(key).into()
 }
 
+/// The folder of PostgreSQL's programs, and what goes before a command so that it doesn't run as root.
+pub fn postgresql() -> (String, &'static str) {
+    let bin = Work::new().ok("ls -d /usr/lib/postgresql/*/bin | tail -1").trim().to_owned();
+    (bin, if nix::unistd::geteuid().is_root() { AS_NOBODY } else { "" })
+}
+
 /// A port on loopback that was free a moment ago.
 pub fn free_port() -> u16 {
     std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()

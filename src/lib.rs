@@ -12,6 +12,7 @@ pub mod cli;
 mod demo;
 mod doctor;
 pub mod format;
+mod metrics;
 pub mod patch;
 pub mod process;
 pub mod record;

@@ -2,6 +2,7 @@
 //! packages that `scripts/test` installs, and an idle machine. Words choose: `cargo bench -- probe`.
 
 mod attaching;
+mod flight;
 mod probes;
 mod reading;
 mod servers;
@@ -11,7 +12,7 @@ mod support;
 
 use std::time::{Duration, Instant};
 
-const BENCHMARKS: [(&str, fn()); 10] = [
+const BENCHMARKS: [(&str, fn()); 13] = [
     ("probe", probes::cycles),
     ("perl", probes::perl),
     ("start", attaching::start),
@@ -20,6 +21,9 @@ const BENCHMARKS: [(&str, fn()); 10] = [
     ("threads", attaching::memory_for_threads),
     ("recorder", attaching::recorder_memory),
     ("reading", reading::gigabyte),
+    ("quiet", flight::quiet),
+    ("delay", flight::delay),
+    ("storm", flight::storm),
     ("redis", servers::redis),
     ("postgresql", servers::postgresql),
 ];

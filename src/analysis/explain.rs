@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::rows::{RowId, Rows};
 use super::stalls;
-pub use super::stalls::{FACTOR, MIN_CALLS, MIN_EXCESS};
+pub use super::stalls::{FACTOR, Focus, MIN_CALLS, MIN_EXCESS};
 use super::tree::{Tree, Visitor};
 use crate::base::units::Nanos;
 use crate::format::{Call, End, Pause, Recording, ThreadId, Timeline};
@@ -19,13 +19,38 @@ const SMALLEST_PART: u64 = 20;
 const MAX_PATH: usize = 256;
 const SLOWEST_SHOWN: usize = 5;
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Default, Serialize)]
 pub struct Explanation {
     /// The worst first.
     pub stalls: Vec<Stall>,
     /// The slowest functions, for when there is no stall: name, slowest call and median.
     #[serde(skip)]
     pub slowest: Vec<(String, Nanos, Nanos)>,
+}
+
+impl Explanation {
+    /// Adds the stalls of a later snapshot.
+    pub fn merge(&mut self, later: Self) {
+        for mut stall in later.stalls {
+            let is_same_call = |other: &Stall| (other.id, other.start_ns) == (stall.id, stall.start_ns);
+            if let Some(index) =
+                self.stalls.iter().position(|other| is_same_call(other) || other.shape() == stall.shape())
+            {
+                let other = self.stalls.swap_remove(index);
+                let count = other.count + stall.count - u64::from(is_same_call(&other));
+                stall = Stall { count, ..std::cmp::max_by_key(other, stall, |stall| stall.excess) };
+            }
+            self.stalls.push(stall);
+        }
+        self.stalls.sort_by_key(|stall| (Reverse(stall.excess), stall.start_ns, stall.id));
+        self.slowest = later.slowest;
+    }
+}
+
+impl Stall {
+    fn shape(&self) -> Option<(Cause, Vec<&str>)> {
+        self.causes.first().map(|part| (part.cause, part.path.iter().map(|frame| frame.function.as_str()).collect()))
+    }
 }
 
 /// The worst of `count` stalls of one shape.
@@ -45,6 +70,8 @@ pub struct Stall {
     pub end: End,
     /// The longest first. They add up to the duration.
     pub causes: Vec<Part>,
+    #[serde(skip)]
+    excess: Nanos,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
@@ -73,14 +100,13 @@ pub struct Frame {
     pub line: Option<u32>,
 }
 
-/// `is_chosen` picks the functions whose calls can be stalls.
-pub fn explain(recording: &Recording, rows: &Rows, is_chosen: impl Fn(RowId) -> bool) -> Explanation {
+pub fn explain(recording: &Recording, rows: &Rows, focus: Focus<'_>) -> Explanation {
     let timeline = recording.timeline();
     let tree = Tree::new(recording, &timeline);
     let mut splitter =
         Splitter { rows, timeline: &timeline, pending: HashMap::new(), paths: HashMap::new(), shapes: HashMap::new() };
     let mut spans: HashMap<ThreadId, Vec<(Nanos, Nanos)>> = HashMap::new();
-    for stall in stalls::find(&tree, rows, &is_chosen) {
+    for stall in stalls::find(recording, &tree, rows, focus) {
         spans.entry(stall.call.thread).or_default().push((stall.call.start, stall.call.ended()));
         splitter.pending.insert((stall.call.thread, stall.call.start, stall.call.depth), stall);
     }
@@ -98,7 +124,7 @@ pub fn explain(recording: &Recording, rows: &Rows, is_chosen: impl Fn(RowId) -> 
     let mut shapes: Vec<Shape> = splitter.shapes.into_values().collect();
     shapes.sort_by_key(|shape| (Reverse(shape.worst.excess), shape.worst.call.start, shape.worst.call.thread));
     let stalls = shapes.into_iter().map(|shape| shape.describe(rows, &timeline)).collect();
-    Explanation { stalls, slowest: slowest(rows, is_chosen) }
+    Explanation { stalls, slowest: slowest(rows, |id| focus.chooses(id)) }
 }
 
 fn slowest(rows: &Rows, is_chosen: impl Fn(RowId) -> bool) -> Vec<(String, Nanos, Nanos)> {
@@ -145,6 +171,7 @@ impl Shape {
             typical_ns: self.worst.typical,
             typical_of: rows[self.worst.typical_of].name.clone(),
             end: call.end,
+            excess: self.worst.excess,
             causes: self.parts.into_iter().map(part).collect(),
         }
     }

@@ -8,7 +8,7 @@ use super::tree::{Tree, Visitor};
 use super::waits::Habits;
 use crate::base::units::Nanos;
 use crate::base::wait::Wait;
-use crate::format::Call;
+use crate::format::{Call, Outlier, Recording};
 
 /// A function has a typical time once this many of its calls have ended.
 pub const MIN_CALLS: u64 = 20;
@@ -25,6 +25,21 @@ pub struct Stall {
     pub typical_of: RowId,
     /// Over the typical time, and without waiting for work.
     pub excess: Nanos,
+}
+
+/// Where to look for stalls.
+#[derive(Clone, Copy)]
+pub enum Focus<'a> {
+    /// Among the calls of the chosen functions, less those that an earlier snapshot has told of.
+    Functions { is_chosen: &'a dyn Fn(RowId) -> bool, is_told: &'a dyn Fn(&Call) -> bool },
+    /// Nowhere: this call is taken for one.
+    Call(Call),
+}
+
+impl Focus<'_> {
+    pub(super) fn chooses(&self, function: RowId) -> bool {
+        matches!(self, Self::Functions { is_chosen, .. } if is_chosen(function))
+    }
 }
 
 /// Time that a call spent in one kind of wait for an event, by one path.
@@ -54,18 +69,34 @@ struct Finder<'a> {
     /// For each row, its median, if it may head a stall.
     typical: Vec<Option<Nanos>>,
     is_chosen: Vec<bool>,
+    /// The call that fired a rule is a stall, whatever its function's median.
+    outlier: Option<&'a Outlier>,
     stalls: Vec<Stall>,
 }
 
-/// The stalls of the functions for which `is_chosen` holds. None lies within another.
-pub fn find(tree: &Tree<'_>, rows: &Rows, is_chosen: impl Fn(RowId) -> bool) -> Vec<Stall> {
+/// A call that the user has asked about.
+fn asked_for(call: &Call, rows: &Rows) -> Stall {
+    let function = rows.id(call.function);
+    let typical = rows[function].tally.quantile(0.5).unwrap_or_default();
+    Stall { call: *call, typical, typical_of: function, excess: call.duration - typical }
+}
+
+/// None lies within another.
+pub fn find(recording: &Recording, tree: &Tree<'_>, rows: &Rows, focus: Focus<'_>) -> Vec<Stall> {
+    let (is_chosen, is_told) = match focus {
+        Focus::Functions { is_chosen, is_told } => (is_chosen, is_told),
+        Focus::Call(call) => return vec![asked_for(&call, rows)],
+    };
+    let outlier = recording.start.flight.as_ref().and_then(|flight| flight.outlier.as_ref());
     let is_chosen: Vec<bool> = (0..).map(RowId).zip(rows.iter()).map(|(id, _)| is_chosen(id)).collect();
     let typical = rows.iter().zip(&is_chosen).map(|(row, &is_chosen)| {
         row.tally.quantile(0.5).filter(|_| is_chosen && row.tally.histogram.count() >= MIN_CALLS)
     });
     let habits = Habits::learn(tree, rows);
-    let mut finder = Finder { rows, habits: &habits, typical: typical.collect(), is_chosen, stalls: Vec::new() };
+    let mut finder =
+        Finder { rows, habits: &habits, typical: typical.collect(), is_chosen, outlier, stalls: Vec::new() };
     tree.walk(|_| true, &mut finder);
+    finder.stalls.retain(|stall| !is_told(&stall.call));
     finder.stalls
 }
 
@@ -86,6 +117,13 @@ impl Finder<'_> {
         let inner_explain_it = inner.map(|stall| stall.excess).sum::<Nanos>().0 >= excess.0 / 2;
         let reads_well = for_work.0 < call.duration.0 / 10 && self.rows[function].has_name;
         (reads_well || !inner_explain_it).then_some(Stall { call: *call, typical, typical_of: function, excess })
+    }
+
+    fn fired(&self, call: &Call, function: RowId) -> Option<Stall> {
+        let outlier = self.outlier.filter(|_| self.is_chosen[function.0 as usize])?;
+        let is_it =
+            (outlier.function, outlier.thread, outlier.start_ns) == (Some(call.function), call.thread, call.start);
+        is_it.then(|| asked_for(call, self.rows))
     }
 
     /// A rarely called function has no typical time, but where a stall is all that its call did, it
@@ -124,7 +162,11 @@ impl Visitor for Finder<'_> {
             }
             open.waited.push(Waited { wait: function, fewest_calls: u64::MAX, time: call.duration - open.working });
         }
-        if let Some(stall) = self.judge(call, function, &open).or_else(|| self.adopt(call, function, &open)) {
+        if let Some(stall) = self
+            .judge(call, function, &open)
+            .or_else(|| self.adopt(call, function, &open))
+            .or_else(|| self.fired(call, function))
+        {
             open.stalls = vec![stall];
         }
         let Some(caller) = caller else { return self.stalls.append(&mut open.stalls) };

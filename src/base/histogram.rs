@@ -63,6 +63,10 @@ impl Histogram {
         self.0.iter().fold(0, |sum, &(_, count)| sum.saturating_add(count))
     }
 
+    pub fn buckets(&self) -> &[(u16, u64)] {
+        &self.0
+    }
+
     /// The duration that `share` of the calls did not exceed. None if there are no calls.
     pub fn quantile(&self, share: f64) -> Option<Nanos> {
         let rank = (self.count() as f64 * share).ceil() as u64;

@@ -46,6 +46,11 @@ impl Pattern {
         self.module.is_some() || !self.text.contains(['*', '?'])
     }
 
+    /// Whether it takes every function, of all modules or of some.
+    pub fn is_anything(&self) -> bool {
+        self.function == "*"
+    }
+
     /// Says that the pattern matches nothing, and offers the nearest of these names.
     pub fn no_match(&self, names: impl Iterator<Item = impl AsRef<str>>) -> String {
         let wanted = self.function.to_string().replace('*', "").to_lowercase();

@@ -1,6 +1,8 @@
 //! Words and numbers for people. Text from a traced program is made safe to print.
 
-use std::fmt::{self, Write};
+use std::fmt::{self, Write as _};
+use std::io::Write as _;
+use std::sync::Mutex;
 
 /// Shows text with its control and direction-changing characters escaped, so that a name can't
 /// move a terminal's cursor or forge a line.
@@ -30,9 +32,28 @@ fn is_special(c: char) -> bool {
 
 /// Tells the user something on standard error. A closed standard error must not stop a recorder.
 pub fn note(message: impl fmt::Display) {
-    use std::io::Write;
     let line = format!("slowcall: {}\n", Plain(message.to_string()));
-    let _ = std::io::stderr().write_all(line.as_bytes());
+    match HELD_NOTES.lock().as_deref_mut() {
+        Ok(Some(held)) => held.push(line),
+        _ => drop(std::io::stderr().write_all(line.as_bytes())),
+    }
+}
+
+static HELD_NOTES: Mutex<Option<Vec<String>>> = Mutex::new(None);
+
+/// Keeps notes off the terminal while `work` has it, and prints them afterwards.
+pub fn holding_notes<T>(work: impl FnOnce() -> T) -> T {
+    let swap = |new| HELD_NOTES.lock().ok().and_then(|mut held| std::mem::replace(&mut *held, new));
+    swap(Some(Vec::new()));
+    let result = work();
+    let _ = std::io::stderr().write_all(swap(None).unwrap_or_default().concat().as_bytes());
+    result
+}
+
+/// A wall-clock time in the local zone.
+pub fn local_time(unix_ns: i64) -> String {
+    let time = jiff::Timestamp::from_nanosecond(unix_ns.into()).unwrap_or_default();
+    time.to_zoned_datetime(jiff::tz::TimeZone::system()).strftime("%Y-%m-%d %H:%M:%S%.3f %Z").to_string()
 }
 
 /// What a function without a symbol is called.

@@ -150,6 +150,14 @@ impl fmt::Display for Nanos {
     }
 }
 
+impl Bytes {
+    /// As it would be typed, with nothing rounded.
+    pub fn exact(self) -> String {
+        let power = (self.0.trailing_zeros() / 10).min(3);
+        format!("{}{}", self.0 >> (10 * power), ["B", "KiB", "MiB", "GiB"][power as usize])
+    }
+}
+
 impl fmt::Display for Bytes {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let units = [("B", 1.0), ("KiB", 1024.0), ("MiB", 1048576.0), ("GiB", 1073741824.0)];

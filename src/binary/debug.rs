@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use object::Object;
 
-use super::{ElfFile, Symbol, symbols};
+use super::{ElfFile, Symbol, names, symbols};
 use crate::base::address::FileAddress;
 
 const SYSTEM_FOLDER: &str = "/usr/lib/debug";
@@ -98,15 +98,28 @@ impl Lines {
         has_lines.then(|| addr2line::Loader::new(file.stable_path()).ok().map(Self))?
     }
 
-    /// The source file and line where the function at `address` starts. Its first instruction may
-    /// belong to something inlined, so this takes the outermost frame.
-    pub fn start_of(&self, address: FileAddress) -> Option<(String, u32)> {
-        let mut frames = self.0.find_frames(address.0).ok()?;
-        let mut outermost = None;
+    /// The functions that the instruction at `address` belongs to: the one that was inlined last, and
+    /// on out to the one that has the code.
+    pub fn at(&self, address: FileAddress) -> Vec<SourceLine> {
+        let mut found = Vec::new();
+        let Ok(mut frames) = self.0.find_frames(address.0) else { return found };
         while let Ok(Some(frame)) = frames.next() {
-            outermost = frame.location.or(outermost);
+            let place = frame.location.and_then(|location| Some((location.file?.into(), location.line?)));
+            let function = frame.function.and_then(|name| Some(names::readable(&name.raw_name().ok()?)));
+            found.push(SourceLine { function, place });
         }
-        let location = outermost?;
-        Some((location.file?.into(), location.line?))
+        found
     }
+}
+
+#[derive(Clone, Debug)]
+pub struct SourceLine {
+    pub function: Option<String>,
+    /// The file and the line.
+    pub place: Option<(String, u32)>,
+}
+
+/// Where a function starts, given the lines at its first instruction, which may belong to something inlined.
+pub fn start_of(lines: &[SourceLine]) -> Option<(String, u32)> {
+    lines.iter().rev().find_map(|line| line.place.clone())
 }

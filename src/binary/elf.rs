@@ -128,6 +128,19 @@ impl ElfFile {
         Some((String::from_utf8_lossy(name).into_owned(), checksum))
     }
 
+    /// Whether it can load a library or start another program.
+    pub fn can_load_code(&self) -> bool {
+        use object::ObjectSymbol;
+        let loads = |name: &str| {
+            ["dlopen", "dlmopen", "system", "popen", "fexecve"].contains(&name)
+                || ["execv", "execl", "posix_spawn", "pidfd_spawn"].iter().any(|stem| name.starts_with(stem))
+        };
+        self.parse().is_ok_and(|elf| {
+            let imported = elf.dynamic_symbols().filter(|symbol| symbol.is_undefined());
+            imported.chain(elf.symbols()).any(|symbol| symbol.name().is_ok_and(loads))
+        })
+    }
+
     /// The dynamic loader that this program asks for.
     pub fn interpreter(&self) -> Option<PathBuf> {
         use std::os::unix::ffi::OsStrExt;

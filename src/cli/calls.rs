@@ -21,6 +21,7 @@ const MAX_INDENT: usize = 40;
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  slowcall calls | less")]
 pub struct Arguments {
+    /// A recording, or a flight recorder's folder
     #[arg(default_value = DEFAULT_RECORDING)]
     file: PathBuf,
     /// Print a line of JSON for each call
@@ -50,18 +51,19 @@ struct Printer<'a> {
 }
 
 pub fn run(arguments: &Arguments, debug: &Search) -> Result<()> {
-    let recording = reading::open(&arguments.file, debug)?;
-    let (rows, timeline) = (Rows::new(&recording), recording.timeline());
-    let tree = Tree::new(&recording, &timeline);
-    reading::warn(&arguments.file, &recording);
-    print(|out| {
-        if !arguments.json {
-            writeln!(out, "{:>14} {:>8} {:>9}  function", "start (s)", "thread", "duration")?;
-        }
-        let mut printer =
-            Printer { out, rows: &rows, json: arguments.json, first_start: None, printed: 0, result: Ok(()) };
-        tree.walk(|_| true, &mut printer);
-        printer.result
+    let (mut first_start, mut printed, mut needs_heading) = (None, 0, !arguments.json);
+    reading::each(&arguments.file, debug, |recording, told| {
+        let (rows, timeline) = (Rows::new(recording), recording.timeline());
+        let tree = Tree::new(recording, &timeline);
+        print(|out| {
+            if std::mem::take(&mut needs_heading) {
+                writeln!(out, "{:>14} {:>8} {:>9}  function", "start (s)", "thread", "duration")?;
+            }
+            let mut printer = Printer { out, rows: &rows, json: arguments.json, first_start, printed, result: Ok(()) };
+            tree.walk(|call| !told.has(call), &mut printer);
+            (first_start, printed) = (printer.first_start, printer.printed);
+            printer.result
+        })
     })
 }
 

@@ -7,7 +7,7 @@ use clap::Parser;
 use super::{explain, record};
 use crate::base::text::note;
 use crate::binary::debug::Search;
-use crate::record::Target;
+use crate::record::{Keep, Target};
 
 /// Trace a small built-in service with a rare stall, and explain it
 #[derive(clap::Args)]
@@ -27,14 +27,14 @@ pub fn run(arguments: Arguments, debug: Search) -> Result<()> {
         tempfile::Builder::new().prefix("slowcall-demo-").tempdir().context("can't make a folder for the recording")?;
     let file = folder.path().join("demo.data");
     let options =
-        record::Tracing::parse_from(["record".as_ref(), "--output".as_ref(), file.as_os_str()]).options(debug.clone());
+        record::Tracing::parse_from(["record"]).options(file.clone(), Keep::Everything, Vec::new(), debug.clone());
     let command = vec![std::env::current_exe()?.into(), "demo".into(), "--serve".into()];
 
     note(format!(
         "tracing a small service while it answers {} requests, one of them slowly",
         crate::base::text::grouped(crate::demo::REQUESTS)
     ));
-    let outcome = crate::record::record(options, &Target::Command(command))?;
+    let outcome = crate::record::record(options, &Target::Command(command), drop)?;
     ensure!(outcome.status == 0, "the service ended with status {}", outcome.status);
     note(record::tell(&outcome));
     explain::run(&explain::Arguments { file, function: None, json: false }, &debug)?;

@@ -1,17 +1,19 @@
 //! `slowcall explain`.
 
+use std::collections::BTreeSet;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 
 use super::{DEFAULT_RECORDING, print, print_json, reading};
-use crate::analysis::explain::{self, Cause, Explanation, FACTOR, MIN_CALLS, MIN_EXCESS, Part, Stall};
+use crate::analysis::explain::{self, Cause, Explanation, FACTOR, Focus, MIN_CALLS, MIN_EXCESS, Part, Stall};
 use crate::analysis::rows::{Row, Rows};
 use crate::base::pattern::Pattern;
-use crate::base::text::{Plain, counted, grouped};
+use crate::base::text::{Plain, counted, grouped, local_time};
 use crate::binary::debug::Search;
-use crate::format::End;
+use crate::format::{Call, End};
+use crate::record::shortfall;
 
 const STALLS_SHOWN: usize = 3;
 /// A longer path is wrapped.
@@ -21,6 +23,7 @@ const PATH_WIDTH: usize = 72;
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  slowcall explain --function 'handle_*'")]
 pub struct Arguments {
+    /// A recording, or a flight recorder's folder
     #[arg(default_value = DEFAULT_RECORDING)]
     pub file: PathBuf,
     /// Look for stalls only among the calls of functions that match GLOB or GLOB@MODULE
@@ -32,22 +35,35 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments, debug: &Search) -> Result<()> {
-    let recording = reading::open(&arguments.file, debug)?;
-    let rows = Rows::new(&recording);
-    let is_chosen = |row: &Row| {
-        row.tally.calls() > 0
-            && arguments.function.as_ref().is_none_or(|pattern| pattern.matches(&row.name, &row.module))
-    };
-    if let Some(pattern) = arguments.function.as_ref().filter(|_| !rows.iter().any(is_chosen)) {
-        reading::warn(&arguments.file, &recording);
-        bail!(
-            "of those that were called, {}",
-            pattern.no_match(rows.iter().filter(|row| row.tally.calls() > 0).map(|row| &row.name))
-        );
+    let (mut explanation, mut called) = (Explanation::default(), BTreeSet::new());
+    let mut is_any_chosen = arguments.function.is_none();
+    reading::each(&arguments.file, debug, |recording, told| {
+        let rows = Rows::new(recording);
+        let is_chosen = |row: &Row| {
+            row.tally.calls() > 0
+                && arguments.function.as_ref().is_none_or(|pattern| pattern.matches(&row.name, &row.module))
+        };
+        is_any_chosen |= rows.iter().any(is_chosen);
+        called.extend(rows.iter().filter(|row| !is_any_chosen && row.tally.calls() > 0).map(|row| row.name.clone()));
+        let focus = Focus::Functions { is_chosen: &|id| is_chosen(&rows[id]), is_told: &|call| told.has(call) };
+        explanation.merge(explain::explain(recording, &rows, focus));
+        Ok(())
+    })?;
+    if let Some(pattern) = arguments.function.as_ref().filter(|_| !is_any_chosen) {
+        bail!("of those that were called, {}", pattern.no_match(called.iter()));
     }
-    let explanation = explain::explain(&recording, &rows, |id| is_chosen(&rows[id]));
-    reading::warn(&arguments.file, &recording);
     if arguments.json { print_json(&explanation) } else { print(|out| tell(out, &explanation)) }
+}
+
+/// The explanation of one call, stall or not, for people.
+pub fn one_call(file: &Path, call: &Call, debug: &Search) -> Result<String> {
+    let recording = reading::open(file, debug)?;
+    let mut text = Vec::new();
+    tell(&mut text, &explain::explain(&recording, &Rows::new(&recording), Focus::Call(*call)))?;
+    if let Some(flight) = recording.start.flight.as_ref().filter(|flight| flight.whole_ns > call.start) {
+        write!(text, "\nCalls are missing: {}.", shortfall(flight).unwrap_or_default())?;
+    }
+    Ok(String::from_utf8_lossy(&text).into())
 }
 
 fn tell(out: &mut impl Write, explanation: &Explanation) -> io::Result<()> {
@@ -87,7 +103,11 @@ fn headline(out: &mut impl Write, stall: &Stall) -> io::Result<()> {
         End::Open => "had not ended after",
     };
     write!(out, "{} {took} {}, ", Plain(&stall.function), stall.duration_ns)?;
-    if stall.typical_of == stall.function {
+    if stall.typical_ns.0 == 0 {
+        writeln!(out, "and has no typical time yet")?;
+    } else if stall.duration_ns.0 < stall.typical_ns.0.saturating_mul(2) {
+        writeln!(out, "and typically takes {}", stall.typical_ns)?;
+    } else if stall.typical_of == stall.function {
         // The typical time is known to a few percent, so the ratio gets two digits.
         let ratio = stall.duration_ns.0 / stall.typical_ns.0.max(1);
         let unit = 10u64.pow(ratio.max(10).ilog10() - 1);
@@ -105,8 +125,8 @@ fn headline(out: &mut impl Write, stall: &Stall) -> io::Result<()> {
     if !stall.thread.is_empty() {
         write!(out, " ({})", Plain(&stall.thread))?;
     }
-    if let Some(time) = stall.unix_ns.and_then(|time| jiff::Timestamp::from_nanosecond(time.into()).ok()) {
-        write!(out, ", {}", time.to_zoned_datetime(jiff::tz::TimeZone::system()).strftime("%Y-%m-%d %H:%M:%S%.3f %Z"))?;
+    if let Some(time) = stall.unix_ns {
+        write!(out, ", {}", local_time(time))?;
     }
     if stall.count > 1 {
         write!(out, ", the worst of {} alike", grouped(stall.count))?;

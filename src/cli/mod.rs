@@ -9,6 +9,8 @@ mod functions;
 mod reading;
 mod record;
 mod report;
+mod snapshot;
+mod top;
 
 use std::io::{self, BufWriter, StdoutLock, Write};
 use std::path::PathBuf;
@@ -39,6 +41,8 @@ enum Command {
     Explain(explain::Arguments),
     Report(report::Arguments),
     Calls(calls::Arguments),
+    Top(top::Arguments),
+    Snapshot(snapshot::Arguments),
     Functions(functions::Arguments),
     Detach(detach::Arguments),
     Doctor(doctor::Arguments),
@@ -75,6 +79,8 @@ pub fn main() -> ExitCode {
         Command::Report(arguments) => report::run(&arguments, &debug).map(|()| 0),
         Command::Calls(arguments) => calls::run(&arguments, &debug).map(|()| 0),
         Command::Functions(arguments) => functions::run(&arguments, &debug).map(|()| 0),
+        Command::Top(arguments) => top::run(arguments, debug),
+        Command::Snapshot(arguments) => snapshot::run(&arguments).map(|()| 0),
         Command::Detach(arguments) => detach::run(&arguments),
         Command::Doctor(arguments) => doctor::run(&arguments, &debug),
         Command::Demo(arguments) => demo::run(arguments, debug).map(|()| 0),

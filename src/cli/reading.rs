@@ -1,14 +1,103 @@
 //! What the commands that read recordings share.
 
-use std::path::Path;
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 
 use crate::base::address::FileAddress;
 use crate::base::text::{counted, note};
-use crate::binary::debug::{Lines, Names, Search};
+use crate::base::units::Nanos;
+use crate::binary::debug::{self, Lines, Names, Search};
 use crate::binary::names;
-use crate::format::{Error, Recording};
+use crate::format::{Call, Error, Recording, Start, folder};
+use crate::record::shortfall;
+
+fn snapshots(folder: &Path) -> Result<Vec<PathBuf>> {
+    let found = folder::snapshots(folder).with_context(|| format!("can't read the folder {}", folder.display()))?;
+    if found.is_empty() && !folder.join(folder::SUMMARY).exists() {
+        let advice = "if a flight recorder is writing there, `slowcall snapshot PID` has it write one now";
+        bail!("{} is a folder with no snapshot and no summary; {advice}", folder.display());
+    }
+    Ok(found)
+}
+
+/// The files whose histograms add up to those of these recordings and folders. Each file of a flight
+/// recorder counts its whole run so far, so only the latest of a run is among them.
+pub fn summaries(paths: &[PathBuf]) -> Vec<Result<PathBuf>> {
+    let mut files: Vec<Result<PathBuf>> = Vec::new();
+    let mut runs: HashMap<(String, Nanos), (Nanos, usize)> = HashMap::new();
+    for path in paths {
+        let file = if path.is_dir() { latest_in(path) } else { Ok(path.clone()) };
+        let Some(Start { host, time_ns, flight: Some(flight), .. }) =
+            file.as_ref().ok().and_then(|file| Recording::peek(file))
+        else {
+            files.push(file);
+            continue;
+        };
+        match runs.entry((host, time_ns)).or_insert((flight.taken_ns, files.len())) {
+            (_, index) if *index == files.len() => files.push(file),
+            (taken, index) if *taken < flight.taken_ns => (*taken, files[*index]) = (flight.taken_ns, file),
+            _ => {}
+        }
+    }
+    files
+}
+
+/// The summary, unless a snapshot was written after it.
+fn latest_in(folder: &Path) -> Result<PathBuf> {
+    let summary = folder.join(folder::SUMMARY);
+    let Some(snapshot) = snapshots(folder)?.pop() else { return Ok(summary) };
+    let run = |path: &Path| Recording::peek(path).and_then(|start| Some((start.time_ns, start.flight?.taken_ns)));
+    let is_later = match (run(&snapshot), run(&summary)) {
+        (Some(snapshot), Some(summary)) => snapshot > summary && snapshot.0 == summary.0,
+        _ => !summary.exists(),
+    };
+    Ok(if is_later { snapshot } else { summary })
+}
+
+/// The time that the snapshot before has already told of.
+#[derive(Default)]
+pub struct Told(Option<(Nanos, Nanos)>);
+
+impl Told {
+    pub fn has(&self, call: &Call) -> bool {
+        self.0.is_some_and(|(from, to)| from <= call.start && call.ended() < to)
+    }
+}
+
+/// Visits a recording, or the snapshots in a folder from the oldest on. One of several that can't be read
+/// is named and passed over.
+pub fn each(path: &Path, debug: &Search, mut visit: impl FnMut(&Recording, &Told) -> Result<()>) -> Result<()> {
+    let mut files = if path.is_dir() { snapshots(path)? } else { vec![path.into()] };
+    if files.is_empty() {
+        files.push(path.join(folder::SUMMARY));
+    }
+    let (mut last, mut is_any_read): (Option<Start>, bool) = (None, false);
+    for file in &files {
+        let recording = match open(file, debug) {
+            Err(error) if files.len() > 1 => {
+                note(format!("{error:#}"));
+                continue;
+            }
+            opened => opened?,
+        };
+        let same_run =
+            last.filter(|last| (&last.host, last.time_ns) == (&recording.start.host, recording.start.time_ns));
+        let result =
+            visit(&recording, &Told(same_run.and_then(|last| last.flight).map(|last| (last.whole_ns, last.taken_ns))));
+        warn(file, &recording);
+        if let Some(shortfall) = recording.start.flight.as_ref().and_then(shortfall) {
+            note(format!("{}: {shortfall}", file.display()));
+        }
+        result?;
+        (last, is_any_read) = (Some(recording.start), true);
+    }
+    if !is_any_read {
+        bail!("none of the snapshots in {} can be read", path.display());
+    }
+    Ok(())
+}
 
 /// Opens a recording, and adds the names and lines that the debug folders have for it.
 pub fn open(path: &Path, debug: &Search) -> Result<Recording> {
@@ -27,7 +116,7 @@ pub fn open(path: &Path, debug: &Search) -> Result<Recording> {
             let address = FileAddress(function.address);
             function.name = function.name.take().or_else(|| symbols.symbol_at(address).map(names::readable));
             if let Some((file, line)) =
-                lines.as_ref().filter(|_| function.file.is_none()).and_then(|lines| lines.start_of(address))
+                lines.as_ref().filter(|_| function.file.is_none()).and_then(|lines| debug::start_of(&lines.at(address)))
             {
                 (function.file, function.line) = (Some(file), Some(line));
             }

@@ -1,9 +1,10 @@
 //! `slowcall record`.
 
 use std::ffi::OsString;
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, ToSocketAddrs};
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use wildmatch::WildMatch;
 
 use super::DEFAULT_RECORDING;
@@ -11,16 +12,31 @@ use crate::base::pattern::Pattern;
 use crate::base::text::{counted, grouped, note};
 use crate::base::units::{Bytes, Nanos, Share};
 use crate::binary::debug::Search;
-use crate::record::{self, Buffers, ClockChoice, Options, Outcome, Selection, Target};
+use crate::record::{self, Buffers, ClockChoice, Keep, Limit, Options, Outcome, Rule, Selection, Target};
 use crate::shm::layout::{MAX_RING_BYTES, MIN_RING_BYTES};
 
 /// Trace a command, or a running process, into a recording
 #[derive(clap::Args)]
 #[command(
     override_usage = "slowcall record [OPTIONS] -- COMMAND...\n       slowcall record [OPTIONS] -p PID",
-    after_help = "Examples:\n  slowcall record -- redis-server --port 7000\n  slowcall record -p 4127 --duration 30s"
+    after_help = "Examples:\n  slowcall record -- redis-server --port 7000\n  slowcall record -p 4127 --duration 30s\n  slowcall record -p 4127 --when 'processCommand > 20ms' -o snapshots"
 )]
 pub struct Arguments {
+    /// Where to write the recording; one that is there is moved to PATH.old. With --when, a folder
+    #[arg(short, long, value_name = "PATH", default_value = DEFAULT_RECORDING, display_order = 1)]
+    output: PathBuf,
+    /// Be a flight recorder: write only when 'FUNC > 40ms' or 'FUNC > p99.9'; FUNC may be a glob; repeatable
+    #[arg(long = "when", value_name = "RULE")]
+    rules: Vec<Rule>,
+    /// Keep the snapshots of the N slowest outliers, and of the N latest crashes
+    #[arg(long, value_name = "N", default_value = "10", requires = "rules", value_parser = clap::value_parser!(u32).range(1..=10_000))]
+    keep: u32,
+    /// How much history a snapshot has ahead of the slow call's start
+    #[arg(long, value_name = "TIME", default_value = "100ms", requires = "rules")]
+    before: Nanos,
+    /// Serve Prometheus metrics, with a histogram for each function in --when or --only; a bare port binds to loopback
+    #[arg(long, value_name = "ADDRESS", value_parser = address)]
+    metrics: Option<SocketAddr>,
     #[command(flatten)]
     tracing: Tracing,
     /// Trace this running process until Ctrl-C, --duration or its end, and then restore it
@@ -33,9 +49,6 @@ pub struct Arguments {
 
 #[derive(clap::Parser)]
 pub struct Tracing {
-    /// Where to write the recording; one that is there is moved to PATH.old
-    #[arg(short, long, value_name = "PATH", default_value = DEFAULT_RECORDING)]
-    output: PathBuf,
     /// Stop tracing after this long; a command then runs on untraced
     #[arg(long, value_name = "TIME")]
     duration: Option<Nanos>,
@@ -81,6 +94,18 @@ fn budget(text: &str) -> Result<Budget, String> {
     }
 }
 
+fn address(text: &str) -> Result<SocketAddr, String> {
+    let text = text.trim();
+    match text.strip_prefix(':').unwrap_or(text).parse::<u16>() {
+        Ok(port) => Ok((Ipv4Addr::LOCALHOST, port).into()),
+        Err(_) => text
+            .to_socket_addrs()
+            .ok()
+            .and_then(|mut found| found.next())
+            .ok_or_else(|| "write a port up to 65535, or an address and a port, as in 0.0.0.0:9464".into()),
+    }
+}
+
 fn ring_size(text: &str) -> Result<Bytes, String> {
     match text.parse()? {
         size @ Bytes(MIN_RING_BYTES..=MAX_RING_BYTES) => Ok(size),
@@ -89,14 +114,15 @@ fn ring_size(text: &str) -> Result<Bytes, String> {
 }
 
 impl Tracing {
-    pub fn options(self, debug: Search) -> Options {
+    pub fn options(self, output: PathBuf, keep: Keep, rules: Vec<Rule>, debug: Search) -> Options {
         let libraries = self.libraries.iter().map(|glob| WildMatch::new(glob.trim())).collect();
         Options {
-            output: self.output,
+            output,
+            keep,
             duration: self.duration,
             min_duration: self.min_duration,
             budget: self.budget.0,
-            selection: Selection { only: self.only, skip: self.skip, libraries },
+            selection: Selection { only: self.only, skip: self.skip, rules, libraries },
             children: !self.no_children,
             buffer_size: self.buffer_size,
             buffers: self.buffers,
@@ -108,10 +134,24 @@ impl Tracing {
 
 pub fn run(arguments: Arguments, debug: Search) -> Result<u8> {
     let target = arguments.pid.map_or(Target::Command(arguments.command), Target::Process);
-    let options = arguments.tracing.options(debug);
-    let output = options.output.clone();
-    let outcome = record::record(options, &target)?;
-    if outcome.write_error.is_none() {
+    let Arguments { output, rules, keep, before, metrics, tracing, .. } = arguments;
+    for rule in rules.iter().filter(|rule| matches!(rule.limit, Limit::Time(time) if time < tracing.min_duration)) {
+        note(format!(
+            "--when '{rule}': only calls of {} or more can fire it; see --min-duration",
+            tracing.min_duration
+        ));
+    }
+    let keep = if rules.is_empty() { Keep::Everything } else { Keep::Outliers { count: keep as usize, before } };
+    let bind = |address| TcpListener::bind(address).with_context(|| format!("can't serve metrics on {address}"));
+    let listener = metrics.map(bind).transpose()?;
+    let outcome = record::record(tracing.options(output.clone(), keep, rules, debug), &target, |live| {
+        let Some(listener) = listener else { return };
+        match listener.local_addr().and_then(|address| crate::metrics::serve(listener, live).map(|()| address)) {
+            Ok(address) => note(format!("metrics are at http://{address}/metrics")),
+            Err(error) => note(format!("can't serve metrics: {error}")),
+        }
+    })?;
+    if !outcome.has_write_failed {
         note(format!("{} in {}", tell(&outcome), output.display()));
     }
     if let lost @ 1.. = outcome.summary.lost_calls {
@@ -119,7 +159,7 @@ pub fn run(arguments: Arguments, debug: Search) -> Result<u8> {
     }
     Ok(match target {
         Target::Command(_) => outcome.status,
-        Target::Process(_) => u8::from(outcome.write_error.is_some() || !outcome.is_restored),
+        Target::Process(_) => u8::from(outcome.has_write_failed || !outcome.is_restored),
     })
 }
 
@@ -130,9 +170,9 @@ pub fn tell(outcome: &Outcome) -> String {
         0 => String::new(),
         count => format!(" ({} retired)", grouped(count as u64)),
     };
-    format!(
-        "timed {calls} of {}{retired} and kept {}",
-        counted(tallies().count() as u64, "function"),
-        grouped(outcome.kept_calls)
-    )
+    let kept = match outcome.snapshots {
+        Some(count) => format!("wrote {} and a summary", counted(count, "snapshot")),
+        None => format!("kept {}", grouped(outcome.kept_calls)),
+    };
+    format!("timed {calls} of {}{retired} and {kept}", counted(tallies().count() as u64, "function"))
 }

@@ -14,6 +14,7 @@ use crate::binary::debug::Search;
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  slowcall report | head -20")]
 pub struct Arguments {
+    /// Recordings, or flight recorders' folders
     #[arg(value_name = "FILE", default_value = DEFAULT_RECORDING)]
     files: Vec<PathBuf>,
     /// Print JSON, which also lists the modules and the skipped functions
@@ -24,11 +25,11 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments, debug: &Search) -> Result<()> {
     let mut merger = Merger::default();
     let mut is_any_read = false;
-    for path in &arguments.files {
-        match reading::open(path, debug) {
-            Ok(recording) => {
+    for path in reading::summaries(&arguments.files) {
+        match path.and_then(|path| Ok((reading::open(&path, debug)?, path))) {
+            Ok((recording, path)) => {
                 merger.add(&recording);
-                reading::warn(path, &recording);
+                reading::warn(&path, &recording);
                 is_any_read = true;
             }
             Err(error) if arguments.files.len() == 1 => return Err(error),

@@ -3,6 +3,7 @@
 
 mod calls;
 mod chunk;
+pub mod folder;
 mod model;
 mod reader;
 mod writer;

@@ -51,6 +51,11 @@ impl Call {
     pub fn ended(&self) -> Nanos {
         self.start + self.duration
     }
+
+    /// The same for a call when it is open and when it has ended.
+    pub fn key(&self) -> (ThreadId, Nanos, u32) {
+        (self.thread, self.start, self.depth)
+    }
 }
 
 /// How the recording was made.
@@ -64,6 +69,50 @@ pub struct Start {
     pub ticks_per_second: u64,
     pub min_duration_ns: Nanos,
     pub time_ns: Nanos,
+    /// The files of one flight recorder have the same `host` and `time_ns`, and each counts every call
+    /// from that time until it was taken.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub flight: Option<Flight>,
+}
+
+/// What a flight recorder's file was written for, and what time it covers.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Flight {
+    pub occasion: Occasion,
+    pub taken_ns: Nanos,
+    /// It should hold the calls that ended from this time on,
+    pub wanted_ns: Nanos,
+    /// and holds all of them from this one.
+    pub whole_ns: Nanos,
+    /// The size of ring with which the two would have been the same.
+    pub needed_ring_bytes: Option<u64>,
+    /// The slowest call that fired a rule.
+    pub outlier: Option<Outlier>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Occasion {
+    /// It has histograms and no calls.
+    Summary,
+    Outlier,
+    Hang,
+    Crash,
+    Request,
+    #[default]
+    #[serde(other)]
+    Other,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Outlier {
+    pub rule: String,
+    pub function: Option<FunctionId>,
+    #[serde(flatten)]
+    pub thread: ThreadId,
+    pub start_ns: Nanos,
+    pub duration_ns: Nanos,
 }
 
 /// Names for the ids that later chunks use. An entry replaces an earlier one with the same id.
@@ -149,6 +198,13 @@ pub struct Summary {
     pub probes_ns: Nanos,
     pub pauses: u64,
     pub longest_pause_ns: Nanos,
+}
+
+impl Summary {
+    /// The estimated share of the CPU time that went to tracing.
+    pub fn overhead(&self) -> f64 {
+        if self.cpu_ns.0 == 0 { 0.0 } else { (self.probes_ns.0 as f64 / self.cpu_ns.0 as f64).min(1.0) }
+    }
 }
 
 /// The calls of one function.

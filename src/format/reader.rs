@@ -78,6 +78,21 @@ impl Timeline {
 impl Recording {
     /// Reads the names and the summary, and of a complete recording nothing else.
     pub fn open(path: &Path) -> Result<Self, Error> {
+        let mut recording = Self::unread(path)?;
+        if !recording.indexed_chunks().is_some_and(|chunks| recording.load(&chunks)) {
+            recording.load(&recording.all_chunks());
+        }
+        Ok(recording)
+    }
+
+    /// How a recording was made, without the rest of it.
+    pub fn peek(path: &Path) -> Option<Start> {
+        let recording = Self::unread(path).ok()?;
+        let first = recording.chunk_at(chunk::FILE_HEADER as u64)?;
+        recording.json(Some(first).filter(|chunk| chunk.end() <= recording.length)?)
+    }
+
+    fn unread(path: &Path) -> Result<Self, Error> {
         // Without O_NONBLOCK, opening a FIFO would hang.
         let file =
             OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path).map_err(Error::Unreadable)?;
@@ -86,7 +101,7 @@ impl Recording {
             return Err(Error::Foreign);
         }
         check_header(&file, metadata.len())?;
-        let mut recording = Self {
+        Ok(Self {
             file,
             length: metadata.len(),
             start: Start::default(),
@@ -95,11 +110,7 @@ impl Recording {
             summary: Summary::default(),
             cut_short: Cell::new(false),
             damaged: Cell::new(false),
-        };
-        if !recording.indexed_chunks().is_some_and(|chunks| recording.load(&chunks)) {
-            recording.load(&recording.all_chunks());
-        }
-        Ok(recording)
+        })
     }
 
     /// What is wrong with the parts that have been read so far. It follows the file's name.

@@ -22,6 +22,14 @@ pub struct Child {
     status: Option<u8>,
 }
 
+#[derive(Clone, Copy)]
+pub struct Ending {
+    /// As a shell gives it: the exit status, or 128 and the signal.
+    pub status: u8,
+    /// The one that killed it, if that has a name.
+    pub signal: Option<Signal>,
+}
+
 impl Child {
     pub fn spawn(path: &Path, arguments: &[OsString], signals: &Signals) -> Result<Self> {
         let path = CString::new(path.as_os_str().as_bytes())?;
@@ -78,21 +86,21 @@ impl Child {
 
     /// Collects the children that have ended, orphans too, and calls `last_look` while each is still
     /// in `/proc`. Returns whether any child is left.
-    pub fn reap(&mut self, mut last_look: impl FnMut(u32)) -> bool {
+    pub fn reap(&mut self, mut last_look: impl FnMut(u32, Ending)) -> bool {
         loop {
             let Ok(ended) = wait(libc::P_ALL, 0, libc::WNOWAIT) else { return false };
-            let Some((pid, status)) = ended else { return true };
-            last_look(pid);
+            let Some((pid, ending)) = ended else { return true };
+            last_look(pid, ending);
             let _ = wait(libc::P_PID, pid, 0);
             if pid == self.pid {
-                self.status = Some(status);
+                self.status = Some(ending.status);
             }
         }
     }
 }
 
 /// nix's `waitid` fails for a child that a real-time signal has killed.
-fn wait(kind: libc::idtype_t, id: u32, flags: i32) -> nix::Result<Option<(u32, u8)>> {
+fn wait(kind: libc::idtype_t, id: u32, flags: i32) -> nix::Result<Option<(u32, Ending)>> {
     // SAFETY: a zeroed `siginfo_t` is valid, and `waitid` fills in the fields that are read.
     unsafe {
         let mut info: libc::siginfo_t = std::mem::zeroed();
@@ -102,7 +110,9 @@ fn wait(kind: libc::idtype_t, id: u32, flags: i32) -> nix::Result<Option<(u32, u
             &mut info,
             libc::WEXITED | libc::WNOHANG | libc::__WNOTHREAD | flags,
         ))?;
-        let status = info.si_status() + if info.si_code == libc::CLD_EXITED { 0 } else { 128 };
-        Ok((info.si_pid() != 0).then_some((info.si_pid() as u32, status as u8)))
+        let was_killed = info.si_code != libc::CLD_EXITED;
+        let status = (info.si_status() + if was_killed { 128 } else { 0 }) as u8;
+        let signal = Signal::try_from(info.si_status()).ok().filter(|_| was_killed);
+        Ok((info.si_pid() != 0).then_some((info.si_pid() as u32, Ending { status, signal })))
     }
 }

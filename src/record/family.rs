@@ -3,16 +3,18 @@
 //! Threads name themselves in shared memory, by the ids of their own PID namespace. A process counts
 //! as a member only once it is seen to have that memory.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
 
+use nix::sys::signal::Signal;
+
+use super::sink::THREADS;
 use crate::base::units::Nanos;
 use crate::format::{self, ThreadId};
 use crate::process::Process;
 use crate::process::procfs::{self, Status};
 use crate::resident::Resident;
-use crate::shm::rings::ABANDONED;
 use crate::shm::stacks::Owner;
 
 struct Member {
@@ -33,15 +35,25 @@ pub struct Thread {
     is_opaque: bool,
 }
 
+/// A process that ended without saying so.
+#[derive(Clone, Copy)]
+pub struct Death {
+    pub pid: u32,
+    pub last_seen: Nanos,
+    /// Only a parent is told.
+    pub signal: Option<Signal>,
+}
+
 pub struct Family {
     resident: Resident,
     /// Whether the first member was in our PID namespace.
     is_local: bool,
     members: Vec<Member>,
     pub threads: HashMap<Owner, Thread>,
-    /// The threads that have ended lately, and when that was seen. A ring may yet yield their calls,
-    /// from behind a slot that another thread was slow to fill.
+    /// The threads that have ended lately, and when that was seen. The rings may still hold their calls.
     ended: HashMap<Owner, (ThreadId, Nanos)>,
+    /// The processes of which a thread has ended in `exit` or `exec`, and others have yet to.
+    pub leaving: HashSet<u32>,
     /// Names to record.
     pub news: Vec<format::Thread>,
     pub cpu: Nanos,
@@ -79,6 +91,7 @@ impl Family {
             members: vec![first],
             threads: HashMap::new(),
             ended: HashMap::new(),
+            leaving: HashSet::new(),
             news: Vec::new(),
             cpu: Nanos(0),
         }
@@ -162,6 +175,20 @@ impl Family {
         Some(thread)
     }
 
+    pub fn lives(&mut self, id: ThreadId) -> bool {
+        let owner = self.threads.iter().find(|(_, thread)| thread.id == id).map(|(&owner, _)| owner);
+        owner.is_some_and(|owner| self.look_at(owner))
+    }
+
+    /// Whether the process has ended, rather than lost a thread or become another program.
+    pub fn has_ended(&self, pid: u32) -> bool {
+        let is_gone = || {
+            Process::open(pid)
+                .map_or_else(|error| error.kind() != std::io::ErrorKind::PermissionDenied, |now| !now.is_intact())
+        };
+        pid != 0 && self.threads.values().all(|thread| thread.id.pid != pid) && is_gone()
+    }
+
     /// Notes the thread's name, and returns whether it lives.
     pub fn look_at(&mut self, owner: Owner) -> bool {
         let Some(thread) = self.threads.get_mut(&owner) else { return false };
@@ -205,8 +232,11 @@ impl Family {
 
     /// Takes out the members that have ended or become other programs.
     pub fn take_departed(&mut self) -> Vec<Arc<Process>> {
-        let now = Nanos::now();
-        self.ended.retain(|_, &mut (_, since)| now - since < (2 * ABANDONED).into());
+        if self.ended.len() > THREADS {
+            let mut times: Vec<Nanos> = self.ended.values().map(|&(_, since)| since).collect();
+            let (_, &mut middle, _) = times.select_nth_unstable(self.ended.len() - THREADS / 2);
+            self.ended.retain(|_, &mut (_, since)| since >= middle);
+        }
         self.members.extract_if(.., |member| !member.process.is_intact()).map(|member| member.process).collect()
     }
 

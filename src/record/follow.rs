@@ -6,13 +6,14 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 
 use super::Buffers;
 use super::family::Family;
 use super::image::Image;
 use super::library::Binary;
 use super::selection::Choice;
+use super::sink::Sink;
 use super::tracer::Tracer;
 use crate::base::address::Bias;
 use crate::base::units::Nanos;
@@ -89,6 +90,25 @@ impl Tracer {
         placed
     }
 
+    /// Before the first process is touched: refuses a rule that can never fire, and warns of one that may not.
+    fn check_rules(&mut self, process: &Process) -> Result<()> {
+        if !std::mem::take(&mut self.has_unchecked_rules) {
+            return Ok(());
+        }
+        let placed = self.place(process, Mapped::read(process)?);
+        self.triggers.learn(&self.library);
+        let has_children = self.options.children && !procfs::children(process.pid).is_empty();
+        let may_grow = has_children || placed.iter().any(|(binary, _)| binary.can_load_code);
+        self.triggers.asynchronous(&self.library).into_iter().for_each(|warning| self.note_once(warning));
+        for why in self.triggers.unmatched(&self.library) {
+            if !may_grow {
+                bail!(why);
+            }
+            self.note_once(format!("{why} (so far; one that is loaded later still counts)"));
+        }
+        Ok(())
+    }
+
     /// Patches a thread that is stopped at its `exec`, and lets it go. If that fails when the program
     /// has not yet run, `on_failure` comes first.
     pub fn start(&mut self, mut tracee: Tracee, rings: resident::Rings, on_failure: impl FnOnce()) -> Result<()> {
@@ -96,7 +116,7 @@ impl Tracer {
         let threading = startup::await_thread_pointer(&mut tracee)?;
         let process = Arc::new(Process::open(tracee.tid).map_err(|error| refusal(tracee.tid, &error))?);
         let mut control = Control::starting(&process, tracee)?;
-        let result = self.adopt(&mut control, &process, threading, rings);
+        let result = self.check_rules(&process).and_then(|()| self.adopt(&mut control, &process, threading, rings));
         if result.is_err() {
             on_failure();
         }
@@ -110,6 +130,7 @@ impl Tracer {
             return Ok(());
         }
         let result = self.check_program(&process.dir()).and_then(|()| {
+            self.check_rules(&process)?;
             let mut control = Control::running(&process)?;
             resident::clear(&mut control)?;
             resident::vet(&mut control)?;
@@ -161,7 +182,7 @@ impl Tracer {
             (Buffers::PerCpu, None) => Rings::PerThread(cpus.next_power_of_two().min(THREAD_RINGS)),
             (Buffers::PerThread, _) => Rings::PerThread(THREAD_RINGS),
         };
-        let layout = Layout::new(cpus, functions, self.options.buffer_size.0, sharing);
+        let layout = Layout::new(cpus, functions, self.options.buffer_size.0, sharing, self.is_flight());
         let (clock, clock_offset) = match self.clock.tsc_scale() {
             Some(scale) => (probe::Clock::Tsc { scale }, 0),
             None => {
@@ -218,19 +239,30 @@ impl Tracer {
         if loads.is_empty() {
             return Ok(());
         }
+        self.triggers.learn(&self.library);
+        self.set_limits();
         let image = &self.images[image];
         for (probe, skip) in image.resident.install(control, &image.settings, &loads)? {
             image.function(probe).into_iter().for_each(|function| self.sink.skip(&self.library, function, skip));
         }
         image.beat(&self.clock);
-        release_memory();
+        if std::mem::replace(&mut self.trimmed_at, self.library.binaries.len()) < self.library.binaries.len() {
+            release_memory();
+        }
         Ok(())
+    }
+
+    fn is_flight(&self) -> bool {
+        matches!(self.sink, Sink::Memory(_))
     }
 
     fn load<'a>(&self, binary: &'a Binary, bias: Bias, first: ProbeId, all: &[Placed]) -> Load<'a> {
         let functions = binary.functions.iter().enumerate().filter_map(|(index, function)| {
             let timed = binary.choices[index] != Choice::No && !self.retired.contains_key(&binary.function_id(index));
-            let role = function.role.filter(|&role| role != Role::Exec || self.options.children);
+            // A flight recorder tells a crash by there being no such call open.
+            let timed = timed || (self.is_flight() && function.role.is_some_and(Role::is_way_out));
+            let role =
+                function.role.filter(|&role| role != Role::Exit && (role != Role::Exec || self.options.children));
             let purpose = Purpose { id: ProbeId(first.0 + index as u32), timed, role };
             Some((function.plan.as_ref().ok()?, purpose)).filter(|_| timed || role.is_some())
         });

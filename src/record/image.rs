@@ -3,15 +3,16 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::clock::Clock;
-use super::family::Family;
+use super::family::{Death, Family};
 use super::library::{Binary, Library};
 use super::sink::Sink;
 use crate::base::units::{Nanos, Ticks};
-use crate::format::{Call, End, FunctionId, ModuleId, Tally, ThreadId};
+use crate::format::{Call, End, FunctionId, Tally, ThreadId};
+use crate::patch::Role;
 use crate::resident::Resident;
 use crate::shm::layout::{ProbeId, record};
 use crate::shm::stacks::{self, Owner, Page};
-use crate::shm::{Shared, gates, histograms, rings};
+use crate::shm::{Shared, flight, gates, histograms, rings};
 use crate::x86_64::probe::Settings;
 
 /// The most records to take before the recorder sees to its other duties.
@@ -20,12 +21,12 @@ const ROUND: u64 = 1 << 16;
 pub type Tallies = BTreeMap<FunctionId, Tally>;
 
 /// What is known of one probe id.
-struct Slot {
-    function: FunctionId,
+pub(super) struct Slot {
+    pub function: FunctionId,
     /// A call that was open when its exits were restored ends at a time that means nothing.
-    retired_at: Ticks,
+    pub retired_at: Ticks,
     /// Of the calls that were drained, by the probes' clock and by the recording's.
-    longest: (Ticks, Nanos),
+    pub longest: (Ticks, Nanos),
     /// When the governor last looked.
     calls: u64,
     total: Ticks,
@@ -37,15 +38,28 @@ pub struct Image {
     pub settings: Settings,
     pub family: Family,
     reader: rings::Reader,
-    slots: Vec<Slot>,
-    first_probes: HashMap<ModuleId, ProbeId>,
-    began: Ticks,
+    pub(super) alarms: flight::Alarms,
+    pub(super) slots: Vec<Slot>,
+    /// For each binary, by its first function: its first probe.
+    first_probes: BTreeMap<FunctionId, ProbeId>,
+    /// Whether a process that ends as it should can be told from one that doesn't.
+    sees_exits: bool,
+    pub(super) began: Ticks,
     /// How far the probes' clock is ahead of ours, in a time namespace.
-    clock_offset: u64,
+    pub(super) clock_offset: u64,
     /// Records that can't be true, because a process has written over the shared memory.
     spoilt: u64,
     /// Since when no process has been seen to have the memory.
     pub extinct_since: Option<Nanos>,
+}
+
+pub(super) fn end_of(record: &rings::Record) -> Option<End> {
+    match record.end {
+        record::RETURN => Some(End::Return),
+        record::TAIL => Some(End::Tail),
+        record::UNWOUND => Some(End::Unwound),
+        _ => None,
+    }
 }
 
 impl Image {
@@ -64,7 +78,9 @@ impl Image {
             settings,
             family,
             slots: Vec::new(),
-            first_probes: HashMap::new(),
+            alarms: flight::Alarms::default(),
+            first_probes: BTreeMap::new(),
+            sees_exits: false,
             began: clock.now(),
             clock_offset: clock_offset as u64,
             spoilt: 0,
@@ -80,10 +96,14 @@ impl Image {
 
     /// The probe id of the binary's first function; the others follow. None if they don't fit.
     pub fn enrol(&mut self, binary: &Binary) -> Option<ProbeId> {
-        if !self.first_probes.contains_key(&binary.id)
+        if binary.functions.is_empty() {
+            return Some(ProbeId(0));
+        }
+        if !self.first_probes.contains_key(&binary.first)
             && self.slots.len() + binary.functions.len() <= self.shared.layout.probes as usize
         {
-            self.first_probes.insert(binary.id, ProbeId(self.slots.len() as u32));
+            self.sees_exits |= binary.functions.iter().any(|one| one.role == Some(Role::Exit) && one.plan.is_ok());
+            self.first_probes.insert(binary.first, ProbeId(self.slots.len() as u32));
             self.slots.extend((0..binary.functions.len()).map(|index| Slot {
                 function: binary.function_id(index),
                 retired_at: Ticks(u64::MAX),
@@ -92,11 +112,21 @@ impl Image {
                 total: Ticks(0),
             }));
         }
-        self.first_probes.get(&binary.id).copied()
+        self.first_probes.get(&binary.first).copied()
     }
 
     pub fn function(&self, probe: ProbeId) -> Option<FunctionId> {
         self.slots.get(probe.0 as usize).map(|slot| slot.function)
+    }
+
+    pub fn probe(&self, function: FunctionId) -> Option<ProbeId> {
+        let (first, first_probe) = self.first_probes.range(..=function).next_back()?;
+        Some(ProbeId(first_probe.0 + (function.0 - first.0))).filter(|&probe| self.function(probe) == Some(function))
+    }
+
+    /// A little later than any call that is read now can have ended.
+    pub(super) fn latest(&self, clock: &Clock) -> u64 {
+        clock.now().0.saturating_add(clock.ticks(Nanos(1_000_000_000)).0)
     }
 
     /// Returns whether the image has any of these functions.
@@ -107,8 +137,10 @@ impl Image {
 
     /// Moves ended calls from the rings to the recording, and returns how many.
     pub fn drain(&mut self, clock: &Clock, library: &Library, sink: &mut Sink, is_last: bool) -> u64 {
-        // A little later than any call that is drained now can have ended.
-        let latest = clock.now().0.saturating_add(clock.ticks(Nanos(1_000_000_000)).0);
+        if self.shared.layout.is_flight {
+            return 0;
+        }
+        let latest = self.latest(clock);
         let mut owners: Option<HashSet<Owner>> = None;
         let mut last = None;
         let Self { shared, family, slots, spoilt, .. } = self;
@@ -122,14 +154,8 @@ impl Image {
         let taken = self.reader.drain(shared, ROUND, is_last, |record| {
             let start = record.start.0.wrapping_sub(self.clock_offset);
             let ended = start.saturating_add(record.duration.0);
-            let end = match record.end {
-                record::RETURN => Some(End::Return),
-                record::TAIL => Some(End::Tail),
-                record::UNWOUND => Some(End::Unwound),
-                _ => None,
-            };
             let (Some(end), Some(slot), true) =
-                (end, slots.get_mut(record.probe.0 as usize), self.began.0 <= start && ended <= latest)
+                (end_of(&record), slots.get_mut(record.probe.0 as usize), self.began.0 <= start && ended <= latest)
             else {
                 return *spoilt += 1;
             };
@@ -173,7 +199,8 @@ impl Image {
     }
 
     /// Finds the threads that have ended, or with `all` gives up on every thread. Their open calls
-    /// are recorded and added to `finished`, and their stacks are freed.
+    /// are recorded and added to `finished`, and their stacks are freed. Returns the processes that
+    /// a flight recorder has thereby seen to die.
     pub fn collect_threads(
         &mut self,
         clock: &Clock,
@@ -181,7 +208,7 @@ impl Image {
         sink: &mut Sink,
         finished: &mut Tallies,
         all: bool,
-    ) {
+    ) -> Vec<Death> {
         let mut pages: BTreeMap<Owner, Vec<Page>> =
             self.family.threads.keys().map(|&owner| (owner, Vec::new())).collect();
         stacks::taken_pages(&self.shared).into_iter().for_each(|page| pages.entry(page.owner).or_default().push(page));
@@ -189,21 +216,35 @@ impl Image {
             self.family.thread(owner);
             all || !self.family.look_at(owner)
         });
-        if !pages.is_empty() {
-            self.drain_fully(clock, library, sink, all);
+        if pages.is_empty() {
+            sink.context().threads.append(&mut self.family.news);
+            return Vec::new();
         }
+        self.drain_fully(clock, library, sink, all);
         // A thread that has only just ended may have taken more pages since the first look.
         pages.values_mut().for_each(Vec::clear);
         for page in stacks::taken_pages(&self.shared) {
             pages.entry(page.owner).and_modify(|pages| pages.push(page));
         }
+        let is_flight = self.shared.layout.is_flight;
+        if is_flight {
+            self.see_last_calls(clock, &pages);
+        }
+        let mut bereft: BTreeMap<u32, Nanos> = BTreeMap::new();
         for (owner, pages) in pages {
             let Some(thread) = self.family.bury(owner) else { continue };
             let open: Vec<_> = pages.iter().flat_map(|&page| self.open_calls(clock, page)).collect();
             let until = open.iter().map(|&(_, start, _)| start).fold(thread.seen, Nanos::max);
+            bereft.entry(thread.id.pid).and_modify(|seen| *seen = until.max(*seen)).or_insert(until);
             for (function, start, depth) in open.into_iter().rev() {
+                if library
+                    .locate(function)
+                    .is_some_and(|(binary, index)| binary.functions[index].role.is_some_and(Role::is_way_out))
+                {
+                    self.family.leaving.insert(thread.id.pid);
+                }
                 finished.entry(function).or_default().open += 1;
-                if until - start >= clock.nanos(self.settings.min_duration) {
+                if is_flight || until - start >= clock.nanos(self.settings.min_duration) {
                     sink.push(
                         library,
                         &Call { thread: thread.id, function, start, duration: until - start, depth, end: End::Open },
@@ -214,11 +255,16 @@ impl Image {
                 pages.into_iter().for_each(|page| page.free(&self.shared));
             }
         }
-        sink.context.threads.append(&mut self.family.news);
+        sink.context().threads.append(&mut self.family.news);
+        let is_watched = is_flight && self.sees_exits && !all;
+        bereft.retain(|&pid, _| is_watched && !self.family.leaving.contains(&pid) && self.family.has_ended(pid));
+        let Family { leaving, threads, .. } = &mut self.family;
+        leaving.retain(|&pid| threads.values().any(|thread| thread.id.pid == pid));
+        bereft.into_iter().map(|(pid, last_seen)| Death { pid, last_seen, signal: None }).collect()
     }
 
     /// The function, the start and the depth of each.
-    fn open_calls(&self, clock: &Clock, page: Page) -> impl Iterator<Item = (FunctionId, Nanos, u32)> {
+    pub(super) fn open_calls(&self, clock: &Clock, page: Page) -> impl Iterator<Item = (FunctionId, Nanos, u32)> {
         page.open_calls(&self.shared).filter_map(move |call| {
             let slot = self.slots.get(call.probe.0 as usize).filter(|slot| slot.retired_at.0 == u64::MAX)?;
             let start = Ticks(call.start.0.wrapping_sub(self.clock_offset));
@@ -227,15 +273,15 @@ impl Image {
     }
 
     /// Adds the calls that have ended.
-    pub fn add_histograms(&self, clock: &Clock, tallies: &mut Tallies) {
+    pub fn add_histograms(&self, clock: &Clock, tallies: &mut Tallies, is_wanted: impl Fn(FunctionId) -> bool) {
         for block in histograms::blocks(&self.shared) {
-            if let Some(slot) = self.slots.get(block.probe.0 as usize) {
+            if let Some(slot) = self.slots.get(block.probe.0 as usize).filter(|slot| is_wanted(slot.function)) {
                 let tally = tallies.entry(slot.function).or_default();
                 block.buckets().for_each(|(bucket, count)| tally.histogram.add(bucket, count));
                 tally.total_ns += clock.nanos(block.total);
             }
         }
-        for (slot, probe) in self.slots.iter().zip((0..).map(ProbeId)) {
+        for (slot, probe) in self.slots.iter().zip((0..).map(ProbeId)).filter(|(slot, _)| is_wanted(slot.function)) {
             let (longest, untimed) =
                 (histograms::longest(&self.shared, probe), histograms::untimed(&self.shared, probe));
             if longest.0 > 0 || untimed > 0 {
@@ -248,10 +294,9 @@ impl Image {
         }
     }
 
-    pub fn add_open_calls(&self, clock: &Clock, tallies: &mut Tallies) {
-        for (function, ..) in
-            stacks::taken_pages(&self.shared).into_iter().flat_map(|page| self.open_calls(clock, page))
-        {
+    pub fn add_open_calls(&self, clock: &Clock, tallies: &mut Tallies, is_wanted: impl Fn(FunctionId) -> bool) {
+        let open = stacks::taken_pages(&self.shared).into_iter().flat_map(|page| self.open_calls(clock, page));
+        for (function, ..) in open.filter(|&(function, ..)| is_wanted(function)) {
             tallies.entry(function).or_default().open += 1;
         }
     }
@@ -268,6 +313,11 @@ impl Image {
             tell(slot.function, calls - slot.calls, Ticks(total.saturating_sub(slot.total.0)));
             (slot.calls, slot.total) = (calls, Ticks(total));
         }
+    }
+
+    /// The functions that had been called when the governor last looked.
+    pub fn called(&self) -> impl Iterator<Item = FunctionId> {
+        self.slots.iter().filter(|slot| slot.calls > 0).map(|slot| slot.function)
     }
 
     pub fn lost_calls(&self) -> u64 {

@@ -15,7 +15,7 @@ use crate::base::address::FileAddress;
 use crate::binary::debug::Search;
 use crate::binary::{Contents, ElfFile, Import, Segment, Unsupported};
 use crate::format::{FunctionId, MAX_FUNCTIONS, ModuleId};
-use crate::patch::{self, Function, Scope};
+use crate::patch::{self, Function};
 
 pub struct Binary {
     pub id: ModuleId,
@@ -35,11 +35,17 @@ pub struct Binary {
     /// The debug file if there is one, or else the binary, for the source lines. None for the C
     /// runtime, whose line tables take longer to read than all the rest of a short recording.
     pub source: Option<File>,
+    /// Whether it can load a library or start another program.
+    pub can_load_code: bool,
 }
 
 impl Binary {
     pub fn function_id(&self, index: usize) -> FunctionId {
         FunctionId(self.first.0 + index as u32)
+    }
+
+    pub fn is_timed(&self, index: usize) -> bool {
+        self.choices[index] != Choice::No && self.functions[index].plan.is_ok()
     }
 }
 
@@ -120,6 +126,8 @@ impl Library {
             .into_iter()
             .filter(|symbol| symbol.exported && is_traced(symbol.address));
         let exports = exported.map(|symbol| symbol.name).collect();
+        let is_runtime = self.selection.is_runtime(&name);
+        let has_lines = !is_runtime || choices.contains(&Choice::Named);
         let code = contents.code_span();
         let Contents { segments, extent, imports, .. } = contents;
         Ok(Some(Binary {
@@ -135,26 +143,38 @@ impl Library {
             choices,
             imports,
             exports,
-            source: (scope == Scope::All).then(|| debug.unwrap_or(elf).into_file()),
+            can_load_code: !is_runtime && elf.can_load_code(),
+            source: has_lines.then(|| debug.unwrap_or(elf).into_file()),
         }))
     }
 
     /// The binary that holds a function, and the function's index in it.
-    pub fn locate(&self, function: FunctionId) -> Option<(&Binary, usize)> {
+    pub fn locate(&self, function: FunctionId) -> Option<(&Arc<Binary>, usize)> {
         let binary = &self.binaries[self.binaries.partition_point(|binary| binary.first <= function).checked_sub(1)?];
         let index = (function.0 - binary.first.0) as usize;
         (index < binary.functions.len()).then_some((binary, index))
     }
 
+    pub fn name(&self, function: FunctionId) -> String {
+        self.locate(function).map(|(binary, index)| binary.functions[index].name(&binary.name)).unwrap_or_default()
+    }
+
+    /// Every function's name, its binary and its index in that.
+    pub fn names(&self) -> impl Iterator<Item = (String, &Binary, usize)> {
+        self.binaries.iter().flat_map(|binary| {
+            binary
+                .functions
+                .iter()
+                .enumerate()
+                .map(move |(index, function)| (function.name(&binary.name), &**binary, index))
+        })
+    }
+
     /// A message for each pattern that matches no function in the binaries so far.
     pub fn unmatched(&self) -> Vec<String> {
-        let names = || {
-            self.binaries.iter().flat_map(|binary| {
-                binary.functions.iter().map(move |function| (function.name(&binary.name), &binary.name))
-            })
-        };
         let patterns = self.selection.only.iter().chain(&self.selection.skip);
-        let unmatched = patterns.filter(|pattern| !names().any(|(name, module)| pattern.matches(&name, module)));
-        unmatched.map(|pattern| pattern.no_match(names().map(|(name, _)| name))).collect()
+        let unmatched =
+            patterns.filter(|pattern| !self.names().any(|(name, binary, _)| pattern.matches(&name, &binary.name)));
+        unmatched.map(|pattern| pattern.no_match(self.names().map(|(name, ..)| name))).collect()
     }
 }

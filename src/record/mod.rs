@@ -1,22 +1,37 @@
 //! The recorder: patches processes, drains their rings into a recording, and keeps the overhead
 //! within its budget.
 
+mod chore;
 mod clock;
 mod family;
+mod flight;
 mod follow;
 mod governor;
 mod image;
+mod keeping;
 mod library;
+mod live;
 mod output;
+mod recent;
+mod requests;
+mod rounds;
+mod rule;
+mod scribe;
 mod selection;
 mod session;
 mod sink;
+mod sources;
 mod tracer;
+mod triggers;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 
 pub use clock::{CLOCKSOURCE, Choice as ClockChoice, tsc_fault};
+pub use flight::{Champion, shortfall};
+pub use live::{Figure, Figures, Live};
+pub use requests::snapshot;
+pub use rule::{Limit, Rule};
 pub use selection::Selection;
 pub use session::{Outcome, detach, record};
 
@@ -34,9 +49,23 @@ pub enum Buffers {
     PerThread,
 }
 
+/// Which calls are written out.
+#[derive(Clone, Copy, Debug)]
+pub enum Keep {
+    Everything,
+    /// Those around the calls that fire a rule, for the slowest `count` of them.
+    Outliers {
+        count: usize,
+        before: Nanos,
+    },
+    /// Those around each function's slowest call, until the recorder stops.
+    Champions,
+}
+
 #[derive(Clone)]
 pub struct Options {
     pub output: PathBuf,
+    pub keep: Keep,
     pub duration: Option<Nanos>,
     pub min_duration: Nanos,
     pub budget: Option<Share>,

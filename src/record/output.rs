@@ -13,6 +13,13 @@ pub struct Output {
     moved_to: Option<PathBuf>,
 }
 
+/// Returns where the file is now.
+pub fn move_aside(path: &Path) -> std::io::Result<PathBuf> {
+    let mut old = path.as_os_str().to_owned();
+    old.push(".old");
+    fs::rename(path, &old).map(|()| old.into())
+}
+
 impl Output {
     /// A recording can hold secrets, so only its owner may read it.
     pub fn create(path: &Path) -> Result<(Self, File)> {
@@ -24,12 +31,7 @@ impl Output {
                 output.is_ours = false;
                 return Ok((output, File::options().write(true).open(path).with_context(cannot)?));
             }
-            _ if path.symlink_metadata().is_ok() => {
-                let mut old = path.as_os_str().to_owned();
-                old.push(".old");
-                fs::rename(path, &old).with_context(cannot)?;
-                output.moved_to = Some(old.into());
-            }
+            _ if path.symlink_metadata().is_ok() => output.moved_to = Some(move_aside(path).with_context(cannot)?),
             _ => {}
         }
         match File::options().write(true).create_new(true).mode(0o600).open(path) {
@@ -43,12 +45,12 @@ impl Output {
     }
 
     /// For when tracing could not begin.
-    pub fn take_back(self) {
+    pub fn take_back(&self) {
         if self.is_ours {
             let _ = fs::remove_file(&self.path);
         }
-        if let Some(old) = self.moved_to {
-            let _ = fs::rename(old, self.path);
+        if let Some(old) = &self.moved_to {
+            let _ = fs::rename(old, &self.path);
         }
     }
 }

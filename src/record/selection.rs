@@ -2,6 +2,7 @@
 
 use wildmatch::WildMatch;
 
+use super::rule::Rule;
 use crate::base::pattern::{Pattern, matches_module};
 use crate::patch::{Function, Scope};
 
@@ -30,6 +31,7 @@ const OTHER_RUNTIMES: [&str; 15] = [
 pub struct Selection {
     pub only: Vec<Pattern>,
     pub skip: Vec<Pattern>,
+    pub rules: Vec<Rule>,
     /// The runtime libraries to trace whole.
     pub libraries: Vec<WildMatch>,
 }
@@ -43,7 +45,7 @@ pub enum Choice {
 }
 
 impl Selection {
-    fn is_runtime(&self, module: &str) -> bool {
+    pub fn is_runtime(&self, module: &str) -> bool {
         let stem = module.split('.').next().unwrap_or_default();
         let is_listed = C_RUNTIME.iter().chain(&OTHER_RUNTIMES).any(|name| *name == stem) && module.contains(".so");
         is_listed && !self.libraries.iter().any(|glob| matches_module(glob, module))
@@ -51,14 +53,19 @@ impl Selection {
 
     /// What to plan of a module, if anything.
     pub fn scope(&self, module: &str) -> Option<Scope> {
-        if !self.is_runtime(module) || self.only.iter().any(Pattern::is_specific) {
+        if !self.is_runtime(module) || self.named().any(Pattern::is_specific) {
             return Some(Scope::All);
         }
         C_RUNTIME.contains(&module.split('.').next()?).then_some(Scope::Waits)
     }
 
+    /// A rule on `*` names no function: it would leave the governor nothing to retire.
+    fn named(&self) -> impl Iterator<Item = &Pattern> {
+        self.only.iter().chain(self.rules.iter().map(|rule| &rule.pattern).filter(|pattern| !pattern.is_anything()))
+    }
+
     fn has_patterns(&self) -> bool {
-        !(self.only.is_empty() && self.skip.is_empty())
+        self.named().next().is_some() || !self.skip.is_empty()
     }
 
     pub fn choose(&self, module: &str, function: &Function) -> Choice {
@@ -67,11 +74,7 @@ impl Selection {
         let name = if self.has_patterns() { function.name(module) } else { String::new() };
         match () {
             () if self.skip.iter().any(|pattern| pattern.matches(&name, module)) => Choice::No,
-            () if self
-                .only
-                .iter()
-                .any(|pattern| (is_usual || pattern.is_specific()) && pattern.matches(&name, module)) =>
-            {
+            () if self.named().any(|pattern| (is_usual || pattern.is_specific()) && pattern.matches(&name, module)) => {
                 Choice::Named
             }
             () if is_usual && self.only.is_empty() => Choice::Yes,

@@ -3,18 +3,18 @@
 use std::ffi::OsString;
 use std::fs::File;
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::Signal;
 
 use super::clock::Clock;
+use super::keeping::Keeping;
 use super::library::Library;
-use super::output::Output;
-use super::sink::Sink;
+use super::live::Live;
 use super::tracer::Tracer;
-use super::{Options, Target};
+use super::{Options, Target, requests, rounds};
 use crate::base::text::{counted, note};
 use crate::base::units::Nanos;
 use crate::binary::ElfFile;
@@ -26,37 +26,22 @@ use crate::process::signals::Signals;
 use crate::process::{Control, Process, Tracee, on_tracer_thread, refusal, startup};
 use crate::resident::{self, Cleared, Rings};
 
-const MIN_SLEEP: Duration = Duration::from_micros(50);
-const MAX_SLEEP: Duration = Duration::from_millis(10);
 const SECOND: Duration = Duration::from_secs(1);
-/// A killed recorder leaves histograms that are at most this old.
-const MAX_SUMMARY_AGE: Duration = Duration::from_secs(60);
-const CLOCK_POINT_EVERY: Duration = Duration::from_secs(10);
 
 pub struct Outcome {
     /// The command's, or zero.
     pub status: u8,
     pub summary: Summary,
     pub kept_calls: u64,
-    /// Why the recording ends early, if it does.
-    pub write_error: Option<std::io::Error>,
+    /// How many a flight recorder wrote.
+    pub snapshots: Option<u64>,
+    /// Whether the recording ends early, or a flight recorder's last summary is missing.
+    pub has_write_failed: bool,
     pub is_restored: bool,
 }
 
-/// Something to do now and then.
-struct Chore(Instant);
-
-impl Chore {
-    fn after(delay: Duration) -> Self {
-        Self(Instant::now() + delay)
-    }
-
-    fn is_due(&self) -> bool {
-        Instant::now() >= self.0
-    }
-}
-
-pub fn record(options: Options, target: &Target) -> Result<Outcome> {
+/// `on_start` is called once tracing is on, and may start threads that ask the recorder things.
+pub fn record(options: Options, target: &Target, on_start: impl FnOnce(Live)) -> Result<Outcome> {
     let signals = Signals::take_over()?;
     let mut library = Library::new(options.selection.clone(), options.debug.clone());
     let (clock, resolved) = Clock::calibrate(options.clock, || match target {
@@ -65,11 +50,14 @@ pub fn record(options: Options, target: &Target) -> Result<Outcome> {
     })?;
     let resolved = resolved?;
 
-    let (output, file) = Output::create(&options.output)?;
-    let begun = Sink::new(file, &describe(&options, &clock))
-        .with_context(|| format!("can't write the recording to {}", options.output.display()));
-    let begun = begun.and_then(|sink| {
-        let mut tracer = Tracer::new(options, library, clock, sink, resolved.is_some());
+    let (live, questions) = Live::new();
+    if let Err(error) = requests::serve(live.clone()) {
+        note(format!("`slowcall snapshot` won't reach this recorder: {error}"));
+    }
+    let start = describe(&options, &clock);
+    let (mut keeping, sink) = Keeping::begin(&options, &start)?;
+    let begun = Tracer::new(options, library, clock, start, sink, resolved.is_some()).context("can't start a thread");
+    let begun = begun.and_then(|mut tracer| {
         let child = match (target, resolved) {
             (Target::Command(command), Some(resolved)) => Some(launch(&mut tracer, &resolved, command, &signals)?),
             (Target::Process(pid), _) => attach(&mut tracer, check_process(*pid)?).map(|()| None)?,
@@ -77,29 +65,16 @@ pub fn record(options: Options, target: &Target) -> Result<Outcome> {
         };
         Ok((tracer, child))
     });
-    let (mut tracer, mut child) = begun.inspect_err(|_| output.take_back())?;
-    tracer
-        .library
-        .unmatched()
-        .into_iter()
-        .for_each(|message| note(format!("{message} (so far; one that is loaded later still counts)")));
-
-    run(&mut tracer, child.as_mut(), &signals);
-    let is_restored = tracer.stop();
-    let point = tracer.clock.adjust();
-    tracer.sink.context.clock.push(point);
-    let summary = tracer.write_summary();
-    let Tracer { sink, library, options, .. } = tracer;
-    let (kept_calls, write_error) = (sink.kept_calls, sink.finish(&library).err());
-    drop(library);
-    if let Some(error) = &write_error {
-        note(format!(
-            "can't write to {}: {error}; tracing has stopped, and what was written can be read",
-            options.output.display()
-        ));
+    let (mut tracer, mut child) = begun.inspect_err(|_| keeping.take_back())?;
+    for message in tracer.library.unmatched() {
+        note(format!("{message} (so far; one that is loaded later still counts)"));
     }
-    let status = child.map_or(0, |child| await_exit(child, &signals));
-    Ok(Outcome { status, summary, kept_calls, write_error, is_restored })
+    on_start(live);
+
+    rounds::run(&mut tracer, &mut keeping, questions, child.as_mut(), &signals);
+    let mut outcome = keeping.finish(tracer);
+    outcome.status = child.map_or(0, |child| await_exit(child, &signals));
+    Ok(outcome)
 }
 
 fn describe(options: &Options, clock: &Clock) -> Start {
@@ -110,6 +85,7 @@ fn describe(options: &Options, clock: &Clock) -> Start {
         ticks_per_second: clock.ticks(SECOND.into()).0,
         min_duration_ns: options.min_duration,
         time_ns: Nanos::now(),
+        flight: None,
     }
 }
 
@@ -131,7 +107,7 @@ fn check_command(command: &[OsString], library: &mut Library) -> Result<Resolved
 }
 
 /// The id of the process that `pid` is, or is a thread of.
-fn check_process(pid: u32) -> Result<u32> {
+pub(super) fn check_process(pid: u32) -> Result<u32> {
     let pid = Status::read(&procfs::process_dir(pid)).map_err(|_| anyhow!("there is no process {pid}"))?.number("Tgid");
     if pid == std::process::id() {
         bail!("slowcall can't trace itself");
@@ -187,73 +163,9 @@ fn attach(tracer: &mut Tracer, pid: u32) -> Result<()> {
     Ok(())
 }
 
-/// Until the time is up, the user has had enough, or nothing is left to trace.
-fn run(tracer: &mut Tracer, mut child: Option<&mut Child>, signals: &Signals) {
-    let began = Instant::now();
-    let end = tracer.options.duration.and_then(|duration| began.checked_add(duration.into()));
-    let (mut sweep, mut govern) = (Chore::after(MAX_SLEEP), Chore::after(SECOND / 10));
-    let (mut flush, mut clock_point, mut summary) =
-        (Chore::after(Duration::ZERO), Chore::after(Duration::ZERO), Chore::after(SECOND));
-    let (mut sleep, mut last_retirement) = (MIN_SLEEP, began);
-    let (mut was_asked, mut is_outliving) = (false, false);
-    while !tracer.sink.has_failed() && end.is_none_or(|end| Instant::now() < end) {
-        let served = tracer.serve_gates();
-        sleep = match tracer.drain() {
-            0.25.. => Duration::ZERO,
-            _ if served => MIN_SLEEP,
-            0.05.. => sleep / 2,
-            _ => (sleep + sleep / 4 + MIN_SLEEP / 10).min(MAX_SLEEP),
-        };
-        if sweep.is_due() || tracer.is_short_of_stacks() {
-            sweep = Chore::after(tracer.sweep());
-        }
-        if govern.is_due() {
-            if tracer.govern() {
-                last_retirement = Instant::now();
-            }
-            govern = Chore::after((last_retirement.elapsed() / 8).clamp(SECOND / 10, SECOND / 2));
-        }
-        if flush.is_due() {
-            let point = tracer.clock.adjust();
-            if clock_point.is_due() {
-                tracer.sink.context.clock.push(point);
-                clock_point = Chore::after(CLOCK_POINT_EVERY);
-            }
-            tracer.sink.flush(&tracer.library);
-            flush = Chore::after(SECOND);
-        }
-        if summary.is_due() {
-            tracer.write_summary();
-            summary = Chore::after(began.elapsed().min(MAX_SUMMARY_AGE));
-        }
-
-        let has_children = child.as_mut().map(|child| child.reap(|pid| tracer.last_look(pid)));
-        let is_running = child.as_ref().is_some_and(|child| child.status().is_none());
-        match has_children {
-            _ if is_running => {}
-            _ if tracer.images.is_empty() => return,
-            Some(has_children) if !has_children || was_asked || !tracer.options.children => return,
-            Some(_) if !is_outliving && !tracer.live_processes().is_empty() => {
-                is_outliving = true;
-                note("the command has ended; still tracing the processes that it left, until they end or Ctrl-C");
-            }
-            _ => {}
-        }
-        let left = end.map_or(sleep, |end| end.saturating_duration_since(Instant::now()));
-        match (signals.sleep(sleep.min(left)), child.as_ref().filter(|_| is_running)) {
-            (None, _) => {}
-            (Some(_), None) => return,
-            (Some(request), Some(child)) => {
-                was_asked = true;
-                child.pass_on(request);
-            }
-        }
-    }
-}
-
 fn await_exit(mut child: Child, signals: &Signals) -> u8 {
     loop {
-        let has_children = child.reap(|_| {});
+        let has_children = child.reap(|_, _| {});
         match child.status() {
             Some(status) => return status,
             None if !has_children => return 1,

@@ -1,143 +1,107 @@
-//! Feeds the recording: names each function before its first use, and stops at the first failed
-//! write, so that what is on disk stays readable.
+//! Where the tracer puts what it learns: into a recording at once, or into a flight recorder's memory.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, VecDeque};
 use std::fs::File;
-use std::io;
 
-use fixedbitset::FixedBitSet;
-
-use super::library::{Binary, Library};
-use super::selection::Choice;
-use crate::binary::debug::Lines;
-use crate::binary::{ElfFile, names};
-use crate::format::{self, Call, Catalog, Context, FunctionId, Start, Summary, Writer};
+use super::library::Library;
+use super::scribe::Scribe;
+use crate::base::units::Nanos;
+use crate::format::{self, Call, ClockPoint, Context, FunctionId, Pause, ThreadId};
 use crate::patch::Skip;
 
-pub struct Sink {
-    writer: Writer<File>,
-    failure: Option<io::Error>,
-    catalog: Catalog,
-    pub context: Context,
-    /// The functions that are in a catalog because they were called.
-    named: FixedBitSet,
-    skipped: HashSet<FunctionId>,
-    listed_binaries: usize,
-    pub kept_calls: u64,
+/// How many of each a flight recorder remembers.
+const CALLS: usize = 1 << 17;
+pub const THREADS: usize = 1 << 14;
+const PAUSES: usize = 1 << 12;
+const CLOCK_POINTS: usize = 1 << 10;
+
+pub enum Sink {
+    Stream(Box<Scribe<File>>),
+    Memory(Box<History>),
 }
 
-fn describe(binary: &Binary, index: usize, skip: Option<Skip>) -> format::Function {
-    let function = &binary.functions[index];
-    format::Function {
-        id: binary.function_id(index),
-        module: binary.id,
-        address: function.address.0,
-        name: function.symbol.as_deref().map(names::readable),
-        file: None,
-        line: None,
-        wait: function.wait,
-        skipped: skip.map(|skip| skip.to_string()),
-    }
+/// What a snapshot needs and the live rings don't have. Its size is bounded.
+#[derive(Default)]
+pub struct History {
+    fresh: Context,
+    /// Those of threads and images that have ended.
+    calls: VecDeque<Call>,
+    /// Some calls that ended up to this time are gone.
+    pub forgotten: Nanos,
+    names: VecDeque<format::Thread>,
+    pauses: VecDeque<Pause>,
+    clock: VecDeque<ClockPoint>,
+    pub skips: HashMap<FunctionId, Skip>,
 }
 
 impl Sink {
-    pub fn new(file: File, start: &Start) -> io::Result<Self> {
-        Ok(Self {
-            writer: Writer::new(file, start)?,
-            failure: None,
-            catalog: Catalog::default(),
-            context: Context::default(),
-            named: FixedBitSet::new(),
-            skipped: HashSet::new(),
-            listed_binaries: 0,
-            kept_calls: 0,
-        })
-    }
-
-    pub fn has_failed(&self) -> bool {
-        self.failure.is_some()
-    }
-
-    fn write(&mut self, write: impl FnOnce(&mut Writer<File>) -> io::Result<()>) {
-        if self.failure.is_none() {
-            self.failure = write(&mut self.writer).err();
-        }
-    }
-
     #[inline]
     pub fn push(&mut self, library: &Library, call: &Call) {
-        if self.failure.is_some() {
-            return;
-        }
-        self.name(library, call.function);
-        self.writer.push(call);
-        self.kept_calls += 1;
-        if self.writer.is_full() {
-            self.flush(library);
-        }
-    }
-
-    #[inline]
-    fn name(&mut self, library: &Library, function: FunctionId) {
-        if !self.named.contains(function.0 as usize) {
-            self.named.grow_and_insert(function.0 as usize);
-            self.catalog
-                .functions
-                .extend(library.locate(function).map(|(binary, index)| describe(binary, index, None)));
+        match self {
+            Self::Stream(scribe) => scribe.push(library, call),
+            Self::Memory(history) => history.push(*call),
         }
     }
 
     /// Notes a function that could not be patched in some process.
     pub fn skip(&mut self, library: &Library, function: FunctionId, skip: Skip) {
-        if self.skipped.insert(function) {
-            self.catalog
-                .functions
-                .extend(library.locate(function).map(|(binary, index)| describe(binary, index, Some(skip))));
+        match self {
+            Self::Stream(scribe) => scribe.skip(library, function, skip),
+            Self::Memory(history) => drop(history.skips.insert(function, skip)),
+        }
+    }
+
+    pub fn context(&mut self) -> &mut Context {
+        match self {
+            Self::Stream(scribe) => &mut scribe.context,
+            Self::Memory(history) => &mut history.fresh,
         }
     }
 
     pub fn flush(&mut self, library: &Library) {
-        for binary in &library.binaries[std::mem::replace(&mut self.listed_binaries, library.binaries.len())..] {
-            let (name, build_id) = (binary.name.clone(), binary.build_id.clone());
-            self.catalog.modules.push(format::Module {
-                id: binary.id,
-                name,
-                path: binary.path.to_string_lossy().into(),
-                build_id,
-            });
-            let chosen = binary.functions.iter().enumerate().filter(|&(index, _)| binary.choices[index] != Choice::No);
-            self.catalog.functions.extend(
-                chosen.filter_map(|(index, function)| {
-                    Some(describe(binary, index, Some(*function.plan.as_ref().err()?)))
-                }),
-            );
+        match self {
+            Self::Stream(scribe) => scribe.flush(library),
+            Self::Memory(history) => history.settle(),
         }
-        let (catalog, context) = (std::mem::take(&mut self.catalog), std::mem::take(&mut self.context));
-        self.write(|writer| {
-            writer.catalog(&catalog).and_then(|()| writer.context(&context)).and_then(|()| writer.flush_calls())
-        });
     }
 
-    pub fn summary(&mut self, library: &Library, summary: &Summary) {
-        summary.functions.iter().for_each(|&(function, _)| self.name(library, function));
-        self.flush(library);
-        self.write(|writer| writer.summary(summary));
+    pub fn has_failed(&self) -> bool {
+        matches!(self, Self::Stream(scribe) if scribe.has_failed())
+    }
+}
+
+fn append<T>(queue: &mut VecDeque<T>, items: Vec<T>, limit: usize) {
+    queue.extend(items);
+    queue.drain(..queue.len().saturating_sub(limit));
+}
+
+impl History {
+    pub fn push(&mut self, call: Call) {
+        if self.calls.len() == CALLS {
+            self.forgotten = self.calls.pop_front().map_or(self.forgotten, |old| self.forgotten.max(old.ended()));
+        }
+        self.calls.push_back(call);
     }
 
-    /// Adds the source lines, which can take seconds to read and so wait until tracing is over.
-    pub fn finish(mut self, library: &Library) -> io::Result<()> {
-        for binary in library.binaries.iter().filter(|_| self.failure.is_none()) {
-            let mut called = (0..binary.functions.len())
-                .filter(|&index| self.named.contains(binary.function_id(index).0 as usize))
-                .peekable();
-            let source = called.peek().and_then(|_| ElfFile::new(binary.source.as_ref()?.try_clone().ok()?).ok());
-            let Some(lines) = source.as_ref().and_then(Lines::read) else { continue };
-            self.catalog.functions.extend(called.filter_map(|index| {
-                let (file, line) = lines.start_of(binary.functions[index].address)?;
-                Some(format::Function { file: Some(file), line: Some(line), ..describe(binary, index, None) })
-            }));
+    fn settle(&mut self) {
+        let Context { threads, clock, pauses } = std::mem::take(&mut self.fresh);
+        append(&mut self.names, threads, THREADS);
+        append(&mut self.pauses, pauses, PAUSES);
+        append(&mut self.clock, clock, CLOCK_POINTS);
+    }
+
+    pub fn calls_since(&self, since: Nanos) -> impl Iterator<Item = Call> {
+        self.calls.iter().copied().filter(move |call| call.ended() >= since)
+    }
+
+    /// The context from `since` on, with the names of the threads that are wanted.
+    pub fn context_since(&mut self, since: Nanos, is_wanted: impl Fn(ThreadId) -> bool) -> Context {
+        self.settle();
+        let first_point = self.clock.partition_point(|point| point.time_ns <= since).saturating_sub(1);
+        Context {
+            threads: self.names.iter().filter(|thread| is_wanted(thread.id)).cloned().collect(),
+            clock: self.clock.range(first_point..).copied().collect(),
+            pauses: self.pauses.iter().copied().filter(|pause| pause.start_ns + pause.duration_ns >= since).collect(),
         }
-        self.flush(library);
-        self.failure.map_or_else(|| self.writer.finish().map(drop), Err)
     }
 }

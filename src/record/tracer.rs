@@ -1,19 +1,23 @@
 //! All the images that are being traced, and the recording that they feed.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::Options;
 use super::clock::Clock;
+use super::family::Death;
 use super::governor::Governor;
 use super::image::{Image, Tallies};
 use super::library::Library;
 use super::selection::Choice;
 use super::sink::Sink;
+use super::sources::Sources;
+use super::triggers::Triggers;
 use crate::base::text::note;
 use crate::base::units::Nanos;
-use crate::format::{self, FunctionId, Summary, Tally};
+use crate::format::{self, Call, FunctionId, Start, Summary, Tally};
+use crate::process::launch::Ending;
 use crate::process::{Control, Process};
 use crate::resident::{self, Cleared};
 use crate::shm::stacks;
@@ -22,15 +26,26 @@ use crate::shm::stacks;
 const GRACE: Nanos = Nanos(300_000_000);
 /// A process that does strange things must not flood the terminal.
 const MAX_NOTES: usize = 100;
+const MAX_MOURNED: usize = 256;
 
 pub struct Tracer {
     pub options: Options,
     pub library: Library,
     pub clock: Clock,
+    pub start: Start,
     pub sink: Sink,
+    pub sources: Sources,
+    pub triggers: Triggers,
+    /// For a flight recorder to take.
+    pub deaths: Vec<Death>,
+    /// The processes that died last, so that none is told of twice.
+    mourned: VecDeque<u32>,
     pub images: Vec<Image>,
     /// Whether the recorder started the command, so that a new library may be held until it is patched.
     pub is_launch: bool,
+    pub has_unchecked_rules: bool,
+    /// How many binaries had been planned when memory was last given back.
+    pub trimmed_at: usize,
     governor: Governor,
     /// Each with its calls up to then.
     pub retired: HashMap<FunctionId, Tally>,
@@ -42,8 +57,22 @@ pub struct Tracer {
 }
 
 impl Tracer {
-    pub fn new(options: Options, library: Library, clock: Clock, sink: Sink, is_launch: bool) -> Self {
-        Self {
+    pub fn new(
+        options: Options,
+        library: Library,
+        clock: Clock,
+        start: Start,
+        sink: Sink,
+        is_launch: bool,
+    ) -> std::io::Result<Self> {
+        Ok(Self {
+            sources: Sources::new()?,
+            triggers: Triggers::new(options.selection.rules.clone()),
+            deaths: Vec::new(),
+            mourned: VecDeque::new(),
+            has_unchecked_rules: !options.selection.rules.is_empty(),
+            trimmed_at: 0,
+            start,
             governor: Governor::new(options.budget, clock.probe_cost()),
             options,
             library,
@@ -55,7 +84,7 @@ impl Tracer {
             finished: Tallies::new(),
             totals: Summary::default(),
             notes: HashSet::new(),
-        }
+        })
     }
 
     pub fn note_once(&mut self, message: String) {
@@ -76,7 +105,7 @@ impl Tracer {
         for hold in process.take_holds() {
             self.totals.pauses += 1;
             self.totals.longest_pause_ns = self.totals.longest_pause_ns.max(hold.duration);
-            self.sink.context.pauses.push(format::Pause {
+            self.sink.context().pauses.push(format::Pause {
                 pid: process.pid,
                 tid: hold.tid,
                 start_ns: hold.start,
@@ -106,9 +135,8 @@ impl Tracer {
     /// Sees which threads, processes and images have ended. Returns how long until the next time.
     pub fn sweep(&mut self) -> Duration {
         let mut departed = Vec::new();
+        self.collect_threads();
         for image in &mut self.images {
-            image.family.count_cpu();
-            image.collect_threads(&self.clock, &self.library, &mut self.sink, &mut self.finished, false);
             departed.extend(image.family.take_departed());
             if image.family.is_extinct() && image.extinct_since.is_none() {
                 image.family.find_forks();
@@ -116,7 +144,8 @@ impl Tracer {
             image.extinct_since = image.family.is_extinct().then(|| image.extinct_since.unwrap_or_else(Nanos::now));
         }
         let is_over = |image: &mut Image| image.extinct_since.is_some_and(|since| Nanos::now() - since > GRACE);
-        for image in self.images.extract_if(.., is_over).collect::<Vec<_>>() {
+        for mut image in self.images.extract_if(.., is_over).collect::<Vec<_>>() {
+            self.remember_calls(&mut image);
             self.close(image);
         }
         for process in departed {
@@ -130,13 +159,50 @@ impl Tracer {
         Duration::from_millis(100).max(Duration::from_millis(2) * threads as u32).min(Duration::from_secs(2))
     }
 
-    /// Reads what `/proc` still has of a process that has ended.
-    pub fn last_look(&mut self, pid: u32) {
-        for image in
-            self.images.iter_mut().filter(|image| image.family.processes().iter().any(|process| process.pid == pid))
-        {
-            image.family.count_cpu();
-            image.collect_threads(&self.clock, &self.library, &mut self.sink, &mut self.finished, false);
+    /// Sees which threads have ended.
+    pub fn collect_threads(&mut self) {
+        (0..self.images.len()).for_each(|image| self.collect_threads_of(image));
+    }
+
+    fn collect_threads_of(&mut self, image: usize) {
+        let image = &mut self.images[image];
+        image.family.count_cpu();
+        let deaths = image.collect_threads(&self.clock, &self.library, &mut self.sink, &mut self.finished, false);
+        deaths.into_iter().for_each(|death| self.mourn(death));
+    }
+
+    fn mourn(&mut self, death: Death) {
+        if !self.mourned.contains(&death.pid) {
+            self.mourned.truncate(MAX_MOURNED - 1);
+            self.mourned.push_front(death.pid);
+            self.deaths.push(death);
+        }
+    }
+
+    /// Reads what `/proc` still has of a child that has ended.
+    pub fn last_look(&mut self, pid: u32, ending: Ending) {
+        for image in 0..self.images.len() {
+            if self.images[image].family.processes().iter().any(|process| process.pid == pid) {
+                self.collect_threads_of(image);
+                if ending.signal.is_some() && self.images[image].shared.layout.is_flight {
+                    self.mourn(Death { pid, last_seen: Nanos::now(), signal: ending.signal });
+                }
+            }
+        }
+        self.deaths.retain_mut(|death| {
+            death.signal = death.signal.or(ending.signal.filter(|_| death.pid == pid));
+            death.pid != pid || ending.status > 128
+        });
+    }
+
+    /// Moves what the rings of an image hold to a flight recorder's memory, before they go.
+    fn remember_calls(&mut self, image: &mut Image) {
+        if let Sink::Memory(history) = &mut self.sink {
+            let mut calls = Vec::new();
+            let whole_from = image.add_recent_calls(&self.clock, Nanos(0), &mut calls);
+            history.forgotten = history.forgotten.max(whole_from.unwrap_or_default());
+            calls.sort_by_key(Call::ended);
+            calls.into_iter().for_each(|call| history.push(call));
         }
     }
 
@@ -147,7 +213,7 @@ impl Tracer {
     fn close(&mut self, mut image: Image) {
         image.drain_fully(&self.clock, &self.library, &mut self.sink, true);
         image.collect_threads(&self.clock, &self.library, &mut self.sink, &mut self.finished, true);
-        image.add_histograms(&self.clock, &mut self.finished);
+        image.add_histograms(&self.clock, &mut self.finished, |_| true);
         self.count_calls(&mut image);
         self.totals.lost_calls = self.totals.lost_calls.saturating_add(image.lost_calls());
         self.totals.cpu_ns += image.family.cpu;
@@ -182,7 +248,7 @@ impl Tracer {
         if chosen.is_empty() {
             return false;
         }
-        let (now, mut tallies) = (self.clock.now(), self.tallies());
+        let (now, mut tallies) = (self.clock.now(), self.tallies(|function| chosen.contains(&function)));
         for &function in &chosen {
             self.retired
                 .entry(function)
@@ -205,37 +271,35 @@ impl Tracer {
         true
     }
 
-    fn tallies(&self) -> Tallies {
-        let mut tallies = self.finished.clone();
+    pub fn tallies(&self, is_wanted: impl Fn(FunctionId) -> bool + Copy) -> Tallies {
+        let wanted = |(&function, tally): (&FunctionId, &Tally)| is_wanted(function).then(|| (function, tally.clone()));
+        let mut tallies: Tallies = self.finished.iter().filter_map(wanted).collect();
         for image in &self.images {
-            image.add_histograms(&self.clock, &mut tallies);
-            image.add_open_calls(&self.clock, &mut tallies);
+            image.add_histograms(&self.clock, &mut tallies, is_wanted);
+            image.add_open_calls(&self.clock, &mut tallies, is_wanted);
         }
-        tallies.extend(self.retired.iter().map(|(&function, tally)| (function, tally.clone())));
+        tallies.extend(self.retired.iter().filter_map(wanted));
         tallies
     }
 
-    pub fn write_summary(&mut self) -> Summary {
+    pub fn summary(&mut self) -> Summary {
         let cpu_ns = self.take_stock();
-        let summary = Summary {
-            functions: self.tallies().into_iter().filter(|(_, tally)| tally.calls() > 0).collect(),
+        Summary {
+            functions: self.tallies(|_| true).into_iter().filter(|(_, tally)| tally.calls() > 0).collect(),
             time_ns: self.clock.time(self.clock.now()),
             lost_calls: self.images.iter().map(Image::lost_calls).fold(self.totals.lost_calls, u64::saturating_add),
             cpu_ns,
             probes_ns: self.governor.estimate(cpu_ns),
             ..self.totals.clone()
-        };
-        self.sink.summary(&self.library, &summary);
-        summary
+        }
     }
 
     /// Restores every process, and takes the last of their calls. Returns whether all were restored.
     pub fn stop(&mut self) -> bool {
         let mut is_clean = true;
+        self.collect_threads();
         let mut images = std::mem::take(&mut self.images);
         for image in &mut images {
-            image.family.count_cpu();
-            image.collect_threads(&self.clock, &self.library, &mut self.sink, &mut self.finished, false);
             // Until no process is left that was forked before its parent was restored.
             let mut restored = HashSet::new();
             loop {

@@ -13,8 +13,8 @@ use crate::shm::layout::{CLAIM, header};
 /// How long to watch for the heartbeat of a recorder in another PID namespace.
 const WATCH: Duration = Duration::from_millis(300);
 
-/// The pid, the start time and the PID namespace.
-fn identity(pid: u32) -> [u64; 3] {
+/// A recorder's pid, start time and PID namespace.
+pub fn identity(pid: u32) -> [u64; 3] {
     let dir = procfs::process_dir(pid);
     let started = procfs::live_state(&dir).and(procfs::state_and_start(&dir)).map_or(0, |(_, started)| started);
     [pid.into(), started, procfs::namespace(Path::new("/proc/self"), "pid").unwrap_or(0)]
@@ -30,13 +30,18 @@ impl Resident {
         process.write_words(self.at(CLAIM), &[0; 3])
     }
 
+    /// The identity of the last recorder, which may be gone.
+    pub fn claimant(&self, process: &Process) -> Option<[u64; 3]> {
+        process.read_words(self.at(CLAIM)).ok()
+    }
+
     pub fn is_ours(&self, process: &Process) -> bool {
-        process.read_words(self.at(CLAIM)).ok() == Some(identity(std::process::id()))
+        self.claimant(process) == Some(identity(std::process::id()))
     }
 
     /// The pid of another recorder that is tracing the process, in that recorder's own namespace.
     pub fn other_recorder(&self, process: &Process) -> Option<u32> {
-        let claim @ [pid @ (1..), _, namespace] = process.read_words(self.at(CLAIM)).ok()? else { return None };
+        let claim @ [pid @ (1..), _, namespace] = self.claimant(process)? else { return None };
         let now = identity(pid as u32);
         if namespace == now[2] {
             return (claim == now && pid as u32 != std::process::id()).then_some(pid as u32);

@@ -171,8 +171,8 @@ impl Resident {
             .write_words(resident.at(OWN_PID), &[Status::read(&procfs::process_dir(process.pid))?.inner_id().into()])?;
 
         // Rings that threads share out are many, and most stay unused.
-        let busy =
-            layout.ring(0)..layout.ring(if layout.rings == layout::Rings::PerCpu { layout.lanes } else { 0 }) + PAGE;
+        let last = layout.ring(if layout.rings == layout::Rings::PerCpu { layout.lanes } else { 0 });
+        let busy = layout.ring(0).offset..last.offset + PAGE;
         match rings {
             Rings::Populated => {
                 control.syscalls(

@@ -13,6 +13,7 @@ use std::ops::Range;
 
 use anyhow::{Result, bail};
 
+pub use claim::identity;
 pub use install::{Load, Purposes};
 pub use memory::{Rings, vet};
 pub use restore::{Cleared, clear};

@@ -44,14 +44,10 @@ pub fn blocks(shared: &Shared) -> impl Iterator<Item = Block<'_>> {
 
 /// The longest call among those that were long enough to keep, even if its record was lost.
 pub fn longest(shared: &Shared, probe: ProbeId) -> Ticks {
-    Ticks(per_probe(shared, shared.layout.longest(), probe))
+    Ticks(shared.of_probe(shared.layout.longest(), probe).load(Relaxed))
 }
 
 /// The calls that were counted and not timed.
 pub fn untimed(shared: &Shared, probe: ProbeId) -> u64 {
-    per_probe(shared, shared.layout.untimed(), probe)
-}
-
-fn per_probe(shared: &Shared, table: i32, probe: ProbeId) -> u64 {
-    shared.word(table as u64 + 8 * u64::from(probe.0 & (shared.layout.probes - 1))).load(Relaxed)
+    shared.of_probe(shared.layout.untimed(), probe).load(Relaxed)
 }

@@ -2,8 +2,8 @@
 //!
 //! ```text
 //!  private to a process               | shared with its forks and the recorder
-//!  claim | directory | tops | own pid | header | buckets | owners | longest | untimed | stacks | blocks | index | rings
-//!                     (wiped by fork) ^ base
+//!  claim | directory | tops | own pid | header | buckets | owners | longest | limits | untimed | stacks | ...
+//!                     (wiped by fork) ^ base                        ... | blocks | index | alarms | rings
 //! ```
 //!
 //! Offsets count from the base, so the private ones are negative. This layout may change in any
@@ -158,6 +158,26 @@ pub mod record {
     /// In a ring with several writers a slot is claimed first and filled later. The last word that
     /// is written holds the number of the lap around the ring, counted from one.
     pub const LAP_SHIFT: u32 = DEPTH_SHIFT + 20;
+    /// Where such a ring is overwritten, a writer that is a whole lap late mixes its words with those
+    /// of a newer record. So the thread is stored xor this hash of the other words, which leaves a
+    /// mixed record with no thread that exists.
+    pub const SEAL: i32 = 0x6c8e_9cf5;
+
+    pub fn seal(start: u64, duration: u64, call: u64) -> u64 {
+        [start, duration, call].into_iter().fold(0, |hash, word| (hash ^ word).wrapping_mul(SEAL as u64))
+    }
+}
+
+/// Where one ring lies, and how it is written.
+#[derive(Clone, Copy, Debug)]
+pub struct Ring {
+    pub offset: u64,
+    /// A power of two.
+    pub records: u64,
+    /// Whether it has several writers, so that its records carry their lap.
+    pub is_contended: bool,
+    /// Whether a new record takes the oldest one's place, rather than being dropped.
+    pub overwrites: bool,
 }
 
 /// Who writes to which ring.
@@ -179,17 +199,20 @@ pub struct Layout {
     pub block_bytes: u32,
     pub ring_records: u64,
     pub rings: Rings,
+    /// Whether the rings overwrite, and calls over their limit raise alarms.
+    pub is_flight: bool,
 }
 
 /// How many functions can be loaded later, at the least.
 const SPARE_PROBES: u32 = 1 << 17;
 const MAX_LANES: u32 = 256;
+const ALARMS: u64 = 4096;
 pub const MIN_RING_BYTES: u64 = PAGE;
 pub const MAX_RING_BYTES: u64 = 1 << 30;
 
 impl Layout {
     /// Memory is reserved for these sizes, and is only used as it is touched.
-    pub fn new(cpus: u32, functions: u32, ring_bytes: u64, rings: Rings) -> Self {
+    pub fn new(cpus: u32, functions: u32, ring_bytes: u64, rings: Rings, is_flight: bool) -> Self {
         let probes = functions.saturating_add(SPARE_PROBES).min(PROBE_MASK.div_ceil(2)).next_power_of_two();
         // The index has an entry for each lane and probe, and must stay within a 32-bit offset.
         let lanes = cpus.next_power_of_two().min(MAX_LANES).min((1 << 27) / probes);
@@ -201,6 +224,7 @@ impl Layout {
             block_bytes: (blocks * u64::from(block::SIZE)).next_power_of_two().clamp(32 << 20, 512 << 20) as u32,
             ring_records: ring_bytes.clamp(MIN_RING_BYTES, MAX_RING_BYTES).next_power_of_two() / record::SIZE,
             rings,
+            is_flight,
         }
     }
 
@@ -209,9 +233,15 @@ impl Layout {
         OWNERS + 8 * self.stack_pages as i32
     }
 
+    /// For each probe, a `u64`: the complement of the ticks above which a call raises an alarm, so that
+    /// zero means never.
+    pub fn limits(&self) -> i32 {
+        self.longest() + 8 * self.probes as i32
+    }
+
     /// For each probe, a `u64`: the calls that found no frame or no block, and were only counted.
     pub fn untimed(&self) -> i32 {
-        self.longest() + 8 * self.probes as i32
+        self.limits() + 8 * self.probes as i32
     }
 
     /// The first page is never handed out, so that offset zero can mean none.
@@ -240,22 +270,28 @@ impl Layout {
         }
     }
 
-    /// Whether a ring has several writers, so that its records carry their lap.
-    pub fn is_contended(&self, ring: u32) -> bool {
-        self.rings != Rings::PerCpu || ring == self.lanes
+    /// A second copy of each call that was over its limit, where other calls can't overwrite it.
+    pub fn alarms(&self) -> Ring {
+        let index_bytes = 4 * u64::from(self.lanes + block::TIERS) * u64::from(self.probes);
+        Ring { offset: self.index() as u64 + index_bytes, records: ALARMS, is_contended: true, overwrites: true }
     }
 
     pub fn ring_stride(&self) -> u64 {
         ring::RECORDS as u64 + self.ring_records * record::SIZE
     }
 
-    pub fn ring(&self, ring: u32) -> u64 {
-        let index_bytes = 4 * u64::from(self.lanes + block::TIERS) * u64::from(self.probes);
-        self.index() as u64 + index_bytes + u64::from(ring) * self.ring_stride()
+    pub fn ring(&self, number: u32) -> Ring {
+        let first = self.alarms().offset + ring::RECORDS as u64 + ALARMS * record::SIZE;
+        Ring {
+            offset: first + u64::from(number) * self.ring_stride(),
+            records: self.ring_records,
+            is_contended: self.rings != Rings::PerCpu || number == self.lanes,
+            overwrites: self.is_flight,
+        }
     }
 
     pub fn shared_size(&self) -> u64 {
-        self.ring(self.ring_count())
+        self.ring(self.ring_count()).offset
     }
 }
 
@@ -267,9 +303,9 @@ mod tests {
     fn the_largest_layouts_keep_their_tables_within_a_signed_offset() {
         for cpus in [1, 2, 96, 4096] {
             for functions in [0, 100_000, u32::MAX] {
-                let layout = Layout::new(cpus, functions, u64::MAX, Rings::PerCpu);
-                assert!(layout.ring(0) < i32::MAX as u64, "{layout:?}");
-                assert!(layout.ring_stride() < i32::MAX as u64 && layout.ring(0).is_multiple_of(PAGE));
+                let layout = Layout::new(cpus, functions, u64::MAX, Rings::PerCpu, true);
+                assert!(layout.ring(0).offset < i32::MAX as u64, "{layout:?}");
+                assert!(layout.ring_stride() < i32::MAX as u64 && layout.ring(0).offset.is_multiple_of(PAGE));
             }
         }
     }

@@ -10,7 +10,7 @@ use memmap2::MmapRaw;
 use nix::fcntl::{FallocateFlags, FcntlArg, SealFlag, fallocate, fcntl};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
-use super::layout::{BUCKET_TABLE, Layout, SHORT_TICKS};
+use super::layout::{BUCKET_TABLE, Layout, ProbeId, SHORT_TICKS};
 use crate::base::histogram::bucket_of;
 use crate::base::units::{Nanos, Ticks};
 
@@ -55,6 +55,11 @@ impl Shared {
 
     pub fn word(&self, offset: u64) -> &AtomicU64 {
         &self.words(offset, 1)[0]
+    }
+
+    /// A probe's word in one of the tables that have one for each.
+    pub fn of_probe(&self, table: i32, probe: ProbeId) -> &AtomicU64 {
+        self.word(table as u64 + 8 * u64::from(probe.0 & (self.layout.probes - 1)))
     }
 
     pub fn half_word(&self, offset: u64) -> &AtomicU32 {

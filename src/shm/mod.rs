@@ -1,6 +1,7 @@
 //! The memory that probes write and the recorder reads. Any process of the traced family can write
 //! anything here, so the readers mask every index, bound every loop, and take no address from it.
 
+pub mod flight;
 pub mod gates;
 pub mod histograms;
 pub mod layout;

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::{Duration, Instant};
 
 use super::Shared;
-use super::layout::{PROBE_MASK, ProbeId, record, ring};
+use super::layout::{PROBE_MASK, ProbeId, Ring, record, ring};
 use super::stacks::Owner;
 use crate::base::units::Ticks;
 
@@ -28,7 +28,7 @@ pub struct Record {
 }
 
 impl Record {
-    fn ended(&self) -> u64 {
+    pub fn ended(&self) -> u64 {
         self.start.0.wrapping_add(self.duration.0)
     }
 }
@@ -56,7 +56,7 @@ impl Reader {
     pub fn drain(&mut self, shared: &Shared, limit: u64, is_last: bool, mut take: impl FnMut(Record)) -> u64 {
         let mut earliest = BinaryHeap::new();
         for (ring, cursor) in (0..).zip(&mut self.cursors) {
-            let head = counter(shared, ring, ring::HEAD).load(Acquire);
+            let head = counter(shared, shared.layout.ring(ring), ring::HEAD).load(Acquire);
             cursor.head = cursor.tail + head.saturating_sub(cursor.tail).min(shared.layout.ring_records);
             if cursor.head != cursor.tail {
                 earliest.push(Reverse((0, ring)));
@@ -66,12 +66,11 @@ impl Reader {
         while let Some(Reverse((_, ring))) = earliest.pop().filter(|_| taken < limit) {
             let until = earliest.peek().map_or(u64::MAX, |&Reverse((time, _))| time);
             let cursor = &mut self.cursors[ring as usize];
-            let slots =
-                shared.words(shared.layout.ring(ring) + ring::RECORDS as u64, 4 * shared.layout.ring_records as usize);
-            let is_contended = shared.layout.is_contended(ring);
+            let place = shared.layout.ring(ring);
+            let slots = slots(shared, place);
             let batch_end = cursor.tail + BATCH;
             while cursor.tail != cursor.head {
-                match read(slots, cursor.tail, is_contended) {
+                match read(slots, place, cursor.tail) {
                     Some(record) if record.ended() > until || cursor.tail == batch_end => {
                         earliest.push(Reverse((record.ended(), ring)));
                         break;
@@ -88,11 +87,11 @@ impl Reader {
                 cursor.tail += 1;
                 taken += 1;
                 if cursor.tail.is_multiple_of(BATCH / 16) {
-                    counter(shared, ring, ring::TAIL).store(cursor.tail, Release);
+                    counter(shared, place, ring::TAIL).store(cursor.tail, Release);
                 }
             }
             if cursor.tail == cursor.head {
-                counter(shared, ring, ring::TAIL).store(cursor.tail, Release);
+                counter(shared, place, ring::TAIL).store(cursor.tail, Release);
             }
         }
         taken
@@ -100,29 +99,36 @@ impl Reader {
 
     /// How many calls should have been kept and were not.
     pub fn lost(&self, shared: &Shared) -> u64 {
-        let dropped = (0..shared.layout.ring_count()).map(|ring| counter(shared, ring, ring::LOST).load(Relaxed));
+        let dropped = (0..shared.layout.ring_count())
+            .map(|ring| counter(shared, shared.layout.ring(ring), ring::LOST).load(Relaxed));
         dropped.fold(self.abandoned, u64::saturating_add)
     }
 }
 
-fn counter(shared: &Shared, ring: u32, field: i32) -> &AtomicU64 {
-    shared.word(shared.layout.ring(ring) + field as u64)
+pub(super) fn counter(shared: &Shared, ring: Ring, field: i32) -> &AtomicU64 {
+    shared.word(ring.offset + field as u64)
 }
 
-/// None if the slot is claimed and not yet filled.
-fn read(slots: &[AtomicU64], position: u64, is_contended: bool) -> Option<Record> {
-    let capacity = slots.len() as u64 / 4;
-    let words = &slots[4 * (position & (capacity - 1)) as usize..][..4];
-    let field = |offset: i32| words[offset as usize / 8].load(Acquire);
-    let call = field(record::CALL);
-    let lap = (position >> capacity.trailing_zeros()) + 1;
-    if is_contended && call >> record::LAP_SHIFT != lap & (u64::MAX >> record::LAP_SHIFT) {
+pub(super) fn slots(shared: &Shared, ring: Ring) -> &[AtomicU64] {
+    shared.words(ring.offset + ring::RECORDS as u64, 4 * ring.records as usize)
+}
+
+/// None if the slot is claimed and not yet filled, or holds parts of two records.
+pub(super) fn read(slots: &[AtomicU64], ring: Ring, position: u64) -> Option<Record> {
+    let words = &slots[4 * (position & (ring.records - 1)) as usize..][..4];
+    let [call, start, duration, mut thread] = [record::CALL, record::START, record::DURATION, record::THREAD]
+        .map(|offset| words[offset as usize / 8].load(Acquire));
+    let lap = (position >> ring.records.trailing_zeros()) + 1;
+    if ring.is_contended && call >> record::LAP_SHIFT != lap & (u64::MAX >> record::LAP_SHIFT) {
         return None;
     }
+    if ring.is_contended && ring.overwrites {
+        thread = Some(thread ^ record::seal(start, duration, call)).filter(|&thread| Owner(thread).is_possible())?;
+    }
     Some(Record {
-        start: Ticks(field(record::START)),
-        duration: Ticks(field(record::DURATION)),
-        owner: Owner(field(record::THREAD)),
+        start: Ticks(start),
+        duration: Ticks(duration),
+        owner: Owner(thread),
         probe: ProbeId(call as u32 & PROBE_MASK),
         end: (call >> record::END_SHIFT) as u32 & 3,
         depth: (call >> record::DEPTH_SHIFT) as u32 & record::DEPTH_MASK,

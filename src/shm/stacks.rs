@@ -19,6 +19,10 @@ impl Owner {
     pub fn pid(self) -> u32 {
         (self.0 >> 32) as u32 & TID_MASK
     }
+
+    pub(super) fn is_possible(self) -> bool {
+        self.0 == u64::from(self.pid()) << 32 | u64::from(self.tid())
+    }
 }
 
 /// A page of stack that a thread has taken.
@@ -59,7 +63,7 @@ impl Page {
         (1..=stack_page::FRAMES).filter_map(move |slot| {
             let at = page + u64::from(slot) * frame::SIZE as u64;
             let field = |offset: i32| shared.word(at + offset as u64).load(Acquire);
-            let start = field(frame::START);
+            let start = (field(frame::SP) != 0).then(|| field(frame::START))?;
             let (sp, tag) = (field(frame::SP), field(frame::TAG));
             let (sp_after, start_after) = (field(frame::SP), field(frame::START));
             (sp != 0 && (sp, start) == (sp_after, start_after)).then_some(OpenCall {

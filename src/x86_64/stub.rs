@@ -182,7 +182,7 @@ impl Builder<'_> {
         self.stubs.moves.push((live, self.here()));
         if probes.next_if_eq(&Probe::Entry).is_some() {
             self.call_timer(ENTRY_STEP, self.probes.entry)?;
-            self.call_hook(self.purpose.role.map(Hook::at_entry))?;
+            self.call_hook(self.purpose.role.and_then(Hook::at_entry))?;
             self.landings.push((self.plan.start, self.here()));
         }
         self.landings.push((address, self.here()));

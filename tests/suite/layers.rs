@@ -5,7 +5,7 @@ use std::path::Path;
 use crate::support::source;
 
 /// Each module, and those that it may use beside `base`.
-const LAYERS: [(&str, &[&str]); 13] = [
+const LAYERS: [(&str, &[&str]); 14] = [
     ("base", &[]),
     ("demo", &[]),
     ("format", &[]),
@@ -18,7 +18,11 @@ const LAYERS: [(&str, &[&str]); 13] = [
     ("resident", &["patch", "process", "shm", "x86_64"]),
     ("record", &["binary", "format", "patch", "process", "resident", "shm", "x86_64"]),
     ("doctor", &["binary", "process", "record", "resident"]),
-    ("cli", &["analysis", "binary", "demo", "doctor", "format", "patch", "process", "record", "resident", "shm"]),
+    ("metrics", &["format", "record"]),
+    (
+        "cli",
+        &["analysis", "binary", "demo", "doctor", "format", "metrics", "patch", "process", "record", "resident", "shm"],
+    ),
 ];
 
 fn code_under(path: &Path) -> String {

@@ -118,7 +118,21 @@ impl Work {
     }
 
     pub fn calls(&self) -> Calls {
-        Calls(self.ok("slowcall calls --json").lines().map(|line| serde_json::from_str(line).unwrap()).collect())
+        self.calls_in("")
+    }
+
+    pub fn calls_in(&self, file: &str) -> Calls {
+        let lines = self.ok(&format!("slowcall calls --json {file}"));
+        Calls(lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect())
+    }
+
+    /// Starts Redis on loopback. Also returns the command of a client.
+    pub fn redis(&self, port: u16, options: &str) -> (Running, String) {
+        let server =
+            self.start(&format!("redis-server --bind 127.0.0.1 --port {port} --save '' --logfile redis.log {options}"));
+        let cli = format!("redis-cli -h 127.0.0.1 -p {port}");
+        eventually("Redis answers", || self.run(&format!("{cli} ping")).stdout == b"PONG\n");
+        (server, cli)
     }
 
     /// Starts one command in a process group of its own, with pipes to and from it.
@@ -160,10 +174,18 @@ impl Running {
         line.trim_end().into()
     }
 
+    pub fn tell(&mut self, line: &str) {
+        self.child.stdin.as_mut().unwrap().write_all(format!("{line}\n").as_bytes()).unwrap();
+    }
+
     /// Sends a line, and waits for the answer.
-    pub fn ask(&mut self) {
-        self.child.stdin.as_mut().unwrap().write_all(b"\n").unwrap();
+    pub fn order(&mut self, line: &str) {
+        self.tell(line);
         assert_eq!(self.line(), "done");
+    }
+
+    pub fn ask(&mut self) {
+        self.order("");
     }
 
     pub fn signal(&self, signal: Signal) {

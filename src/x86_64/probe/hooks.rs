@@ -35,18 +35,19 @@ impl Hook {
         Self::ForgetCpu,
     ];
 
-    pub fn at_entry(role: Role) -> Self {
+    pub fn at_entry(role: Role) -> Option<Self> {
         match role {
-            Role::Exec => Self::ExecGate,
-            Role::Loader => Self::LoadGate,
-            Role::ThreadStart => Self::ForgetCpu,
-            Role::Vfork | Role::Spawn => Self::Mute,
+            Role::Exit => None,
+            Role::Exec => Some(Self::ExecGate),
+            Role::Loader => Some(Self::LoadGate),
+            Role::ThreadStart => Some(Self::ForgetCpu),
+            Role::Vfork | Role::Spawn => Some(Self::Mute),
         }
     }
 
     pub fn at_exit(role: Role) -> Option<Self> {
         match role {
-            Role::Exec | Role::Loader | Role::ThreadStart => None,
+            Role::Exec | Role::Exit | Role::Loader | Role::ThreadStart => None,
             Role::Vfork => Some(Self::UnmuteInParent),
             Role::Spawn => Some(Self::Unmute),
         }

@@ -1,10 +1,11 @@
-//! Appends an ended call to a ring. A full ring drops the call and counts it.
+//! Appends an ended call to a ring. A full ring drops the call and counts it, or in a flight recorder
+//! overwrites its oldest.
 
 use iced_x86::IcedError;
 use iced_x86::code_asm::*;
 
 use super::{Emitted, Generator, RSEQ_CPU, Rseq, Sequence};
-use crate::shm::layout::{OWNERS, Rings, record, ring, stack_page};
+use crate::shm::layout::{OWNERS, Ring, Rings, record, ring, stack_page};
 
 const SAVES: &[AsmRegister64] = &[r8, r9, r10];
 /// How often to try a compare-and-swap. Another process could make it fail for ever.
@@ -24,6 +25,7 @@ impl Generator<'_> {
     ///
     /// ```text
     /// longest[id] = max(longest[id], duration)
+    /// if duration > limits[id]: append the call to the alarms
     /// restartable {
     ///     ring = rings[cpu]
     ///     if ring.head - ring.tail >= capacity: ring.lost += 1
@@ -48,12 +50,16 @@ impl Generator<'_> {
         self.a.shr(ecx, 12)?;
         self.a.mov(rcx, qword_ptr(rbx + rcx * 8 + OWNERS))?;
 
+        if self.layout.is_flight {
+            self.raise_alarm(full)?;
+        }
         let sequence = match (self.layout.rings, self.settings.rseq) {
             (Rings::PerCpu, Some(rseq)) => Some((rseq, self.append_on_cpu(rseq, full)?)),
             _ => {
                 self.a.mov(edx, dword_ptr(self.frame(rdx, stack_page::ROOT)))?;
                 self.a.and(edx, (1 << self.layout.ring_count().ilog2()) - 1)?;
-                self.append_contended(full)?;
+                self.find_ring()?;
+                self.append_contended(self.layout.ring(0), full)?;
                 None
             }
         };
@@ -88,7 +94,8 @@ impl Generator<'_> {
         let Some((rseq, mut sequence)) = keeping.sequence else { return Ok(None) };
         self.begin_abort(rseq, &mut sequence)?;
         self.a.mov(edx, self.layout.lanes)?;
-        self.append_contended(keeping.full)?;
+        self.find_ring()?;
+        self.append_contended(self.layout.ring(self.layout.lanes), keeping.full)?;
         self.a.jmp(keeping.done)?;
         Ok(Some(sequence))
     }
@@ -98,6 +105,19 @@ impl Generator<'_> {
         qword_ptr(rbx + r9 * 8 + self.layout.longest())
     }
 
+    /// Leaves the record and `rdx` as they are.
+    fn raise_alarm(&mut self, full: CodeLabel) -> Emitted {
+        let [within_limit] = self.labels();
+        self.a.mov(r10, qword_ptr(rbx + r9 * 8 + self.layout.limits()))?;
+        self.a.add(r10, rax)?;
+        self.a.jnc(within_limit)?;
+        self.push_all(&[rcx, rdx, r8])?;
+        self.a.lea(r9, ptr(rbx + self.layout.alarms().offset as i32))?;
+        self.append_contended(self.layout.alarms(), full)?;
+        self.pop_all(&[rcx, rdx, r8])?;
+        self.place(within_limit).map(drop)
+    }
+
     fn append_on_cpu(&mut self, rseq: Rseq, full: CodeLabel) -> Result<Sequence, IcedError> {
         let mut sequence = self.begin_sequence(rseq, rdx)?;
         self.a.mov(edx, dword_ptr(rseq.offset + RSEQ_CPU).fs())?;
@@ -105,54 +125,66 @@ impl Generator<'_> {
         self.a.jae(sequence.abort)?;
         self.find_ring()?;
         self.a.mov(r10, qword_ptr(r9 + ring::HEAD))?;
-        self.check_room(self.layout.ring_records as i32, full)?;
-        self.fill_slot()?;
+        let ring = self.layout.ring(0);
+        self.check_room(ring, ring.records, full)?;
+        self.fill_slot(ring)?;
         self.a.inc(r10)?;
         self.a.mov(qword_ptr(r9 + ring::HEAD), r10)?;
         sequence.end = self.place(sequence.end)?;
         Ok(sequence)
     }
 
-    /// Claims a slot of the ring numbered `edx`, then fills it and marks it with the lap. A
+    /// Claims a slot of the ring at `r9`, then fills it and marks it with the lap. A
     /// compare-and-swap could lose to a signal handler every time, so the claim is an add, and an
     /// eighth of the ring is kept for the threads that are between the check and the add.
-    fn append_contended(&mut self, full: CodeLabel) -> Emitted {
-        let capacity = self.layout.ring_records as i32;
-        self.find_ring()?;
-        self.a.mov(r10, qword_ptr(r9 + ring::HEAD))?;
-        self.check_room(capacity - capacity / 8, full)?;
+    fn append_contended(&mut self, ring: Ring, full: CodeLabel) -> Emitted {
+        if !ring.overwrites {
+            self.a.mov(r10, qword_ptr(r9 + ring::HEAD))?;
+            self.check_room(ring, ring.records - ring.records / 8, full)?;
+        }
         self.a.mov(r10d, 1)?;
         self.a.lock().xadd(qword_ptr(r9 + ring::HEAD), r10)?;
         // Past even that, the slot stays empty, and the recorder counts it as lost.
         let [done] = self.labels();
-        self.check_room(capacity, done)?;
+        self.check_room(ring, ring.records, done)?;
         self.a.mov(rdx, r10)?;
-        self.a.shr(rdx, self.layout.ring_records.ilog2())?;
+        self.a.shr(rdx, ring.records.ilog2())?;
         self.a.inc(rdx)?;
         self.a.shl(rdx, record::LAP_SHIFT)?;
         self.a.or(r8, rdx)?;
-        self.fill_slot()?;
+        if ring.overwrites {
+            self.a.imul_3(rdx, rdi, record::SEAL)?;
+            for word in [rax, r8] {
+                self.a.xor(rdx, word)?;
+                self.a.imul_3(rdx, rdx, record::SEAL)?;
+            }
+            self.a.xor(rcx, rdx)?;
+        }
+        self.fill_slot(ring)?;
         self.place(done).map(drop)
     }
 
     /// Goes to `full` if position `r10` is `limit` or more ahead of the tail, which may have passed it.
-    fn check_room(&mut self, limit: i32, full: CodeLabel) -> Emitted {
+    fn check_room(&mut self, ring: Ring, limit: u64, full: CodeLabel) -> Emitted {
+        if ring.overwrites {
+            return Ok(());
+        }
         self.a.mov(rdx, r10)?;
         self.a.sub(rdx, qword_ptr(r9 + ring::TAIL))?;
-        self.a.cmp(rdx, limit)?;
+        self.a.cmp(rdx, limit as i32)?;
         self.a.jge(full)
     }
 
     /// `r9` = the address of the ring numbered `edx`.
     fn find_ring(&mut self) -> Emitted {
         self.a.imul_3(rdx, rdx, self.layout.ring_stride() as i32)?;
-        self.a.lea(r9, ptr(rbx + rdx + self.layout.ring(0) as i32))
+        self.a.lea(r9, ptr(rbx + rdx + self.layout.ring(0).offset as i32))
     }
 
     /// Writes the record at position `r10`, its last word last.
-    fn fill_slot(&mut self) -> Emitted {
+    fn fill_slot(&mut self, ring: Ring) -> Emitted {
         self.a.mov(edx, r10d)?;
-        self.a.and(edx, self.layout.ring_records as u32 - 1)?;
+        self.a.and(edx, ring.records as u32 - 1)?;
         self.a.shl(edx, record::SIZE.ilog2())?;
         for (field, value) in [(record::START, rdi), (record::DURATION, rax), (record::THREAD, rcx), (record::CALL, r8)]
         {

@@ -22,7 +22,7 @@ use crate::base::units::Ticks;
 use crate::shm::layout::{Layout, OWN_PID, TID_MASK, TOPS, stack_page};
 
 /// Room for the probes, which is checked when they are generated.
-pub const MAX_SIZE: u64 = 6144;
+pub const MAX_SIZE: u64 = 7168;
 
 /// How the probes tell the time.
 #[derive(Clone, Copy, Debug)]
@@ -323,10 +323,10 @@ mod tests {
 
     const AT: LiveAddress = LiveAddress(0x10000);
 
-    fn probes(rseq: bool, clock: Clock, rings: Rings) -> Probes {
+    fn probes(rseq: bool, clock: Clock, rings: Rings, is_flight: bool) -> Probes {
         let settings = Settings {
             base: LiveAddress(0x7f00_0000_0000),
-            layout: Layout::new(2, 1000, 4 << 20, rings),
+            layout: Layout::new(2, 1000, 4 << 20, rings, is_flight),
             tid_offset: 0x2d0,
             rseq: rseq.then_some(Rseq { offset: 0x920, signature: 0x5305_3053 }),
             clock,
@@ -341,7 +341,7 @@ mod tests {
 
     #[test]
     fn the_usual_probes_are_as_reviewed() {
-        let probes = probes(true, Clock::Tsc { scale: 1 << 63 }, Rings::PerCpu);
+        let probes = probes(true, Clock::Tsc { scale: 1 << 63 }, Rings::PerCpu, false);
         insta::assert_snapshot!(disassemble(&probes.code[(probes.entry - AT) as usize..], probes.entry));
     }
 
@@ -349,8 +349,10 @@ mod tests {
     fn no_variant_makes_a_system_call_or_uses_a_vector_register() {
         let clocks = [Clock::Tsc { scale: 1 << 63 }, Clock::Monotonic { function: LiveAddress(0x7000) }];
         let modes = [(true, Rings::PerCpu), (true, Rings::PerThread(64)), (false, Rings::PerThread(2))];
-        for (clock, (rseq, rings)) in clocks.into_iter().flat_map(|clock| modes.map(|mode| (clock, mode))) {
-            let probes = probes(rseq, clock, rings);
+        let variants = clocks.into_iter().flat_map(|clock| modes.map(|mode| (clock, mode)));
+        for probes in
+            variants.flat_map(|(clock, (rseq, rings))| [false, true].map(|flight| probes(rseq, clock, rings, flight)))
+        {
             let code = &probes.code[(probes.entry - AT) as usize..];
             for instruction in Decoder::new(64, code, DecoderOptions::NONE) {
                 assert!(!instruction.is_invalid() && instruction.mnemonic() != Mnemonic::Syscall);

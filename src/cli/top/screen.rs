@@ -1,0 +1,114 @@
+//! Draws `top`. It uses no colour, so it reads on any terminal.
+
+use ratatui::Frame;
+use ratatui::layout::{Constraint, Layout, Rect};
+use ratatui::style::Stylize;
+use ratatui::text::{Line, Span};
+use ratatui::widgets::{Paragraph, Wrap};
+
+use super::table::{Column, Row, Table};
+use crate::base::histogram::Histogram;
+use crate::base::text::{Plain, counted, grouped};
+use crate::process::procfs;
+
+/// A histogram has a bar for each factor of four, from 64 ns to 1 s.
+const BARS: usize = 13;
+const FIRST_BUCKET: u16 = 24;
+const BUCKETS_IN_A_BAR: u16 = 16;
+const SCALE: &str = "  µs   ms   s";
+
+pub enum Mode {
+    Browsing,
+    Filtering,
+    Explaining { lines: Vec<String>, top: usize },
+}
+
+pub struct Screen {
+    title: String,
+    pub table: Table,
+    pub mode: Mode,
+    /// How many rows fit, and the first of them.
+    pub page: usize,
+    first: usize,
+}
+
+/// The heights are logarithmic, so that one slow call shows beside millions of others.
+fn bars(histogram: &Histogram) -> String {
+    let mut counts = [0u64; BARS];
+    for &(bucket, count) in histogram.buckets() {
+        let bar = &mut counts[usize::from(bucket.saturating_sub(FIRST_BUCKET) / BUCKETS_IN_A_BAR).min(BARS - 1)];
+        *bar = bar.saturating_add(count);
+    }
+    let most = counts.into_iter().max().unwrap_or(0).max(2) as f64;
+    let bar = |count: u64| ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'][((count as f64).log(most) * 7.0).round() as usize];
+    counts.into_iter().map(|count| if count == 0 { ' ' } else { bar(count) }).collect()
+}
+
+fn line(row: &Row) -> String {
+    let figure = &row.figure;
+    let [p50, p99, max] = row.times.map_or(["-"; 3].map(Into::into), |times| times.map(|time| time.to_string()));
+    let rate = if figure.tally.retired { "retired".into() } else { grouped(row.rate) };
+    let mut text =
+        format!("{rate:>11} {p50:>9} {p99:>9} {max:>9}  {}  {}", bars(&figure.tally.histogram), Plain(&figure.name));
+    if !figure.name.starts_with(&format!("{}+", figure.module)) {
+        text += &format!(" ({})", Plain(&figure.module));
+    }
+    text
+}
+
+impl Screen {
+    pub fn new(pid: u32) -> Self {
+        let title = format!("{} (process {pid})", Plain(procfs::thread_name(pid, pid).unwrap_or_default()));
+        Self { title, table: Table::new(), mode: Mode::Browsing, page: 1, first: 0 }
+    }
+
+    pub fn draw(&mut self, frame: &mut Frame<'_>) {
+        let heights = [Constraint::Length(2), Constraint::Fill(1), Constraint::Length(1)];
+        let [head, body, foot] = Layout::vertical(heights).areas(frame.area());
+        let table = &self.table;
+        let overhead = table.overhead.map_or("-".into(), |share| format!("{:.1}%", 100.0 * share));
+        let functions = counted(table.count() as u64, "function");
+        let status = format!("   {functions}, {} retired   overhead now {overhead}", grouped(table.retired));
+        frame.render_widget(Line::from_iter([self.title.as_str().bold(), status.into()]), head);
+
+        let filter = Plain(&table.filter);
+        let keys = match self.mode {
+            Mode::Filtering => format!("filter: {filter}▏  Enter keeps it   Esc clears it"),
+            Mode::Explaining { .. } => "↑↓ scroll   Esc back   q quit".into(),
+            Mode::Browsing if table.filter.is_empty() => {
+                "↑↓ choose   Enter explain its slowest call   ←→ sort   / filter   q quit".into()
+            }
+            Mode::Browsing => format!("↑↓ choose   Enter explain   ←→ sort   Esc clears /{filter}   q quit"),
+        };
+        frame.render_widget(Line::from(keys).dim(), foot);
+        self.page = usize::from(body.height).saturating_sub(1).max(1);
+        match &self.mode {
+            Mode::Explaining { lines, top } => {
+                frame.render_widget(Paragraph::new(lines[*top..].join("\n")).wrap(Wrap { trim: false }), body);
+            }
+            _ => self.draw_table(frame, body),
+        }
+    }
+
+    fn draw_table(&mut self, frame: &mut Frame<'_>, area: Rect) {
+        let (table, position) = (&self.table, self.table.position());
+        self.first = self.first.clamp((position + 1).saturating_sub(self.page), position);
+        let title = |column: Column, name: &str| format!("{}{name}", if table.order == column { "▾" } else { "" });
+        let heading = format!(
+            "{:>11} {:>9} {:>9} {:>9}  {SCALE}  {}",
+            title(Column::Rate, "calls/s"),
+            title(Column::P50, "p50"),
+            title(Column::P99, "p99"),
+            title(Column::Max, "max"),
+            title(Column::Name, "function"),
+        );
+        let rows = table.shown.iter().enumerate().skip(self.first).take(self.page).map(|(place, &index)| {
+            let text = Span::from(format!("{:width$}", line(table.row(index)), width = area.width.into()));
+            Line::from(if place == position { text.reversed() } else { text })
+        });
+        frame.render_widget(
+            Paragraph::new(Vec::from_iter(std::iter::once(Line::from(heading).bold()).chain(rows))),
+            area,
+        );
+    }
+}

@@ -1,0 +1,123 @@
+//! The rows of `top`: their rates, their order, the filter and the selection.
+
+use std::cmp::Reverse;
+use std::collections::HashMap;
+use std::time::Instant;
+
+use wildmatch::WildMatch;
+
+use crate::base::units::Nanos;
+use crate::format::Summary;
+use crate::record::{Figure, Figures};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Column {
+    Rate,
+    P50,
+    P99,
+    Max,
+    Name,
+}
+
+impl Column {
+    pub const ALL: [Self; 5] = [Self::Rate, Self::P50, Self::P99, Self::Max, Self::Name];
+}
+
+pub struct Row {
+    pub figure: Figure,
+    /// Calls a second since the refresh before.
+    pub rate: u64,
+    /// The median, p99 and the maximum, if a call has ended.
+    pub times: Option<[Nanos; 3]>,
+}
+
+pub struct Table {
+    rows: Vec<Row>,
+    /// The rows that pass the filter, in order.
+    pub shown: Vec<usize>,
+    pub order: Column,
+    pub filter: String,
+    /// The selection stays with its function when the rows move. None for whichever is first.
+    chosen: Option<(String, String)>,
+    last: Option<(Instant, Summary)>,
+    /// Since the refresh before. None while the process uses no CPU.
+    pub overhead: Option<f64>,
+    pub retired: u64,
+}
+
+fn key(figure: &Figure) -> (String, String) {
+    (figure.name.clone(), figure.module.clone())
+}
+
+impl Table {
+    pub fn new() -> Self {
+        let (rows, shown, filter) = Default::default();
+        Self { rows, shown, order: Column::Max, filter, chosen: None, last: None, overhead: None, retired: 0 }
+    }
+
+    pub fn update(&mut self, figures: Figures, now: Instant) {
+        let before: HashMap<_, _> = self.rows.iter().map(|row| (key(&row.figure), row.figure.tally.calls())).collect();
+        let seconds = self.last.as_ref().map_or(f64::INFINITY, |(then, _)| (now - *then).as_secs_f64());
+        let row = |figure: Figure| {
+            let tally = &figure.tally;
+            let calls = tally.calls().saturating_sub(before.get(&key(&figure)).copied().unwrap_or(0));
+            let times = tally.max().and_then(|max| Some([tally.quantile(0.5)?, tally.quantile(0.99)?, max]));
+            Row { rate: (calls as f64 / seconds).round() as u64, times, figure }
+        };
+        self.rows = figures.functions.into_iter().map(row).collect();
+        let summary = figures.summary;
+        self.overhead = self.last.take().filter(|(_, last)| summary.cpu_ns > last.cpu_ns).map(|(_, last)| {
+            Summary { cpu_ns: summary.cpu_ns - last.cpu_ns, probes_ns: summary.probes_ns - last.probes_ns, ..last }
+                .overhead()
+        });
+        (self.last, self.retired) = (Some((now, summary)), figures.retired);
+        self.arrange();
+    }
+
+    pub fn row(&self, index: usize) -> &Row {
+        &self.rows[index]
+    }
+
+    pub fn count(&self) -> usize {
+        self.rows.len()
+    }
+
+    fn arrange(&mut self) {
+        let glob = WildMatch::new_case_insensitive(&format!("*{}*", self.filter.trim()));
+        self.shown = (0..self.rows.len()).filter(|&index| glob.matches(&self.rows[index].figure.name)).collect();
+        self.shown.sort_by_key(|&index| {
+            let row = &self.rows[index];
+            let [p50, p99, max] = row.times.unwrap_or_default().map(|time| time.0);
+            (Reverse([row.rate, p50, p99, max, 0][self.order as usize]), &row.figure.name)
+        });
+    }
+
+    pub fn set_filter(&mut self, change: impl FnOnce(&mut String)) {
+        change(&mut self.filter);
+        self.arrange();
+    }
+
+    pub fn sort_by_next(&mut self, step: isize) {
+        self.order = Column::ALL[(self.order as isize + step).rem_euclid(Column::ALL.len() as isize) as usize];
+        self.chosen = None;
+        self.arrange();
+    }
+
+    /// The selected row's place among those that are shown.
+    pub fn position(&self) -> usize {
+        let is_chosen = |&index: &usize| {
+            let figure = &self.rows[index].figure;
+            self.chosen.as_ref().is_some_and(|(name, module)| (name, module) == (&figure.name, &figure.module))
+        };
+        self.shown.iter().position(is_chosen).unwrap_or(0)
+    }
+
+    pub fn selected(&self) -> Option<&Figure> {
+        self.shown.get(self.position()).map(|&index| &self.rows[index].figure)
+    }
+
+    pub fn step(&mut self, rows: isize) {
+        let position = self.position().saturating_add_signed(rows).min(self.shown.len().saturating_sub(1));
+        self.chosen = self.shown.get(position).map(|&index| key(&self.rows[index].figure));
+    }
+}

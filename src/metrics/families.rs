@@ -1,0 +1,113 @@
+//! The metrics, by name. Users' dashboards depend on these names and labels.
+
+use std::collections::HashSet;
+use std::fmt;
+use std::ops::Range;
+
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet};
+use prometheus_client::metrics::MetricType;
+
+use crate::base::histogram::bounds;
+use crate::base::units::Nanos;
+use crate::format::{Summary, Tally};
+use crate::record::Figures;
+
+/// The recorder's own buckets from 64 ns to 69 s, so that a quantile comes out as in `report`.
+const BUCKETS: Range<u16> = 31..272;
+const MAX_FUNCTIONS: usize = 200;
+
+/// A function that has had a histogram keeps it.
+pub type Shown = HashSet<(String, String)>;
+
+#[derive(Debug)]
+pub struct Families {
+    /// Each with its name and module.
+    functions: Vec<([(&'static str, String); 2], Tally)>,
+    left_out: usize,
+    summary: Summary,
+    retired: u64,
+    snapshots: u64,
+    failed_snapshots: u64,
+}
+
+fn seconds(time: Nanos) -> f64 {
+    time.0 as f64 / 1e9
+}
+
+impl Families {
+    pub fn new(figures: Figures, shown: &mut Shown) -> Self {
+        let Figures { mut functions, summary, retired, snapshots, failed_snapshots } = figures;
+        let named = functions.len();
+        // Where there are too many, those that are never called must not take the room.
+        functions.retain(|figure| {
+            let key = (figure.name.clone(), figure.module.clone());
+            let is_wanted = named <= MAX_FUNCTIONS || figure.tally.calls() > 0;
+            shown.contains(&key) || (is_wanted && shown.len() < MAX_FUNCTIONS && shown.insert(key))
+        });
+        let left_out = named - functions.len();
+        let labelled =
+            functions.into_iter().map(|figure| ([("function", figure.name), ("module", figure.module)], figure.tally));
+        Self { functions: labelled.collect(), left_out, summary, retired, snapshots, failed_snapshots }
+    }
+}
+
+impl Collector for Families {
+    fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
+        let help = "How long the calls of a function took.";
+        let mut family =
+            encoder.encode_descriptor("slowcall_call_duration_seconds", help, None, MetricType::Histogram)?;
+        for (labels, tally) in &self.functions {
+            let edges = BUCKETS.map(|bucket| seconds(bounds(bucket).1 + Nanos(1))).chain([f64::INFINITY]);
+            let mut buckets: Vec<(f64, u64)> = edges.map(|edge| (edge, 0)).collect();
+            for &(bucket, count) in tally.histogram.buckets() {
+                let sum = &mut buckets[usize::from(bucket.clamp(BUCKETS.start, BUCKETS.end) - BUCKETS.start)].1;
+                *sum = sum.saturating_add(count);
+            }
+            let (sum, count) = (seconds(tally.total_ns), tally.histogram.count());
+            family.encode_family(labels)?.encode_histogram::<NoLabelSet>(sum, count, &buckets, None)?;
+        }
+
+        let summary = &self.summary;
+        for (name, help, value) in [
+            ("slowcall_target_cpu_seconds", "CPU time of the traced processes.", seconds(summary.cpu_ns)),
+            (
+                "slowcall_overhead_seconds",
+                "The estimated part of that CPU time that went to tracing.",
+                seconds(summary.probes_ns),
+            ),
+            (
+                "slowcall_lost_calls",
+                "Calls that should have been kept one by one and were not.",
+                summary.lost_calls as f64,
+            ),
+            ("slowcall_pauses", "Times that slowcall held a process still.", summary.pauses as f64),
+            ("slowcall_snapshots", "Snapshots that were written.", self.snapshots as f64),
+            ("slowcall_failed_snapshots", "Snapshots that could not be written.", self.failed_snapshots as f64),
+        ] {
+            encoder
+                .encode_descriptor(name, help, None, MetricType::Counter)?
+                .encode_counter::<NoLabelSet, _, f64>(&value, None)?;
+        }
+        for (name, help, value) in [
+            (
+                "slowcall_overhead_ratio",
+                "The estimated share of CPU time that went to tracing, since it began.",
+                summary.overhead(),
+            ),
+            (
+                "slowcall_retired_functions",
+                "Functions that are no longer timed, to hold the budget.",
+                self.retired as f64,
+            ),
+            (
+                "slowcall_omitted_functions",
+                "Named functions that have no histogram here, because there are too many.",
+                self.left_out as f64,
+            ),
+        ] {
+            encoder.encode_descriptor(name, help, None, MetricType::Gauge)?.encode_gauge(&value)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,128 @@
+//! What becomes of the calls: one recording, a flight recorder's snapshots, or each function's slowest.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+
+use super::chore::Chore;
+use super::flight::{Champions, Flight};
+use super::live::{Figure, Figures};
+use super::output::Output;
+use super::scribe::Scribe;
+use super::selection::Choice;
+use super::session::Outcome;
+use super::sink::Sink;
+use super::tracer::Tracer;
+use super::{Keep, Options};
+use crate::base::text::note;
+use crate::format::{FunctionId, Start, Tally};
+
+/// A killed recorder leaves histograms that are at most this old.
+const MAX_SUMMARY_AGE: Duration = Duration::from_secs(60);
+
+pub enum Keeping {
+    Everything { output: Output, began: Instant, summary: Chore },
+    Outliers(Box<Flight>),
+    Champions(Champions),
+}
+
+impl Keeping {
+    pub fn begin(options: &Options, start: &Start) -> Result<(Self, Sink)> {
+        let keeping = match options.keep {
+            Keep::Everything => {
+                let (output, file) = Output::create(&options.output)?;
+                let scribe = Scribe::new(file, start).inspect_err(|_| output.take_back());
+                let scribe =
+                    scribe.with_context(|| format!("can't write the recording to {}", options.output.display()))?;
+                let summary = Chore::after(Duration::from_secs(1));
+                return Ok((Self::Everything { output, began: Instant::now(), summary }, Sink::Stream(scribe.into())));
+            }
+            Keep::Outliers { count, before } => Self::Outliers(Flight::new(&options.output, count, before)?.into()),
+            Keep::Champions => Self::Champions(Champions::new()),
+        };
+        Ok((keeping, Sink::Memory(Box::default())))
+    }
+
+    /// For when tracing could not begin.
+    pub fn take_back(&self) {
+        match self {
+            Self::Everything { output, .. } => output.take_back(),
+            Self::Outliers(flight) => flight.take_back(),
+            Self::Champions(_) => {}
+        }
+    }
+
+    pub fn tend(&mut self, tracer: &mut Tracer) {
+        match self {
+            Self::Everything { began, summary, .. } if summary.is_due() => {
+                let figures = tracer.summary();
+                if let Sink::Stream(scribe) = &mut tracer.sink {
+                    scribe.summary(&tracer.library, &figures);
+                }
+                *summary = Chore::after(began.elapsed().min(MAX_SUMMARY_AGE));
+            }
+            Self::Everything { .. } => {}
+            Self::Outliers(flight) => flight.tend(tracer),
+            Self::Champions(champions) => champions.tend(tracer),
+        }
+    }
+
+    /// Of the functions that were called, or of those that the user named, called or not.
+    pub fn figures(&self, tracer: &mut Tracer, of_all: bool) -> Figures {
+        let mut summary = tracer.summary();
+        let mut tallies: BTreeMap<FunctionId, Tally> = std::mem::take(&mut summary.functions).into_iter().collect();
+        let retired = tallies.values().filter(|tally| tally.retired).count() as u64;
+        if !of_all {
+            let all = tracer
+                .library
+                .binaries
+                .iter()
+                .flat_map(|binary| (0..binary.functions.len()).map(move |index| (binary, index)));
+            let named = all.filter(|&(binary, index)| binary.choices[index] == Choice::Named && binary.is_timed(index));
+            let named = named.map(|(binary, index)| binary.function_id(index)).chain(tracer.triggers.watched());
+            tallies = named.map(|function| (function, tallies.get(&function).cloned().unwrap_or_default())).collect();
+        }
+        let mut rows: BTreeMap<(String, String), Figure> = BTreeMap::new();
+        for (function, tally) in tallies {
+            let Some((binary, _)) = tracer.library.locate(function) else { continue };
+            let (module, name) = (binary.name.clone(), tracer.library.name(function));
+            let blank = Figure { name: name.clone(), module: module.clone(), tally: Tally::default(), slowest: None };
+            let row = rows.entry((module, name)).or_insert(blank);
+            row.tally.merge(&tally);
+            if let Self::Champions(champions) = self {
+                let rivals = row.slowest.take().into_iter().chain(champions.kept.get(&function).cloned());
+                row.slowest = rivals.max_by_key(|champion| champion.call.duration);
+            }
+        }
+        let (snapshots, failed_snapshots) =
+            if let Self::Outliers(flight) = self { (flight.snapshots, flight.failures) } else { (0, 0) };
+        Figures { functions: rows.into_values().collect(), summary, retired, snapshots, failed_snapshots }
+    }
+
+    /// Restores the processes, and writes what is left to write.
+    pub fn finish(mut self, mut tracer: Tracer) -> Outcome {
+        if let Self::Outliers(flight) = &mut self {
+            flight.land(&mut tracer);
+        }
+        let is_restored = tracer.stop();
+        let summary = tracer.summary();
+        let mut outcome =
+            Outcome { status: 0, summary, kept_calls: 0, snapshots: None, has_write_failed: false, is_restored };
+        if let Self::Outliers(flight) = &mut self {
+            (outcome.snapshots, outcome.has_write_failed) =
+                (Some(flight.snapshots), flight.write_summary(&mut tracer).is_err());
+        }
+        if let Sink::Stream(mut scribe) = tracer.sink {
+            scribe.context.clock.push(tracer.clock.adjust());
+            scribe.summary(&tracer.library, &outcome.summary);
+            outcome.kept_calls = scribe.kept_calls;
+            if let Err(error) = scribe.finish(&tracer.library, &mut tracer.sources, Duration::MAX) {
+                let path = tracer.options.output.display();
+                note(format!("can't write to {path}: {error}; tracing has stopped, and what was written can be read"));
+                outcome.has_write_failed = true;
+            }
+        }
+        outcome
+    }
+}

@@ -1,0 +1,122 @@
+//! What a flight recorder reads from the images without taking it out: alarms, recent calls and open ones.
+
+use std::collections::{BTreeMap, HashMap};
+
+use super::clock::Clock;
+use super::image::{Image, end_of};
+use super::tracer::Tracer;
+use crate::base::units::{Nanos, Ticks};
+use crate::format::{Call, End, FunctionId};
+use crate::shm::rings::Record;
+use crate::shm::stacks::{Owner, Page};
+use crate::shm::{flight, stacks};
+
+impl Tracer {
+    /// Tells the probes what the triggers have decided.
+    pub fn set_limits(&self) {
+        self.triggers.watched().for_each(|function| self.set_limit(function));
+    }
+
+    pub fn set_limit(&self, function: FunctionId) {
+        let limit = self.triggers.limit(function).map(|(limit, _)| self.clock.ticks(limit));
+        for image in &self.images {
+            image.probe(function).into_iter().for_each(|probe| flight::set_limit(&image.shared, probe, limit));
+        }
+    }
+
+    pub fn follow_percentiles(&mut self) {
+        if self.triggers.has_percentiles() {
+            self.triggers.follow(&self.tallies(|function| self.triggers.watches(function)));
+            self.set_limits();
+        }
+    }
+
+    /// The calls that went over their limits since the last time.
+    pub fn take_alarms(&mut self) -> Vec<Call> {
+        let of_image = |image: &mut Image| {
+            let records = image.alarms.take(&image.shared);
+            image.translate(&self.clock, &records)
+        };
+        self.images.iter_mut().flat_map(of_image).collect()
+    }
+
+    /// Has the source lines of the called functions found before a snapshot needs them.
+    pub fn ask_for_lines(&mut self) {
+        let called = self.images.iter().flat_map(Image::called).filter_map(|function| self.library.locate(function));
+        called.for_each(|(binary, index)| self.sources.ask(binary, binary.functions[index].address));
+    }
+}
+
+impl Image {
+    /// Adds the calls that ended at `since` or later. If the rings have lost some of them, returns the
+    /// time from which they have all.
+    pub fn add_recent_calls(&mut self, clock: &Clock, since: Nanos, calls: &mut Vec<Call>) -> Option<Nanos> {
+        let now = clock.now();
+        // The rate of the clock is steered, by far less than this margin.
+        let ago = clock.ticks(clock.time(now) - since).0;
+        let earliest = now.0.saturating_sub(ago + ago / 64).max(self.began.0).wrapping_add(self.clock_offset);
+        let mut whole_from = None;
+        for ring in 0..self.shared.layout.ring_count() {
+            let recent = flight::recent(&self.shared, self.shared.layout.ring(ring), Ticks(earliest));
+            let found = self.translate(clock, &recent.records);
+            if recent.is_short {
+                whole_from = whole_from.max(Some(found.last().map_or(clock.time(now), Call::ended)));
+            }
+            calls.extend(found.into_iter().rev().filter(|call| call.ended() >= since));
+        }
+        whole_from.filter(|&time| time > since)
+    }
+
+    /// The calls that these threads left open ran at least until their last callees ended.
+    pub(super) fn see_last_calls(&mut self, clock: &Clock, ended: &BTreeMap<Owner, Vec<Page>>) {
+        let unfinished = ended.iter().filter(|(_, pages)| pages.iter().any(|&page| self.open_calls(clock, page).next().is_some()));
+        let Some(since) = unfinished.filter_map(|(owner, _)| Some(self.family.threads.get(owner)?.seen)).min() else { return };
+        let (mut calls, mut latest) = (Vec::new(), HashMap::new());
+        self.add_recent_calls(clock, since, &mut calls);
+        calls.sort_by_key(Call::ended);
+        latest.extend(calls.iter().map(|call| (call.thread, call.ended())));
+        for thread in self.family.threads.values_mut() {
+            thread.seen = thread.seen.max(latest.get(&thread.id).copied().unwrap_or_default());
+        }
+    }
+
+    /// The wanted functions' calls that are open, as they were at `now`.
+    pub fn running_calls(&mut self, clock: &Clock, now: Nanos, is_wanted: impl Fn(FunctionId) -> bool) -> Vec<Call> {
+        let mut calls = Vec::new();
+        for page in stacks::taken_pages(&self.shared) {
+            let thread = self.family.thread(page.owner).id;
+            let open = self.open_calls(clock, page).filter(|&(function, start, _)| start <= now && is_wanted(function));
+            calls.extend(open.map(|(function, start, depth)| Call {
+                thread,
+                function,
+                start,
+                duration: now - start,
+                depth,
+                end: End::Open,
+            }));
+        }
+        calls
+    }
+
+    /// Leaves out the records that can't be true.
+    fn translate(&mut self, clock: &Clock, records: &[Record]) -> Vec<Call> {
+        if records.iter().any(|record| self.family.known_id(record.owner).is_none()) {
+            stacks::taken_pages(&self.shared).into_iter().for_each(|page| _ = self.family.thread(page.owner));
+        }
+        let (latest, mut threads) = (self.latest(clock), HashMap::new());
+        let call = |record: &Record| {
+            let start = record.start.0.wrapping_sub(self.clock_offset);
+            let ended = start.saturating_add(record.duration.0);
+            let slot = self.slots.get_mut(record.probe.0 as usize)?;
+            if start < self.began.0 || ended > latest.min(slot.retired_at.0) {
+                return None;
+            }
+            let thread = (*threads.entry(record.owner).or_insert_with(|| self.family.known_id(record.owner)))?;
+            let (start, ended) = (clock.time(Ticks(start)), clock.time(Ticks(ended)));
+            slot.longest = (slot.longest.0.max(record.duration), slot.longest.1.max(ended - start));
+            let (function, depth, end) = (slot.function, record.depth, end_of(record)?);
+            Some(Call { thread, function, start, duration: ended - start, depth, end })
+        };
+        records.iter().filter_map(call).collect()
+    }
+}

@@ -1,0 +1,141 @@
+//! Writes one recording: names each function before its first use, and stops at the first failed
+//! write, so that what is on disk stays readable.
+
+use std::collections::HashSet;
+use std::io::{self, Write};
+use std::time::Duration;
+
+use fixedbitset::FixedBitSet;
+
+use super::library::{Binary, Library};
+use super::selection::Choice;
+use super::sources::Sources;
+use crate::binary::{debug, names};
+use crate::format::{self, Call, Catalog, Context, FunctionId, Start, Summary, Writer};
+use crate::patch::Skip;
+
+pub struct Scribe<W> {
+    writer: Writer<W>,
+    failure: Option<io::Error>,
+    catalog: Catalog,
+    pub context: Context,
+    /// The functions that are in a catalog because they were called.
+    named: FixedBitSet,
+    skipped: HashSet<FunctionId>,
+    listed_binaries: usize,
+    pub kept_calls: u64,
+}
+
+fn describe(binary: &Binary, index: usize, skip: Option<Skip>) -> format::Function {
+    let function = &binary.functions[index];
+    format::Function {
+        id: binary.function_id(index),
+        module: binary.id,
+        address: function.address.0,
+        name: function.symbol.as_deref().map(names::readable),
+        file: None,
+        line: None,
+        wait: function.wait,
+        skipped: skip.map(|skip| skip.to_string()),
+    }
+}
+
+impl<W: Write> Scribe<W> {
+    pub fn new(out: W, start: &Start) -> io::Result<Self> {
+        Ok(Self {
+            writer: Writer::new(out, start)?,
+            failure: None,
+            catalog: Catalog::default(),
+            context: Context::default(),
+            named: FixedBitSet::new(),
+            skipped: HashSet::new(),
+            listed_binaries: 0,
+            kept_calls: 0,
+        })
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.failure.is_some()
+    }
+
+    fn write(&mut self, write: impl FnOnce(&mut Writer<W>) -> io::Result<()>) {
+        if self.failure.is_none() {
+            self.failure = write(&mut self.writer).err();
+        }
+    }
+
+    #[inline]
+    pub fn push(&mut self, library: &Library, call: &Call) {
+        if self.failure.is_some() {
+            return;
+        }
+        self.name(library, call.function);
+        self.writer.push(call);
+        self.kept_calls += 1;
+        if self.writer.is_full() {
+            self.flush(library);
+        }
+    }
+
+    #[inline]
+    fn name(&mut self, library: &Library, function: FunctionId) {
+        if !self.named.contains(function.0 as usize) {
+            self.named.grow_and_insert(function.0 as usize);
+            self.catalog
+                .functions
+                .extend(library.locate(function).map(|(binary, index)| describe(binary, index, None)));
+        }
+    }
+
+    /// Notes a function that could not be patched in some process.
+    pub fn skip(&mut self, library: &Library, function: FunctionId, skip: Skip) {
+        if self.skipped.insert(function) {
+            self.catalog
+                .functions
+                .extend(library.locate(function).map(|(binary, index)| describe(binary, index, Some(skip))));
+        }
+    }
+
+    pub fn flush(&mut self, library: &Library) {
+        for binary in &library.binaries[std::mem::replace(&mut self.listed_binaries, library.binaries.len())..] {
+            let (name, build_id) = (binary.name.clone(), binary.build_id.clone());
+            self.catalog.modules.push(format::Module {
+                id: binary.id,
+                name,
+                path: binary.path.to_string_lossy().into(),
+                build_id,
+            });
+            let chosen = binary.functions.iter().enumerate().filter(|&(index, _)| binary.choices[index] != Choice::No);
+            self.catalog.functions.extend(
+                chosen.filter_map(|(index, function)| {
+                    Some(describe(binary, index, Some(*function.plan.as_ref().err()?)))
+                }),
+            );
+        }
+        let (catalog, context) = (std::mem::take(&mut self.catalog), std::mem::take(&mut self.context));
+        self.write(|writer| {
+            writer.catalog(&catalog).and_then(|()| writer.context(&context)).and_then(|()| writer.flush_calls())
+        });
+    }
+
+    pub fn summary(&mut self, library: &Library, summary: &Summary) {
+        summary.functions.iter().for_each(|&(function, _)| self.name(library, function));
+        self.flush(library);
+        self.write(|writer| writer.summary(summary));
+    }
+
+    /// Adds the source lines that are found within `patience`.
+    pub fn finish(mut self, library: &Library, sources: &mut Sources, patience: Duration) -> io::Result<W> {
+        let named: Vec<_> = self.named.ones().filter_map(|id| library.locate(FunctionId(id as u32))).collect();
+        if self.failure.is_none() {
+            named.iter().for_each(|&(binary, index)| sources.ask(binary, binary.functions[index].address));
+            sources.wait(patience);
+        }
+        self.catalog.functions.extend(named.into_iter().filter_map(|(binary, index)| {
+            let (file, line) = debug::start_of(sources.get(binary.id, binary.functions[index].address))?;
+            Some(format::Function { file: Some(file), line: Some(line), ..describe(binary, index, None) })
+        }));
+        self.flush(library);
+        self.failure.map_or_else(|| self.writer.finish(), Err)
+    }
+}

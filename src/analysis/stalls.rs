@@ -77,7 +77,8 @@ struct Finder<'a> {
 /// A call that the user has asked about.
 fn asked_for(call: &Call, rows: &Rows) -> Stall {
     let function = rows.id(call.function);
-    let typical = rows[function].tally.quantile(0.5).unwrap_or_default();
+    let tally = &rows[function].tally;
+    let typical = tally.quantile(0.5).filter(|_| tally.histogram.count() >= MIN_CALLS).unwrap_or_default();
     Stall { call: *call, typical, typical_of: function, excess: call.duration - typical }
 }
 

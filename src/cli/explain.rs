@@ -104,7 +104,7 @@ fn headline(out: &mut impl Write, stall: &Stall) -> io::Result<()> {
     };
     write!(out, "{} {took} {}, ", Plain(&stall.function), stall.duration_ns)?;
     if stall.typical_ns.0 == 0 {
-        writeln!(out, "and has no typical time yet")?;
+        writeln!(out, "and has too few calls to have a typical time")?;
     } else if stall.duration_ns.0 < stall.typical_ns.0.saturating_mul(2) {
         writeln!(out, "and typically takes {}", stall.typical_ns)?;
     } else if stall.typical_of == stall.function {

@@ -12,6 +12,7 @@ pub mod cli;
 mod demo;
 mod doctor;
 pub mod format;
+pub mod kernel;
 mod metrics;
 pub mod patch;
 pub mod process;

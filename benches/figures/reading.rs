@@ -20,7 +20,7 @@ fn repeat(work: &Work) -> u64 {
     writer
         .catalog(&Catalog {
             modules: sample.modules.into_values().collect(),
-            functions: sample.functions.into_values().collect(),
+            functions: sample.functions.into_values().collect(), places: sample.places.into_values().collect(),
         })
         .unwrap();
     let mut rounds = 0;

@@ -1,23 +1,26 @@
-//! Splits each stall's time among the call paths where it went, and groups stalls of one shape.
+//! Explains each stall by its causes, follows those to other threads, and groups stalls of one shape.
 
 use std::cmp::Reverse;
-use std::collections::HashMap;
-use std::ops::ControlFlow;
+use std::collections::{BTreeMap, HashMap};
 
 use serde::Serialize;
 
+use super::backdrop::Backdrop;
+pub use super::causes::Cause;
+use super::causes::{Involved, Judge, Share};
+use super::parts::{self, Gathered};
+use super::places::{Places, Step};
 use super::rows::{RowId, Rows};
-use super::stalls;
 pub use super::stalls::{FACTOR, Focus, MIN_CALLS, MIN_EXCESS};
-use super::tree::{Tree, Visitor};
+use super::tree::Tree;
+use super::waits::Habits;
+use super::{scene, stalls};
 use crate::base::units::Nanos;
-use crate::format::{Call, End, Pause, Recording, ThreadId, Timeline};
+use crate::format::{End, ModuleId, Recording, ThreadId, Timeline};
 
-/// A path with less than this part of a stall's time is counted with its caller.
-const SMALLEST_PART: u64 = 20;
-/// Deeper calls are counted with their caller too.
-const MAX_PATH: usize = 256;
 const SLOWEST_SHOWN: usize = 5;
+/// How many threads a chain of holders is followed through.
+const MAX_CHAIN: usize = 16;
 
 #[derive(Debug, Default, Serialize)]
 pub struct Explanation {
@@ -28,39 +31,20 @@ pub struct Explanation {
     pub slowest: Vec<(String, Nanos, Nanos)>,
 }
 
-impl Explanation {
-    /// Adds the stalls of a later snapshot.
-    pub fn merge(&mut self, later: Self) {
-        for mut stall in later.stalls {
-            let is_same_call = |other: &Stall| (other.id, other.start_ns) == (stall.id, stall.start_ns);
-            if let Some(index) =
-                self.stalls.iter().position(|other| is_same_call(other) || other.shape() == stall.shape())
-            {
-                let other = self.stalls.swap_remove(index);
-                let count = other.count + stall.count - u64::from(is_same_call(&other));
-                stall = Stall { count, ..std::cmp::max_by_key(other, stall, |stall| stall.excess) };
-            }
-            self.stalls.push(stall);
-        }
-        self.stalls.sort_by_key(|stall| (Reverse(stall.excess), stall.start_ns, stall.id));
-        self.slowest = later.slowest;
-    }
-}
-
-impl Stall {
-    fn shape(&self) -> Option<(Cause, Vec<&str>)> {
-        self.causes.first().map(|part| (part.cause, part.path.iter().map(|frame| frame.function.as_str()).collect()))
-    }
-}
+/// The chief cause, and the calls in which it struck unless it can strike anywhere.
+type Shape = (Cause, Vec<String>);
 
 /// The worst of `count` stalls of one shape.
 #[derive(Debug, Serialize)]
 pub struct Stall {
-    pub function: String,
+    /// None for a stall between calls.
+    pub function: Option<String>,
     #[serde(flatten)]
     pub id: ThreadId,
     pub thread: String,
     pub count: u64,
+    /// What these stalls have of the time that was lost to all stalls.
+    pub share: f64,
     pub start_ns: Nanos,
     pub unix_ns: Option<i64>,
     pub duration_ns: Nanos,
@@ -71,14 +55,10 @@ pub struct Stall {
     /// The longest first. They add up to the duration.
     pub causes: Vec<Part>,
     #[serde(skip)]
-    excess: Nanos,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Cause {
-    Unknown,
-    Tracer,
+    shape: Shape,
+    /// Its own, and that of all of its shape.
+    #[serde(skip)]
+    excess: (Nanos, Nanos),
 }
 
 #[derive(Debug, Serialize)]
@@ -88,8 +68,21 @@ pub struct Part {
     pub resource: Option<String>,
     pub inferred: bool,
     pub path: Vec<Frame>,
-    /// The thread that was waited for. Only the kernel could tell.
-    pub other: Option<()>,
+    /// The outermost first.
+    pub kernel_path: Vec<String>,
+    pub other: Option<Box<Other>>,
+}
+
+/// The thread that held the lock, ended the wait or took the CPU, and what it mostly did meanwhile.
+#[derive(Debug, Serialize)]
+pub struct Other {
+    #[serde(flatten)]
+    pub id: ThreadId,
+    pub thread: String,
+    pub cause: Cause,
+    pub resource: Option<String>,
+    pub path: Vec<Frame>,
+    pub other: Option<Box<Other>>,
 }
 
 #[derive(Debug, Serialize)]
@@ -100,31 +93,59 @@ pub struct Frame {
     pub line: Option<u32>,
 }
 
-pub fn explain(recording: &Recording, rows: &Rows, focus: Focus<'_>) -> Explanation {
-    let timeline = recording.timeline();
-    let tree = Tree::new(recording, &timeline);
-    let mut splitter =
-        Splitter { rows, timeline: &timeline, pending: HashMap::new(), paths: HashMap::new(), shapes: HashMap::new() };
-    let mut spans: HashMap<ThreadId, Vec<(Nanos, Nanos)>> = HashMap::new();
-    for stall in stalls::find(recording, &tree, rows, focus) {
-        spans.entry(stall.call.thread).or_default().push((stall.call.start, stall.call.ended()));
-        splitter.pending.insert((stall.call.thread, stall.call.start, stall.call.depth), stall);
-    }
-    spans.values_mut().for_each(|spans| spans.sort_unstable());
-    let is_within_a_stall = |call: &Call| {
-        let spans = spans.get(&call.thread).map_or(&[][..], Vec::as_slice);
-        spans[..spans.partition_point(|&(start, _)| start <= call.start)]
-            .last()
-            .is_some_and(|&(_, end)| call.ended() <= end)
-    };
-    if !spans.is_empty() {
-        tree.walk(is_within_a_stall, &mut splitter);
+impl Explanation {
+    /// Adds the stalls of a later snapshot.
+    pub fn merge(&mut self, later: Self) {
+        let mut shapes: HashMap<Shape, Stall> = HashMap::new();
+        // A call that was open in one snapshot is longer in the next.
+        for stall in &mut self.stalls {
+            if later.stalls.iter().any(|again| (again.id, again.start_ns) == (stall.id, stall.start_ns)) {
+                (stall.count, stall.excess.1) = (stall.count - 1, stall.excess.1 - stall.excess.0);
+            }
+        }
+        for mut stall in self.stalls.drain(..).chain(later.stalls).filter(|stall| stall.count > 0) {
+            if let Some(other) = shapes.remove(&stall.shape) {
+                let (count, total) = (other.count + stall.count, other.excess.1 + stall.excess.1);
+                stall = std::cmp::max_by_key(other, stall, |stall| stall.excess.0);
+                (stall.count, stall.excess.1) = (count, total);
+            }
+            shapes.insert(stall.shape.clone(), stall);
+        }
+        *self = Self::rank(shapes.into_values().collect(), later.slowest);
     }
 
-    let mut shapes: Vec<Shape> = splitter.shapes.into_values().collect();
-    shapes.sort_by_key(|shape| (Reverse(shape.worst.excess), shape.worst.call.start, shape.worst.call.thread));
-    let stalls = shapes.into_iter().map(|shape| shape.describe(rows, &timeline)).collect();
-    Explanation { stalls, slowest: slowest(rows, |id| focus.chooses(id)) }
+    fn rank(mut stalls: Vec<Stall>, slowest: Vec<(String, Nanos, Nanos)>) -> Self {
+        let lost: Nanos = stalls.iter().map(|stall| stall.excess.1).sum();
+        stalls.iter_mut().for_each(|stall| stall.share = stall.excess.1.0 as f64 / lost.0.max(1) as f64);
+        stalls.sort_by_key(|stall| (Reverse(stall.excess.0), stall.start_ns, stall.id));
+        Self { stalls, slowest }
+    }
+}
+
+pub fn explain(recording: &Recording, rows: &Rows, focus: Focus<'_>) -> Explanation {
+    let (timeline, places, mut habits) = (recording.timeline(), Places::new(recording, rows), Habits::new(rows));
+    let tree = Tree::surveyed(recording, &timeline, |calls| {
+        habits.learn(calls);
+        recording.start.flight.is_some() || calls.iter().any(|call| stalls::matters(call, &habits))
+    });
+    let backdrop = Backdrop::survey(recording, &timeline);
+    let stalls = stalls::find(recording, &tree, rows, &habits, &backdrop, focus);
+
+    let mut shapes: HashMap<Shape, Stall> = HashMap::new();
+    scene::visit(recording, &timeline, &tree, backdrop, stalls, |scene, stall| {
+        let teller = Teller { judge: Judge { scene, rows, places: &places }, timeline: &timeline };
+        let (track, head) = (scene.track(stall.thread), stall.call.as_ref());
+        let shares = teller.judge.shares(stall.thread, stall.start, stall.ended());
+        let shape = teller.shape(&parts::gather(&teller.judge, track, head, &shares, false));
+        let (count, total) =
+            shapes.get(&shape).map_or((1, stall.excess), |known| (known.count + 1, known.excess.1 + stall.excess));
+        if shapes.get(&shape).is_none_or(|known| stall.excess > known.excess.0) {
+            let parts = parts::gather(&teller.judge, track, head, &shares, true);
+            shapes.insert(shape.clone(), teller.stall(stall, &parts, shape.clone()));
+        }
+        shapes.entry(shape).and_modify(|known| (known.count, known.excess.1) = (count, total));
+    });
+    Explanation::rank(shapes.into_values().collect(), slowest(rows, |id| focus.chooses(id)))
 }
 
 fn slowest(rows: &Rows, is_chosen: impl Fn(RowId) -> bool) -> Vec<(String, Nanos, Nanos)> {
@@ -136,163 +157,118 @@ fn slowest(rows: &Rows, is_chosen: impl Fn(RowId) -> bool) -> Vec<(String, Nanos
     slowest
 }
 
-/// A stall's time by cause and path, the longest first.
-type Parts = Vec<(Cause, Vec<RowId>, Nanos)>;
-
-struct Shape {
-    worst: stalls::Stall,
-    parts: Parts,
-    count: u64,
+/// The longest part of the cause that has the most time.
+fn chief<'a, 'b>(parts: &'b [Gathered<'a>]) -> Option<&'b Gathered<'a>> {
+    let mut totals: BTreeMap<Cause, Nanos> = BTreeMap::new();
+    parts.iter().for_each(|part| *totals.entry(part.cause).or_default() += part.time);
+    let (cause, _) = totals.into_iter().max_by_key(|&(_, time)| time)?;
+    parts.iter().find(|part| part.cause == cause)
 }
 
-impl Shape {
-    fn describe(self, rows: &Rows, timeline: &Timeline) -> Stall {
-        let frame = |id: RowId| {
-            let row = &rows[id];
-            Frame { function: row.name.clone(), module: row.module.clone(), file: row.file.clone(), line: row.line }
-        };
-        let part = |(cause, path, ns): (Cause, Vec<RowId>, Nanos)| Part {
-            cause,
-            ns,
-            resource: None,
-            inferred: false,
-            path: path.into_iter().map(frame).collect(),
-            other: None,
-        };
-        let call = self.worst.call;
-        Stall {
-            function: rows[rows.id(call.function)].name.clone(),
-            id: call.thread,
-            thread: timeline.threads.get(&call.thread).cloned().unwrap_or_default(),
-            count: self.count,
-            start_ns: call.start,
-            unix_ns: timeline.unix_ns(call.start),
-            duration_ns: call.duration,
-            typical_ns: self.worst.typical,
-            typical_of: rows[self.worst.typical_of].name.clone(),
-            end: call.end,
-            excess: self.worst.excess,
-            causes: self.parts.into_iter().map(part).collect(),
-        }
-    }
-}
-
-/// All the calls within a stall that were made by one path.
-struct Node {
-    function: RowId,
-    caller: usize,
-    depth: usize,
-    /// Without the time that the recorder held the thread still.
-    time: Nanos,
-}
-
-/// The paths within one stall. A caller comes before its callees.
-struct Paths {
-    stall: stalls::Stall,
-    nodes: Vec<Node>,
-    callees: HashMap<(usize, RowId), usize>,
-    /// The times within the stall for which the recorder held the thread.
-    pauses: Vec<(Nanos, Nanos)>,
-}
-
-impl Paths {
-    fn new(stall: stalls::Stall, function: RowId, pauses: &[Pause]) -> Self {
-        let call = stall.call;
-        let before_end = &pauses[..pauses.partition_point(|pause| pause.start_ns < call.ended())];
-        let own = before_end
-            .iter()
-            .filter(|pause| pause.pid == call.thread.pid && pause.tid.is_none_or(|tid| tid == call.thread.tid));
-        let pauses =
-            own.map(|pause| (pause.start_ns, pause.start_ns + pause.duration_ns)).filter(|&(_, end)| end > call.start);
-        let mut paths = Self { stall, nodes: Vec::new(), callees: HashMap::new(), pauses: pauses.collect() };
-        paths.nodes.push(Node { function, caller: 0, depth: 1, time: paths.unpaused(&call) });
-        paths
-    }
-
-    fn unpaused(&self, call: &Call) -> Nanos {
-        call.duration - self.pauses.iter().map(|&(start, end)| end.min(call.ended()) - start.max(call.start)).sum()
-    }
-
-    /// Returns the node for the call's own callees.
-    fn add(&mut self, caller: usize, function: RowId, call: &Call) -> Option<usize> {
-        let depth = Some(self.nodes[caller].depth + 1).filter(|&depth| depth <= MAX_PATH)?;
-        let node = *self.callees.entry((caller, function)).or_insert(self.nodes.len());
-        if node == self.nodes.len() {
-            self.nodes.push(Node { function, caller, depth, time: Nanos(0) });
-        }
-        let time = self.unpaused(call);
-        self.nodes[node].time += time;
-        Some(node)
-    }
-
-    fn parts(&self) -> Parts {
-        let duration = self.stall.call.duration;
-        let smallest = Nanos(duration.0 / SMALLEST_PART);
-        // Each node keeps what its callees don't, and passes that up if it is too little to show.
-        let mut own: Vec<Nanos> = self.nodes.iter().map(|node| node.time).collect();
-        let mut shown_below = vec![Nanos(0); self.nodes.len()];
-        for (index, node) in self.nodes.iter().enumerate().rev() {
-            own[index] = node.time - shown_below[index];
-            if index > 0 {
-                if own[index] < smallest {
-                    own[index] = Nanos(0);
-                }
-                let shown = shown_below[index] + own[index];
-                shown_below[node.caller] += shown;
-            }
-        }
-        let path = |mut index: usize| {
-            let mut path = vec![self.nodes[index].function];
-            while index > 0 {
-                index = self.nodes[index].caller;
-                path.push(self.nodes[index].function);
-            }
-            path.reverse();
-            path
-        };
-        let unknown = own.iter().enumerate().map(|(index, &time)| (Cause::Unknown, index, time));
-        let parts = unknown.chain([(Cause::Tracer, 0, duration - self.nodes[0].time)]).filter(|&(.., time)| time.0 > 0);
-        let mut parts: Parts = parts.map(|(cause, index, time)| (cause, path(index), time)).collect();
-        parts.sort_by_key(|&(.., time)| Reverse(time));
-        parts
-    }
-}
-
-struct Splitter<'a> {
-    rows: &'a Rows,
+struct Teller<'a, 'b> {
+    judge: Judge<'a, 'b>,
     timeline: &'a Timeline,
-    /// The stalls that are still to come, by thread, start and depth.
-    pending: HashMap<(ThreadId, Nanos, u32), stalls::Stall>,
-    /// The stall that each thread is in.
-    paths: HashMap<ThreadId, Paths>,
-    /// By the cause and path of their longest part.
-    shapes: HashMap<(Cause, Vec<RowId>), Shape>,
 }
 
-impl Visitor for Splitter<'_> {
-    /// The call's node, if it has one.
-    type Open = Option<usize>;
-
-    fn enter(&mut self, call: &Call, callers: &mut [(Call, Self::Open)]) -> ControlFlow<(), Self::Open> {
-        let function = self.rows.id(call.function);
-        ControlFlow::Continue(match (callers.last(), self.paths.get_mut(&call.thread)) {
-            (Some(&(_, caller)), Some(paths)) => caller.and_then(|caller| paths.add(caller, function, call)),
-            _ => self.pending.remove(&(call.thread, call.start, call.depth)).map(|stall| {
-                self.paths.insert(call.thread, Paths::new(stall, function, &self.timeline.pauses));
-                0
-            }),
-        })
+impl<'a> Teller<'a, '_> {
+    fn shape(&self, parts: &[Gathered<'a>]) -> Shape {
+        match chief(parts) {
+            Some(part) if matches!(part.cause, Cause::Preempted | Cause::Throttled | Cause::Tracer) => {
+                (part.cause, Vec::new())
+            }
+            Some(part) => {
+                (part.cause, part.path.iter().map(|step| self.judge.places.name(step.name).0.clone()).collect())
+            }
+            None => (Cause::Unknown, Vec::new()),
+        }
     }
 
-    fn leave(&mut self, call: &Call, node: Self::Open, _: &mut [(Call, Self::Open)]) {
-        let Some(paths) = (node == Some(0)).then(|| self.paths.remove(&call.thread)).flatten() else { return };
-        let parts = paths.parts();
-        let Some((cause, path, _)) = parts.first().cloned() else { return };
-        let shape =
-            self.shapes.entry((cause, path)).or_insert(Shape { worst: paths.stall, parts: Vec::new(), count: 0 });
-        if shape.count == 0 || paths.stall.excess > shape.worst.excess {
-            (shape.worst, shape.parts) = (paths.stall, parts);
+    fn stall(&self, stall: &stalls::Stall, parts: &[Gathered<'a>], shape: Shape) -> Stall {
+        let rows = self.judge.rows;
+        Stall {
+            function: stall.call.map(|call| rows[rows.id(call.function)].name.clone()),
+            id: stall.thread,
+            thread: self.timeline.threads.get(&stall.thread).cloned().unwrap_or_default(),
+            count: 1,
+            share: 0.0,
+            start_ns: stall.start,
+            unix_ns: self.timeline.unix_ns(stall.start),
+            duration_ns: stall.duration,
+            typical_ns: stall.typical,
+            typical_of: stall.typical_of.map(|row| rows[row].name.clone()).unwrap_or_default(),
+            end: stall.call.map_or(End::Return, |call| call.end),
+            causes: parts.iter().map(|part| self.part(part, &mut vec![stall.thread])).collect(),
+            shape,
+            excess: (stall.excess, stall.excess),
         }
-        shape.count += 1;
+    }
+
+    /// `chain` has the threads that have led here.
+    fn part(&self, part: &Gathered<'a>, chain: &mut Vec<ThreadId>) -> Part {
+        // A name or a thread stands for the part only if it has a fair share of its time.
+        let fair = |shares: Vec<&Share<'a>>| {
+            shares
+                .first()
+                .map(|&&share| share)
+                .filter(|_| shares.iter().map(|share| share.time).sum::<Nanos>().0 >= part.time.0 / 4)
+        };
+        let in_kernel = |share: &Share<'a>| {
+            let stack = if share.sleep_stack.is_empty() { share.stack } else { share.sleep_stack };
+            &stack[..stack.iter().take_while(|frame| frame.module == ModuleId::KERNEL).count()]
+        };
+        let kernel = part.commonest(|share| in_kernel(share).first().map(|frame| frame.address));
+        let mut kernel_path: Vec<String> = kernel
+            .first()
+            .into_iter()
+            .flat_map(|share| self.judge.places.names(in_kernel(share)))
+            .map(Into::into)
+            .collect();
+        kernel_path.reverse();
+        // The threads of a pool take turns, so they are counted by name.
+        let other =
+            fair(part.commonest(|share| share.other.map(|other| self.name_of(&other)))).and_then(|share| share.other);
+        Part {
+            cause: part.cause,
+            ns: part.time,
+            resource: fair(part.commonest(|share| share.resource)).and_then(|share| share.resource).map(Into::into),
+            inferred: part.shares.iter().filter(|share| share.is_inferred).map(|share| share.time).sum::<Nanos>().0
+                > part.time.0 / 2,
+            path: part.path.iter().map(|step| self.frame(step)).collect(),
+            kernel_path,
+            other: other.map(|other| self.other(&other, part.cause, chain).into()),
+        }
+    }
+
+    fn name_of(&self, other: &Involved<'a>) -> &'a str {
+        Some(other.name)
+            .filter(|name| !name.is_empty())
+            .or_else(|| self.timeline.threads.get(&other.thread).map(String::as_str))
+            .unwrap_or_default()
+    }
+
+    fn other(&self, other: &Involved<'a>, cause: Cause, chain: &mut Vec<ThreadId>) -> Other {
+        let (id, thread) = (other.thread, self.name_of(other).into());
+        let mut parts = Vec::new();
+        if self.timeline.threads.contains_key(&id) && !chain.contains(&id) && chain.len() < MAX_CHAIN {
+            let mut shares = self.judge.shares(id, other.from, other.to);
+            // Of one that took the CPU, what it did with that is what matters.
+            shares.retain(|share| {
+                cause != Cause::Preempted || matches!(share.cause, Cause::Cpu | Cause::Kernel | Cause::PageFaults)
+            });
+            parts = parts::gather(&self.judge, self.judge.scene.track(id), None, &shares, true);
+        }
+        chain.push(id);
+        match chief(&parts).map(|part| self.part(part, chain)) {
+            Some(Part { cause, resource, path, other, .. }) => Other { id, thread, cause, resource, path, other },
+            None => {
+                let cause = if cause == Cause::Preempted { Cause::Cpu } else { Cause::Unknown };
+                Other { id, thread, cause, resource: None, path: Vec::new(), other: None }
+            }
+        }
+    }
+
+    fn frame(&self, step: &Step) -> Frame {
+        let (function, module) = self.judge.places.name(step.name).clone();
+        Frame { function, module, file: step.file.as_deref().map(Into::into), line: step.line }
     }
 }

@@ -5,9 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
+use super::profile::Sampled;
 use super::rows::Rows;
 use crate::base::units::Nanos;
-use crate::format::{Recording, Tally};
+use crate::format::{Recording, Summary, Tally};
+
+const MAX_LOCKS: usize = 100;
 
 /// Takes recordings one at a time, so that only one need be in memory.
 #[derive(Default)]
@@ -16,7 +19,10 @@ pub struct Merger {
     functions: BTreeMap<(String, String), Tally>,
     skipped: BTreeSet<Skipped>,
     modules: BTreeSet<Module>,
+    latencies: BTreeMap<String, Tally>,
+    locks: Vec<Lock>,
     lost_calls: u64,
+    lost_events: u64,
     cpu: Nanos,
     probes: Nanos,
     pauses: u64,
@@ -30,9 +36,17 @@ pub struct Report {
     pub functions: Vec<Function>,
     pub skipped: Vec<Skipped>,
     pub modules: Vec<Module>,
+    /// The kernel's, as if they were functions of the module `[kernel]`.
+    pub latencies: Vec<Function>,
+    /// The most time waited first.
+    pub locks: Vec<Lock>,
+    /// The CPU profile, if it was asked for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub samples: Option<Vec<Sampled>>,
     pub lost_calls: u64,
+    pub lost_events: u64,
     pub complete: bool,
-    /// The estimated share of the traced processes' CPU time that went to probes.
+    /// The estimated share of the traced processes' CPU time that went to probes and kernel events.
     pub overhead: f64,
     pub pauses: u64,
     pub longest_pause_ns: Nanos,
@@ -56,6 +70,18 @@ pub struct Function {
     pub retired: bool,
 }
 
+#[derive(Debug, Serialize)]
+pub struct Lock {
+    pub pid: u32,
+    /// Of its futex, in hexadecimal.
+    pub address: String,
+    /// The one that waited longest.
+    pub function: Option<String>,
+    pub waits: u64,
+    pub total_ns: Nanos,
+    pub max_ns: Nanos,
+}
+
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct Skipped {
     pub name: String,
@@ -72,7 +98,18 @@ pub struct Module {
 
 impl Merger {
     pub fn add(&mut self, recording: &Recording) {
-        for row in Rows::new(recording).into_vec() {
+        let rows = Rows::new(recording);
+        self.locks.extend(recording.summary.locks.iter().map(|lock| Lock {
+            pid: lock.pid,
+            address: format!("{:#x}", lock.address),
+            function: lock.function.map(|function| rows[rows.id(function)].name.clone()),
+            waits: lock.waits,
+            total_ns: lock.total_ns,
+            max_ns: lock.max_ns,
+        }));
+        self.locks.sort_by_key(|lock| Reverse(lock.total_ns));
+        self.locks.truncate(MAX_LOCKS);
+        for row in rows.into_vec() {
             if let Some(reason) = row.skipped {
                 self.skipped.insert(Skipped { name: row.name.clone(), module: row.module.clone(), reason });
             }
@@ -88,6 +125,8 @@ impl Merger {
         }));
         let summary = &recording.summary;
         self.lost_calls = self.lost_calls.saturating_add(summary.lost_calls);
+        self.lost_events = self.lost_events.saturating_add(summary.lost_events);
+        summary.latencies.iter().for_each(|(name, tally)| self.latencies.entry(name.clone()).or_default().merge(tally));
         self.cpu += summary.cpu_ns;
         self.probes += summary.probes_ns;
         self.pauses = self.pauses.saturating_add(summary.pauses);
@@ -102,7 +141,7 @@ impl Merger {
 
     pub fn finish(self) -> Report {
         let untimed_calls = self.functions.values().map(|tally| tally.untimed).fold(0, u64::saturating_add);
-        let rows = self.functions.into_iter().map(|((module, name), tally)| Function {
+        let row = |((module, name), tally): ((String, String), Tally)| Function {
             name,
             module,
             calls: tally.calls(),
@@ -113,16 +152,25 @@ impl Merger {
             p999_ns: tally.quantile(0.999).unwrap_or_default(),
             max_ns: tally.max().unwrap_or_default(),
             retired: tally.retired,
-        });
-        let mut functions: Vec<Function> = rows.collect();
+        };
+        let mut functions: Vec<Function> = self.functions.into_iter().map(row).collect();
         functions.sort_by_key(|function| Reverse(function.total_ns));
         Report {
             functions,
             skipped: self.skipped.into_iter().collect(),
             modules: self.modules.into_iter().collect(),
+            latencies: self
+                .latencies
+                .into_iter()
+                .rev()
+                .map(|(name, tally)| row((("[kernel]".into(), name), tally)))
+                .collect(),
+            locks: self.locks,
+            samples: None,
             lost_calls: self.lost_calls,
+            lost_events: self.lost_events,
             complete: !self.incomplete,
-            overhead: if self.cpu.0 == 0 { 0.0 } else { (self.probes.0 as f64 / self.cpu.0 as f64).min(1.0) },
+            overhead: Summary { cpu_ns: self.cpu, probes_ns: self.probes, ..Summary::default() }.overhead(),
             pauses: self.pauses,
             longest_pause_ns: self.longest_pause,
             untimed_calls,

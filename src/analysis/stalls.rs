@@ -1,14 +1,18 @@
 //! Finds the stalls: the outermost calls that ran far longer than their function typically does,
-//! for some other reason than waiting for work.
+//! for some other reason than waiting for work, and the long waits for a CPU outside those.
 
+use std::cmp::Reverse;
+use std::collections::HashMap;
 use std::ops::ControlFlow;
 
+use super::backdrop::Backdrop;
 use super::rows::{RowId, Rows};
+use super::sweep::Spans;
 use super::tree::{Tree, Visitor};
-use super::waits::Habits;
+use super::waits::{Habits, is_about_a_lock};
 use crate::base::units::Nanos;
 use crate::base::wait::Wait;
-use crate::format::{Call, Outlier, Recording};
+use crate::format::{Call, Outlier, Recording, ThreadId};
 
 /// A function has a typical time once this many of its calls have ended.
 pub const MIN_CALLS: u64 = 20;
@@ -16,29 +20,61 @@ pub const MIN_CALLS: u64 = 20;
 pub const FACTOR: u64 = 10;
 /// and at least this much longer, which a timer interrupt or a page fault doesn't reach.
 pub const MIN_EXCESS: Nanos = Nanos(500_000);
+/// A thread that is ready for this long and doesn't get to run is stalled, wherever it is. A shorter
+/// wait is common even on a quiet machine.
+pub const MIN_READY: Nanos = Nanos(5_000_000);
+/// So is one that waits this long for a lock that is rarely waited for.
+const MIN_LOCK_WAIT: Nanos = Nanos(10_000_000);
+/// When there are twice as many stalls, all but this many of the worst are forgotten.
+pub const MAX_STALLS: usize = 200_000;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Stall {
-    pub call: Call,
+    pub thread: ThreadId,
+    pub start: Nanos,
+    pub duration: Nanos,
+    /// None for a stall between calls.
+    pub call: Option<Call>,
     pub typical: Nanos,
     /// Whose typical time that is: the call's own function, or one that took nearly all its time.
-    pub typical_of: RowId,
+    pub typical_of: Option<RowId>,
     /// Over the typical time, and without waiting for work.
     pub excess: Nanos,
+}
+
+impl Stall {
+    fn between(thread: ThreadId, start: Nanos, duration: Nanos) -> Self {
+        Self { thread, start, duration, call: None, typical: Nanos(0), typical_of: None, excess: duration }
+    }
+
+    fn of(call: &Call, typical: Nanos, typical_of: RowId, excess: Nanos) -> Self {
+        Self {
+            call: Some(*call),
+            typical,
+            typical_of: Some(typical_of),
+            excess,
+            ..Self::between(call.thread, call.start, call.duration)
+        }
+    }
+
+    pub fn ended(&self) -> Nanos {
+        self.start + self.duration
+    }
 }
 
 /// Where to look for stalls.
 #[derive(Clone, Copy)]
 pub enum Focus<'a> {
-    /// Among the calls of the chosen functions, less those that an earlier snapshot has told of.
-    Functions { is_chosen: &'a dyn Fn(RowId) -> bool, is_told: &'a dyn Fn(&Call) -> bool },
+    /// Among the calls of the chosen functions, or if none is chosen, of all functions and between calls.
+    /// An earlier snapshot may have told of what lies between two times.
+    Functions { is_chosen: Option<&'a dyn Fn(RowId) -> bool>, is_told: &'a dyn Fn(Nanos, Nanos) -> bool },
     /// Nowhere: this call is taken for one.
     Call(Call),
 }
 
 impl Focus<'_> {
     pub(super) fn chooses(&self, function: RowId) -> bool {
-        matches!(self, Self::Functions { is_chosen, .. } if is_chosen(function))
+        matches!(self, Self::Functions { is_chosen, .. } if is_chosen.is_none_or(|is_chosen| is_chosen(function)))
     }
 }
 
@@ -57,7 +93,6 @@ struct Open {
     is_waiting: bool,
     /// The time in callees that are not such helpers.
     working: Nanos,
-    callees: u64,
     waited: Vec<Waited>,
     /// The outermost stalls within the call.
     stalls: Vec<Stall>,
@@ -66,6 +101,7 @@ struct Open {
 struct Finder<'a> {
     rows: &'a Rows,
     habits: &'a Habits<'a>,
+    on_files: &'a HashMap<ThreadId, Spans>,
     /// For each row, its median, if it may head a stall.
     typical: Vec<Option<Nanos>>,
     is_chosen: Vec<bool>,
@@ -79,26 +115,65 @@ fn asked_for(call: &Call, rows: &Rows) -> Stall {
     let function = rows.id(call.function);
     let tally = &rows[function].tally;
     let typical = tally.quantile(0.5).filter(|_| tally.histogram.count() >= MIN_CALLS).unwrap_or_default();
-    Stall { call: *call, typical, typical_of: function, excess: call.duration - typical }
+    Stall::of(call, typical, function, call.duration - typical)
+}
+
+/// Whether the search needs the call.
+pub fn matters(call: &Call, habits: &Habits<'_>) -> bool {
+    call.duration >= MIN_EXCESS || habits.may_wait(call)
+}
+
+fn prune(stalls: &mut Vec<Stall>) {
+    if stalls.len() > 2 * MAX_STALLS {
+        stalls.sort_by_key(|stall| Reverse(stall.excess));
+        stalls.truncate(MAX_STALLS);
+    }
 }
 
 /// None lies within another.
-pub fn find(recording: &Recording, tree: &Tree<'_>, rows: &Rows, focus: Focus<'_>) -> Vec<Stall> {
-    let (is_chosen, is_told) = match focus {
-        Focus::Functions { is_chosen, is_told } => (is_chosen, is_told),
+pub fn find(
+    recording: &Recording,
+    tree: &Tree<'_>,
+    rows: &Rows,
+    habits: &Habits<'_>,
+    backdrop: &Backdrop,
+    focus: Focus<'_>,
+) -> Vec<Stall> {
+    let (is_narrowed, is_told) = match focus {
+        Focus::Functions { is_chosen, is_told } => (is_chosen.is_some(), is_told),
         Focus::Call(call) => return vec![asked_for(&call, rows)],
     };
     let outlier = recording.start.flight.as_ref().and_then(|flight| flight.outlier.as_ref());
-    let is_chosen: Vec<bool> = (0..).map(RowId).zip(rows.iter()).map(|(id, _)| is_chosen(id)).collect();
+    let is_chosen: Vec<bool> = (0..).map(RowId).zip(rows.iter()).map(|(id, _)| focus.chooses(id)).collect();
     let typical = rows.iter().zip(&is_chosen).map(|(row, &is_chosen)| {
         row.tally.quantile(0.5).filter(|_| is_chosen && row.tally.histogram.count() >= MIN_CALLS)
     });
-    let habits = Habits::learn(tree, rows);
-    let mut finder =
-        Finder { rows, habits: &habits, typical: typical.collect(), is_chosen, outlier, stalls: Vec::new() };
-    tree.walk(|_| true, &mut finder);
-    finder.stalls.retain(|stall| !is_told(&stall.call));
-    finder.stalls
+    let (typical, on_files) = (typical.collect(), &backdrop.on_files);
+    let mut finder = Finder { rows, habits, on_files, typical, is_chosen, outlier, stalls: Vec::new() };
+    let is_outlier = |call: &Call| outlier.is_some_and(|outlier| outlier.start_ns == call.start);
+    tree.walk(|call| matters(call, habits) || is_outlier(call), &mut finder);
+
+    let mut stalls = finder.stalls;
+    if !is_narrowed {
+        let fired =
+            outlier.filter(|outlier| outlier.function.is_none()).map(|one| (one.thread, one.start_ns, one.duration_ns));
+        add_between(&mut stalls, fired.into_iter());
+        add_between(&mut stalls, backdrop.ready.iter().copied());
+    }
+    stalls.retain(|stall| !is_told(stall.start, stall.ended()));
+    stalls
+}
+
+/// Adds those of these times that no stall has a part of.
+fn add_between(stalls: &mut Vec<Stall>, times: impl Iterator<Item = (ThreadId, Nanos, Nanos)>) {
+    let mut taken: HashMap<ThreadId, Spans> = HashMap::new();
+    stalls.sort_by_key(|stall| stall.start);
+    stalls.iter().for_each(|stall| taken.entry(stall.thread).or_default().push(stall.start, stall.ended()));
+    let between = times.map(|(thread, start, duration)| Stall::between(thread, start, duration));
+    stalls.extend(
+        between
+            .filter(|stall| taken.get(&stall.thread).is_none_or(|spans| !spans.overlaps(stall.start, stall.ended()))),
+    );
 }
 
 impl Finder<'_> {
@@ -114,10 +189,13 @@ impl Finder<'_> {
             return None;
         }
         // A stall reads best without a wait for work in it, and under a name.
-        let inner = open.stalls.iter().filter(|stall| self.rows[self.rows.id(stall.call.function)].has_name);
+        let inner = open
+            .stalls
+            .iter()
+            .filter(|stall| stall.call.is_some_and(|call| self.rows[self.rows.id(call.function)].has_name));
         let inner_explain_it = inner.map(|stall| stall.excess).sum::<Nanos>().0 >= excess.0 / 2;
         let reads_well = for_work.0 < call.duration.0 / 10 && self.rows[function].has_name;
-        (reads_well || !inner_explain_it).then_some(Stall { call: *call, typical, typical_of: function, excess })
+        (reads_well || !inner_explain_it).then(|| Stall::of(call, typical, function, excess))
     }
 
     fn fired(&self, call: &Call, function: RowId) -> Option<Stall> {
@@ -131,10 +209,29 @@ impl Finder<'_> {
     /// says what the stall was for.
     fn adopt(&self, call: &Call, function: RowId, open: &Open) -> Option<Stall> {
         let row = &self.rows[function];
-        let inner = open.stalls.iter().max_by_key(|stall| stall.call.duration)?;
-        let is_all = (call.duration - inner.call.duration).0 <= call.duration.0 / 100 && open.callees < MIN_CALLS / 2;
+        let inner = open.stalls.iter().max_by_key(|stall| stall.duration)?;
+        let is_all = (call.duration - inner.duration).0 <= call.duration.0 / 100;
         let is_rare = row.tally.histogram.count() < MIN_CALLS && self.is_chosen[function.0 as usize];
-        (is_all && is_rare && row.has_name).then_some(Stall { call: *call, ..*inner })
+        (is_all && is_rare && row.has_name && !self.habits.is_busy(call)).then_some(Stall {
+            start: call.start,
+            duration: call.duration,
+            call: Some(*call),
+            ..*inner
+        })
+    }
+
+    /// A wait for a lock is never waiting for work, so a long one needs no typical time to be a stall.
+    fn rare_lock_wait(&self, call: &Call, function: RowId, open: &Open) -> Option<Stall> {
+        let row = &self.rows[function];
+        let is_candidate =
+            call.duration >= MIN_LOCK_WAIT && row.tally.histogram.count() < MIN_CALLS && open.stalls.is_empty();
+        // A program's own kind of lock waits in one of these. A sleep or a condition could be for anything.
+        let is_own_wait = |waited: &&Waited| ["epoll_", "poll", "ppoll", "syscall"].iter().any(|stem| self.rows[waited.wait].name.starts_with(stem));
+        let is_all_waiting = || open.waited.iter().filter(is_own_wait).map(|waited| waited.time).sum::<Nanos>().0 >= call.duration.0 / 10 * 9;
+        let is_lock =
+            || !open.is_waiting && (row.wait == Some(Wait::Lock) || (is_about_a_lock(&row.name) && is_all_waiting()));
+        (is_candidate && self.is_chosen[function.0 as usize] && is_lock())
+            .then(|| Stall::of(call, Nanos(0), function, call.duration))
     }
 }
 
@@ -143,11 +240,10 @@ impl Visitor for Finder<'_> {
 
     fn enter(&mut self, call: &Call, callers: &mut [(Call, Open)]) -> ControlFlow<(), Open> {
         let function = self.rows.id(call.function);
-        let caller = callers.last();
-        let is_helper =
-            || self.rows[function].wait == Some(Wait::Lock) && caller.is_some_and(|(_, open)| open.is_waiting);
-        let is_waiting =
-            self.habits.is_event(function, caller.map(|(call, _)| self.rows.id(call.function))) || is_helper();
+        let caller = callers.last().map(|(call, open)| (self.rows.id(call.function), open.is_waiting));
+        let is_on_a_file =
+            || self.on_files.get(&call.thread).is_some_and(|spans| spans.overlaps(call.start, call.ended()));
+        let is_waiting = self.habits.is_event(function, caller) && !is_on_a_file();
         ControlFlow::Continue(Open { is_waiting, ..Open::default() })
     }
 
@@ -167,16 +263,20 @@ impl Visitor for Finder<'_> {
             .judge(call, function, &open)
             .or_else(|| self.adopt(call, function, &open))
             .or_else(|| self.fired(call, function))
+            .or_else(|| self.rare_lock_wait(call, function, &open))
         {
             open.stalls = vec![stall];
         }
-        let Some(caller) = caller else { return self.stalls.append(&mut open.stalls) };
+        let Some(caller) = caller else {
+            self.stalls.append(&mut open.stalls);
+            return prune(&mut self.stalls);
+        };
         caller.working += call.duration;
-        caller.callees += 1;
         if caller.stalls.is_empty() {
             caller.stalls = open.stalls;
         } else {
             caller.stalls.append(&mut open.stalls);
+            prune(&mut caller.stalls);
         }
         for mut waited in open.waited {
             waited.fewest_calls = waited.fewest_calls.min(self.rows[function].tally.calls());

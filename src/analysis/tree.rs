@@ -7,6 +7,7 @@
 use std::collections::HashMap;
 use std::ops::ControlFlow;
 
+use super::sweep::Sweep;
 use crate::base::units::Nanos;
 use crate::format::{Call, Recording, ThreadId, Timeline};
 
@@ -33,31 +34,60 @@ pub struct Tree<'a> {
     reached: Vec<Option<Nanos>>,
     /// The calls that begin before what has been passed on by the time their chunk is read.
     late: Vec<Call>,
+    /// For each chunk: the time that its other calls span, and whether a walk needs any of them.
+    chunks: Vec<(Nanos, Nanos, bool)>,
 }
 
-fn order(call: &Call) -> (Nanos, u32, Nanos) {
+pub(super) fn order(call: &Call) -> (Nanos, u32, Nanos) {
     (call.start, call.depth, call.duration)
 }
 
 /// Both clocks are read on the thread itself, so its calls nest exactly, even around signals.
-fn contains(caller: &Call, call: &Call) -> bool {
+pub(super) fn contains(caller: &Call, call: &Call) -> bool {
     call.ended() <= caller.ended()
         && (caller.depth < call.depth || (caller.start < call.start && call.ended() < caller.ended()))
 }
 
 impl<'a> Tree<'a> {
     pub fn new(recording: &'a Recording, timeline: &'a Timeline) -> Self {
-        let mut tree = Self { recording, timeline, reached: Vec::new(), late: Vec::new() };
+        Self::surveyed(recording, timeline, |_| true)
+    }
+
+    /// Shows `survey` each chunk's calls as they were written. It returns whether a walk will want any.
+    pub fn surveyed(recording: &'a Recording, timeline: &'a Timeline, mut survey: impl FnMut(&[Call]) -> bool) -> Self {
+        let mut tree = Self { recording, timeline, reached: Vec::new(), late: Vec::new(), chunks: Vec::new() };
         let mut calls = Vec::new();
         for chunk in 0..timeline.call_chunks() {
             recording.read_calls(timeline, chunk, &mut calls);
             let latest = calls.iter().map(|call| call.start).max();
             tree.reached.push(latest.max(tree.reached.last().copied().flatten()));
             let passed = tree.passed_before(chunk);
-            tree.late.extend(calls.drain(..).filter(|call| Some(call.start) <= passed));
+            let mut span = (Nanos(u64::MAX), Nanos(0), survey(&calls));
+            for call in calls.drain(..) {
+                if Some(call.start) <= passed {
+                    tree.late.push(call);
+                } else {
+                    span = (span.0.min(call.start), span.1.max(call.ended()), span.2);
+                }
+            }
+            tree.chunks.push(span);
         }
         tree.late.sort_by_key(order);
         tree
+    }
+
+    /// The chunks, each with its span, and the late calls, by time.
+    pub(super) fn sweeps(&self) -> (Sweep<(usize, Nanos, Nanos)>, Sweep<&Call>) {
+        let chunks = self.chunks.iter().enumerate().map(|(chunk, &(start, end, _))| (start, end, (chunk, start, end)));
+        (Sweep::new(chunks), Sweep::new(self.late.iter().map(|call| (call.start, call.ended(), call))))
+    }
+
+    /// Replaces `calls` by those of the chunk that aren't late.
+    pub(super) fn read_timely(&self, chunk: usize, calls: &mut Vec<Call>) {
+        let passed = self.passed_before(chunk);
+        calls.clear();
+        self.recording.read_calls(self.timeline, chunk, calls);
+        calls.retain(|call| Some(call.start) > passed);
     }
 
     /// The latest start that is passed on before this chunk is read.
@@ -71,7 +101,9 @@ impl<'a> Tree<'a> {
         let (mut waiting, mut read, mut late) = (Vec::new(), Vec::new(), self.late.as_slice());
         let chunks = self.timeline.call_chunks();
         for chunk in 0..chunks {
-            self.recording.read_calls(self.timeline, chunk, &mut read);
+            if self.chunks[chunk].2 {
+                self.recording.read_calls(self.timeline, chunk, &mut read);
+            }
             let passed = self.passed_before(chunk);
             waiting.extend(read.drain(..).filter(|call| Some(call.start) > passed && wanted(call)));
 

@@ -2,74 +2,153 @@
 //! or a timer, and the function in question usually makes it: an event loop's `epoll_wait`, or a
 //! worker's `pthread_cond_wait`. A wait for the disk or a mutex never is.
 
-use std::collections::HashMap;
-use std::ops::ControlFlow;
+use std::collections::{HashMap, HashSet};
 
 use super::rows::{RowId, Rows};
-use super::tree::{Tree, Visitor};
+use super::stalls::{MIN_CALLS, MIN_EXCESS};
+use crate::base::units::Nanos;
 use crate::base::wait::Wait;
-use crate::format::Call;
+use crate::format::{Call, ThreadId};
 
 /// Rust's locks wait through the C library's `syscall`, just as its channels do.
-const RUST_LOCKS: [&str; 3] = ["::lock_contended", "::read_contended", "::write_contended"];
+const RUST_LOCKS: [&str; 6] = [
+    "::lock_contended",
+    "::read_contended",
+    "::write_contended",
+    "::lock_slow",
+    "::lock_exclusive_slow",
+    "::lock_shared_slow",
+];
+
+/// Whether a function's name has one of these words, as `LockAcquire` has "lock" and `clock` hasn't.
+pub fn has_word(name: &str, words: &[&str]) -> bool {
+    let name = name.split(['<', '(']).next().filter(|stem| !stem.is_empty()).unwrap_or(name).as_bytes();
+    let is_same_word = |a: &u8, b: &u8| a.is_ascii_alphabetic() && b.is_ascii_lowercase();
+    name.chunk_by(is_same_word).any(|part| words.iter().any(|word| part.eq_ignore_ascii_case(word.as_bytes())))
+}
+
+pub fn is_about_a_lock(name: &str) -> bool {
+    has_word(name, &["lock", "mutex", "rwlock", "rdlock", "wrlock"])
+}
+
+/// What a thread's calls so far have shown. They come as they end, so callees come before their caller.
+#[derive(Default)]
+struct Trail {
+    /// When each kind of wait last began, the latest last.
+    waits: Vec<(Nanos, RowId)>,
+    /// How many calls have ended at each depth since the last one above it, the deepest last.
+    siblings: Vec<(u32, u64)>,
+}
 
 /// Which functions usually make which waits.
 pub struct Habits<'a> {
     rows: &'a Rows,
-    /// For a function and a wait: how many of the function's kept calls have that wait within them.
-    containing: HashMap<(RowId, RowId), u64>,
+    waits: Vec<Option<Wait>>,
+    /// Whether the C library's helper for conditions is told from its wait for a mutex. Early recordings don't.
+    knows_helper: bool,
+    /// For each function: how many of its kept calls have each wait within them.
+    containing: Vec<Vec<(RowId, u64)>>,
     /// For each wait, how many of its calls were kept.
-    kept: HashMap<RowId, u64>,
+    kept: Vec<u64>,
+    /// The long calls of rarely called functions that made many calls themselves.
+    busy: HashSet<(ThreadId, Nanos, u32)>,
+    trails: HashMap<ThreadId, Trail>,
 }
 
 impl<'a> Habits<'a> {
-    pub fn learn(tree: &Tree<'_>, rows: &'a Rows) -> Self {
-        let mut habits = Self { rows, containing: HashMap::new(), kept: HashMap::new() };
-        tree.walk(|_| true, &mut habits);
-        habits
+    pub fn new(rows: &'a Rows) -> Self {
+        let waits: Vec<_> = rows.iter().map(|row| row.wait).collect();
+        let (containing, kept) = (vec![Vec::new(); waits.len()], vec![0; waits.len()]);
+        let knows_helper = waits.contains(&Some(Wait::Futex));
+        Self { rows, waits, knows_helper, containing, kept, busy: HashSet::new(), trails: HashMap::new() }
     }
 
-    /// Whether a call of this function, directly under `caller`, waits for an event.
-    pub fn is_event(&self, function: RowId, caller: Option<RowId>) -> bool {
-        let in_lock =
-            || caller.is_some_and(|caller| RUST_LOCKS.iter().any(|name| self.rows[caller].name.ends_with(name)));
-        self.rows[function].wait == Some(Wait::Event) && !in_lock()
+    /// Takes calls in the order in which they were written.
+    pub fn learn(&mut self, calls: &[Call]) {
+        for run in calls.chunk_by(|a, b| a.thread == b.thread) {
+            let trail = self.trails.entry(run[0].thread).or_default();
+            for call in run {
+                let function = self.rows.id(call.function);
+                let counts = &mut self.containing[function.0 as usize];
+                for &(_, wait) in trail.waits.iter().rev().take_while(|&&(start, _)| start >= call.start) {
+                    match counts.iter_mut().find(|(other, _)| *other == wait) {
+                        Some((_, count)) => *count += 1,
+                        None => counts.push((wait, 1)),
+                    }
+                }
+                if self.waits[function.0 as usize].is_some_and(Wait::is_for_event) {
+                    self.kept[function.0 as usize] += 1;
+                    trail.waits.retain(|&(_, other)| other != function);
+                    trail
+                        .waits
+                        .insert(trail.waits.partition_point(|&(start, _)| start <= call.start), (call.start, function));
+                }
+
+                let callees = std::iter::from_fn(|| trail.siblings.pop_if(|(depth, _)| *depth > call.depth)).last();
+                match trail.siblings.last_mut() {
+                    Some((depth, count)) if *depth == call.depth => *count += 1,
+                    _ => trail.siblings.push((call.depth, 1)),
+                }
+                let is_busy = call.duration >= MIN_EXCESS && callees.is_some_and(|(_, count)| count >= MIN_CALLS / 2);
+                if is_busy && self.rows[function].tally.histogram.count() < MIN_CALLS {
+                    self.busy.insert(call.key());
+                }
+            }
+        }
+    }
+
+    /// Whether the call can be a wait, or tell what a wait within it is for.
+    pub fn may_wait(&self, call: &Call) -> bool {
+        matches!(self.waits[self.rows.id(call.function).0 as usize], Some(Wait::Event | Wait::Futex | Wait::Lock))
+    }
+
+    pub fn is_busy(&self, call: &Call) -> bool {
+        self.busy.contains(&call.key())
+    }
+
+    /// Whether a call of this function waits for an event. `caller` comes with whether it does.
+    pub fn is_event(&self, function: RowId, caller: Option<(RowId, bool)>) -> bool {
+        let is_lock = |row: RowId| {
+            self.rows[row].wait == Some(Wait::Lock) || RUST_LOCKS.iter().any(|name| self.rows[row].name.ends_with(name))
+        };
+        match self.waits[function.0 as usize] {
+            Some(Wait::Event | Wait::Futex) => caller.is_none_or(|(caller, is_waiting)| is_waiting || !is_lock(caller)),
+            Some(Wait::Lock) => !self.knows_helper && caller.is_some_and(|(_, is_waiting)| is_waiting),
+            _ => false,
+        }
     }
 
     /// Whether at least half of `function`'s calls can have made `wait`. The waits that were too
     /// short to keep are known only by their number, so all of them are assumed to be its own.
     /// `fewest_calls` is that of the least called function on the path between the two.
     pub fn is_usual(&self, function: RowId, wait: RowId, fewest_calls: u64) -> bool {
-        let unkept = self.rows[wait].tally.calls().saturating_sub(self.kept.get(&wait).copied().unwrap_or(0));
-        let containing = self.containing.get(&(function, wait)).copied().unwrap_or(0);
+        let unkept = self.rows[wait].tally.calls().saturating_sub(self.kept[wait.0 as usize]);
+        let containing = self.containing[function.0 as usize]
+            .iter()
+            .find(|(other, _)| *other == wait)
+            .map_or(0, |&(_, count)| count);
         function == wait
             || containing.saturating_add(unkept).min(fewest_calls) >= self.rows[function].tally.calls().div_ceil(2)
     }
 }
 
-impl Visitor for Habits<'_> {
-    /// The waits within the call.
-    type Open = Vec<RowId>;
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-    fn enter(&mut self, _: &Call, _: &mut [(Call, Self::Open)]) -> ControlFlow<(), Self::Open> {
-        ControlFlow::Continue(Vec::new())
-    }
-
-    fn leave(&mut self, call: &Call, mut waits: Self::Open, callers: &mut [(Call, Self::Open)]) {
-        let function = self.rows.id(call.function);
-        for &wait in &waits {
-            *self.containing.entry((function, wait)).or_default() += 1;
+    #[test]
+    fn a_lock_is_known_by_a_whole_word_of_a_name() {
+        for name in [
+            "XactLockTableWait",
+            "LWLockAcquire",
+            "__lll_lock_wait",
+            "absl::Mutex::Block(int)",
+            "pthread_rwlock_wrlock",
+        ] {
+            assert!(is_about_a_lock(name), "{name}");
         }
-        if self.rows[function].wait == Some(Wait::Event) {
-            *self.kept.entry(function).or_default() += 1;
-            waits.push(function);
-        }
-        if let Some((_, outer)) = callers.last_mut() {
-            for wait in waits {
-                if !outer.contains(&wait) {
-                    outer.push(wait);
-                }
-            }
+        for name in ["clock_nanosleep", "ReadBlock", "unlocked_write", "wait<MutexGuard>", "f(Lock&)"] {
+            assert!(!is_about_a_lock(name), "{name}");
         }
     }
 }

@@ -2,7 +2,9 @@
 
 pub mod address;
 pub mod histogram;
+pub mod latency;
 pub mod pattern;
+pub mod source;
 pub mod text;
 pub mod units;
 pub mod wait;

@@ -61,6 +61,12 @@ pub fn unnamed(module: &str, address: u64) -> String {
     format!("{module}+{address:#x}")
 }
 
+/// A function for people, safe to print.
+pub fn with_module(name: &str, module: &str) -> String {
+    let is_evident = module.is_empty() || name.strip_prefix(module).is_some_and(|rest| rest.starts_with('+'));
+    Plain(if is_evident { name.into() } else { format!("{name} ({module})") }).to_string()
+}
+
 /// A count with its thousands separated.
 pub fn grouped(count: u64) -> String {
     let digits = count.to_string();

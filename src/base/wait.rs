@@ -6,7 +6,9 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Wait {
-    /// For a futex or a file lock.
+    /// For whatever its caller waits for: the C library's helper for conditions, rwlocks and joins.
+    Futex,
+    /// For a mutex or a file lock.
     Lock,
     /// For the kernel to carry out what it was asked: write, sync, open, map.
     Io,
@@ -16,4 +18,11 @@ pub enum Wait {
     /// A kind that a later release added.
     #[serde(other)]
     Other,
+}
+
+impl Wait {
+    /// Whether it can be waiting for work.
+    pub fn is_for_event(self) -> bool {
+        matches!(self, Self::Event | Self::Futex)
+    }
 }

@@ -52,8 +52,20 @@ impl<'data> Contents<'data> {
     pub fn read(file: &'data ElfFile, debug: Option<&ElfFile>) -> Result<Self, Unsupported> {
         let elf = file.parse()?;
         refuse_untraceable(&elf)?;
+        let mut contents = Self { sleds: sleds::read(&elf)?, ..Self::outline(file)? };
+        contents.find_code(&elf)?;
+        contents.symbols = symbols::read(file, debug)?;
+        contents.frames = unwind::read(&elf, &contents)?;
+        let found = pointers::read(&elf, &contents)?;
+        (contents.pointers, contents.imports, contents.restartable) = (found.code, found.imports, found.restartable);
+        Ok(contents)
+    }
+
+    /// Only where the file is loaded, as if it had no code.
+    pub fn outline(file: &'data ElfFile) -> Result<Self, Unsupported> {
+        let elf = file.parse()?;
         let (segments, extent) = segments(&elf)?;
-        let mut contents = Self {
+        Ok(Self {
             file: file.bytes(),
             segments,
             extent,
@@ -64,15 +76,9 @@ impl<'data> Contents<'data> {
             frames: Vec::new(),
             pointers: Vec::new(),
             imports: Vec::new(),
-            sleds: sleds::read(&elf)?,
+            sleds: Vec::new(),
             restartable: Vec::new(),
-        };
-        contents.find_code(&elf)?;
-        contents.symbols = symbols::read(file, debug)?;
-        contents.frames = unwind::read(&elf, &contents)?;
-        let found = pointers::read(&elf, &contents)?;
-        (contents.pointers, contents.imports, contents.restartable) = (found.code, found.imports, found.restartable);
-        Ok(contents)
+        })
     }
 
     fn find_code(&mut self, elf: &Elf<'_>) -> Result<(), Unsupported> {

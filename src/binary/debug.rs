@@ -6,6 +6,7 @@ use object::Object;
 
 use super::{ElfFile, Symbol, names, symbols};
 use crate::base::address::FileAddress;
+use crate::base::source::SourceLine;
 
 const SYSTEM_FOLDER: &str = "/usr/lib/debug";
 
@@ -104,22 +105,11 @@ impl Lines {
         let mut found = Vec::new();
         let Ok(mut frames) = self.0.find_frames(address.0) else { return found };
         while let Ok(Some(frame)) = frames.next() {
-            let place = frame.location.and_then(|location| Some((location.file?.into(), location.line?)));
+            let (file, line) =
+                frame.location.and_then(|location| Some((location.file?.into(), location.line?))).unzip();
             let function = frame.function.and_then(|name| Some(names::readable(&name.raw_name().ok()?)));
-            found.push(SourceLine { function, place });
+            found.push(SourceLine { function, file, line });
         }
         found
     }
-}
-
-#[derive(Clone, Debug)]
-pub struct SourceLine {
-    pub function: Option<String>,
-    /// The file and the line.
-    pub place: Option<(String, u32)>,
-}
-
-/// Where a function starts, given the lines at its first instruction, which may belong to something inlined.
-pub fn start_of(lines: &[SourceLine]) -> Option<(String, u32)> {
-    lines.iter().rev().find_map(|line| line.place.clone())
 }

@@ -1,5 +1,6 @@
 //! Reads an ELF file on disk: its code, symbols, unwind tables, sleds, names and source lines.
 
+mod atlas;
 mod contents;
 pub mod debug;
 mod elf;
@@ -9,6 +10,7 @@ mod sleds;
 mod symbols;
 mod unwind;
 
+pub use atlas::{Atlas, Section};
 pub use contents::{Contents, Segment};
 pub use elf::{ElfFile, Unsupported};
 pub use pointers::Import;

@@ -60,7 +60,7 @@ pub fn run(arguments: &Arguments, debug: &Search) -> Result<()> {
                 writeln!(out, "{:>14} {:>8} {:>9}  function", "start (s)", "thread", "duration")?;
             }
             let mut printer = Printer { out, rows: &rows, json: arguments.json, first_start, printed, result: Ok(()) };
-            tree.walk(|call| !told.has(call), &mut printer);
+            tree.walk(|call| !told.has(call.start, call.ended()), &mut printer);
             (first_start, printed) = (printer.first_start, printer.printed);
             printer.result
         })

@@ -10,6 +10,7 @@ mod reading;
 mod record;
 mod report;
 mod snapshot;
+mod telling;
 mod top;
 
 use std::io::{self, BufWriter, StdoutLock, Write};

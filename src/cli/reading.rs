@@ -6,11 +6,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, bail};
 
 use crate::base::address::FileAddress;
+use crate::base::source;
 use crate::base::text::{counted, note};
 use crate::base::units::Nanos;
-use crate::binary::debug::{self, Lines, Names, Search};
+use crate::binary::debug::{Lines, Names, Search};
 use crate::binary::names;
-use crate::format::{Call, Error, Recording, Start, folder};
+use crate::format::{Error, Recording, Start, folder};
 use crate::record::shortfall;
 
 fn snapshots(folder: &Path) -> Result<Vec<PathBuf>> {
@@ -61,8 +62,8 @@ fn latest_in(folder: &Path) -> Result<PathBuf> {
 pub struct Told(Option<(Nanos, Nanos)>);
 
 impl Told {
-    pub fn has(&self, call: &Call) -> bool {
-        self.0.is_some_and(|(from, to)| from <= call.start && call.ended() < to)
+    pub fn has(&self, start: Nanos, end: Nanos) -> bool {
+        self.0.is_some_and(|(from, to)| from <= start && end < to)
     }
 }
 
@@ -115,10 +116,19 @@ pub fn open(path: &Path, debug: &Search) -> Result<Recording> {
         for function in recording.functions.values_mut().filter(|function| function.module == module.id) {
             let address = FileAddress(function.address);
             function.name = function.name.take().or_else(|| symbols.symbol_at(address).map(names::readable));
-            if let Some((file, line)) =
-                lines.as_ref().filter(|_| function.file.is_none()).and_then(|lines| debug::start_of(&lines.at(address)))
+            if let Some((file, line)) = lines
+                .as_ref()
+                .filter(|_| function.file.is_none())
+                .and_then(|lines| source::start_of(&lines.at(address)))
             {
                 (function.file, function.line) = (Some(file), Some(line));
+            }
+        }
+        for place in recording.places.values_mut().filter(|place| place.frame.module == module.id) {
+            place.name =
+                place.name.take().or_else(|| symbols.symbol_at(FileAddress(place.function)).map(names::readable));
+            if let Some(lines) = lines.as_ref().filter(|_| place.lines.is_empty()) {
+                place.lines = lines.at(FileAddress(place.frame.address));
             }
         }
     }
@@ -132,6 +142,13 @@ pub fn open(path: &Path, debug: &Search) -> Result<Recording> {
 pub fn warn(path: &Path, recording: &Recording) {
     if let Some(flaw) = recording.flaw() {
         note(format!("{} {flaw}", path.display()));
+    }
+    if let lost @ 1.. = recording.summary.lost_events {
+        note(format!(
+            "{} lacks {} that came too fast; what they would have told is unknown",
+            path.display(),
+            counted(lost, "kernel event")
+        ));
     }
     if let lost @ 1.. = recording.summary.lost_calls {
         note(format!(

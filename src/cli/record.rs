@@ -79,6 +79,32 @@ pub struct Tracing {
     /// How the probes tell the time; auto takes the TSC where the kernel does
     #[arg(long, default_value = "auto", ignore_case = true)]
     clock: ClockChoice,
+    /// Record what the kernel knows of each thread, as far as privileges go
+    #[arg(long, default_value = "auto", ignore_case = true)]
+    kernel: KernelChoice,
+    /// Sample the stack of a running thread this often a second
+    #[arg(long, value_name = "HZ|off", default_value = "1000", value_parser = sample_period)]
+    sample_rate: Period,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum KernelChoice {
+    Auto,
+    Off,
+}
+
+#[derive(Clone, Copy)]
+struct Period(Option<Nanos>);
+
+fn sample_period(text: &str) -> Result<Period, String> {
+    let text = text.trim().to_lowercase();
+    let (number, factor) = text.strip_suffix("khz").map_or((text.trim_end_matches("hz"), 1.0), |number| (number, 1e3));
+    match number.trim().parse::<f64>().map(|rate| rate * factor) {
+        _ if text == "off" => Ok(Period(None)),
+        Ok(0.0) => Ok(Period(None)),
+        Ok(rate @ 1.0..=10_000.0) => Ok(Period(Some(Nanos((1e9 / rate) as u64)))),
+        _ => Err("write a rate from 1 to 10000, or off".into()),
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -127,6 +153,8 @@ impl Tracing {
             buffer_size: self.buffer_size,
             buffers: self.buffers,
             clock: self.clock,
+            kernel: self.kernel == KernelChoice::Auto,
+            sample_period: self.sample_rate.0,
             debug,
         }
     }
@@ -135,7 +163,9 @@ impl Tracing {
 pub fn run(arguments: Arguments, debug: Search) -> Result<u8> {
     let target = arguments.pid.map_or(Target::Command(arguments.command), Target::Process);
     let Arguments { output, rules, keep, before, metrics, tracing, .. } = arguments;
-    for rule in rules.iter().filter(|rule| matches!(rule.limit, Limit::Time(time) if time < tracing.min_duration)) {
+    for rule in rules.iter().filter(|rule| {
+        rule.latency().is_none() && matches!(rule.limit, Limit::Time(time) if time < tracing.min_duration)
+    }) {
         note(format!(
             "--when '{rule}': only calls of {} or more can fire it; see --min-duration",
             tracing.min_duration

@@ -22,6 +22,7 @@ impl Kind {
     pub const INDEX: Self = Self(6);
     /// Holds the offset of the index, uncompressed, so that it has a fixed size.
     pub const END: Self = Self(7);
+    pub const EVENTS: Self = Self(8);
 }
 
 pub const END_SIZE: u64 = HEADER as u64 + 8;

@@ -3,11 +3,13 @@
 
 mod calls;
 mod chunk;
+mod events;
 pub mod folder;
 mod model;
 mod reader;
 mod writer;
 
+pub use events::{Cover, Event, Frame, Mode, Object, Off, Task, Waited, What};
 pub use model::*;
 pub use reader::{Error, Recording, Timeline};
 pub use writer::Writer;

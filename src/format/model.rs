@@ -1,9 +1,14 @@
 //! What a recording holds. The field names are part of the format, and a field that a later
 //! release adds must have a default.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
+use super::Frame;
 use crate::base::histogram::{Histogram, bucket_of};
+use crate::base::latency::Latency;
+use crate::base::source::SourceLine;
 use crate::base::units::Nanos;
 use crate::base::wait::Wait;
 
@@ -12,6 +17,17 @@ pub struct FunctionId(pub u32);
 
 /// Function ids are below this.
 pub const MAX_FUNCTIONS: u32 = 1 << 24;
+
+/// While recording, a rule treats a latency of the kernel as a function. No recording has these ids.
+impl FunctionId {
+    pub fn of(latency: Latency) -> Self {
+        Self(MAX_FUNCTIONS + latency as u32)
+    }
+
+    pub fn latency(self) -> Option<Latency> {
+        Latency::ALL.get(self.0.checked_sub(MAX_FUNCTIONS)? as usize).copied()
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ModuleId(pub u32);
@@ -108,6 +124,7 @@ pub enum Occasion {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Outlier {
     pub rule: String,
+    /// None if the rule is on a latency of the kernel.
     pub function: Option<FunctionId>,
     #[serde(flatten)]
     pub thread: ThreadId,
@@ -121,6 +138,23 @@ pub struct Outlier {
 pub struct Catalog {
     pub modules: Vec<Module>,
     pub functions: Vec<Function>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub places: Vec<Place>,
+}
+
+/// What is at a frame of some stack.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Place {
+    #[serde(flatten)]
+    pub frame: Frame,
+    /// Where its function starts.
+    pub function: u64,
+    /// That function's, demangled.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
+    /// The line in the function that was inlined last, and so on out to the line in this one.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub lines: Vec<SourceLine>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -194,10 +228,31 @@ pub struct Summary {
     pub lost_calls: u64,
     /// The CPU time of the traced processes while they were traced.
     pub cpu_ns: Nanos,
-    /// The part of it that the probes are estimated to have taken.
+    /// The part of it that the probes and the kernel's events are estimated to have taken.
     pub probes_ns: Nanos,
     pub pauses: u64,
     pub longest_pause_ns: Nanos,
+    /// The kernel's, by name.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub latencies: BTreeMap<String, Tally>,
+    /// The most contended first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub locks: Vec<Lock>,
+    pub lost_events: u64,
+}
+
+/// The waits for one lock.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Lock {
+    pub pid: u32,
+    /// Of its futex.
+    pub address: u64,
+    pub waits: u64,
+    pub total_ns: Nanos,
+    pub max_ns: Nanos,
+    /// The traced function that waited longest.
+    pub function: Option<FunctionId>,
 }
 
 impl Summary {

@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 
 use super::chunk::{self, Header, Kind};
 use super::{Call, Catalog, ClockPoint, Context, Function, FunctionId, Index, MAX_FUNCTIONS, Module, ModuleId};
-use super::{Pause, Start, Summary, ThreadId, calls};
+use super::{Event, Frame, Pause, Place, Start, Summary, ThreadId, calls, events};
 use crate::base::units::Nanos;
 
 /// Each message follows the file's name.
@@ -47,6 +47,7 @@ pub struct Recording {
     pub start: Start,
     pub modules: BTreeMap<ModuleId, Module>,
     pub functions: BTreeMap<FunctionId, Function>,
+    pub places: HashMap<Frame, Place>,
     /// In a recording that was cut short: its last summary, plus the calls that were kept after it.
     pub summary: Summary,
     cut_short: Cell<bool>,
@@ -61,11 +62,16 @@ pub struct Timeline {
     pub pauses: Vec<Pause>,
     clock: Vec<ClockPoint>,
     calls: Vec<Chunk>,
+    events: Vec<Chunk>,
 }
 
 impl Timeline {
     pub fn call_chunks(&self) -> usize {
         self.calls.len()
+    }
+
+    pub fn event_chunks(&self) -> usize {
+        self.events.len()
     }
 
     /// The wall-clock time of a moment. None if the clock data was lost.
@@ -107,6 +113,7 @@ impl Recording {
             start: Start::default(),
             modules: BTreeMap::new(),
             functions: BTreeMap::new(),
+            places: HashMap::new(),
             summary: Summary::default(),
             cut_short: Cell::new(false),
             damaged: Cell::new(false),
@@ -127,6 +134,7 @@ impl Recording {
         for chunk in self.all_chunks() {
             match chunk.header.kind {
                 Kind::CALLS => timeline.calls.push(chunk),
+                Kind::EVENTS => timeline.events.push(chunk),
                 Kind::CONTEXT => {
                     let context: Context = self.json(chunk).unwrap_or_default();
                     timeline.threads.extend(context.threads.into_iter().map(|thread| (thread.id, thread.name)));
@@ -146,6 +154,13 @@ impl Recording {
         self.append_calls(timeline.calls[chunk], calls);
     }
 
+    /// Those of one of the timeline's chunks.
+    pub fn read_events(&self, timeline: &Timeline, chunk: usize) -> Vec<Event> {
+        let mut events = Vec::new();
+        let read = self.payload(timeline.events[chunk]).and_then(|bytes| events::decode(&bytes, &mut events));
+        self.noting_damage(read).map(|()| events).unwrap_or_default()
+    }
+
     fn append_calls(&self, chunk: Chunk, calls: &mut Vec<Call>) {
         let before = calls.len();
         if self.payload(chunk).and_then(|bytes| calls::decode(&bytes, calls)).is_none() {
@@ -161,6 +176,7 @@ impl Recording {
         for chunk in of_kind(Kind::CATALOG) {
             let catalog: Catalog = self.json(chunk).unwrap_or_default();
             self.modules.extend(catalog.modules.into_iter().map(|module| (module.id, module)));
+            self.places.extend(catalog.places.into_iter().map(|place| (place.frame, place)));
             let functions = catalog.functions.into_iter().filter(|function| function.id.0 < MAX_FUNCTIONS);
             self.functions.extend(functions.map(|function| (function.id, function)));
         }

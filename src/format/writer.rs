@@ -6,7 +6,8 @@ use serde::Serialize;
 
 use super::calls::{CHUNK_CALLS, Encoder};
 use super::chunk::{self, Header, Kind};
-use super::{Call, Catalog, Context, Index, Start, Summary};
+use super::events::{self, CHUNK_EVENTS};
+use super::{Call, Catalog, Context, Event, Index, Start, Summary};
 
 const LEVEL: i32 = 1;
 
@@ -14,6 +15,7 @@ pub struct Writer<W> {
     out: W,
     offset: u64,
     calls: Encoder,
+    events: events::Encoder,
     compressor: zstd::bulk::Compressor<'static>,
     index: Index,
     last_summary: Option<u64>,
@@ -26,6 +28,7 @@ impl<W: Write> Writer<W> {
             out,
             offset: chunk::FILE_HEADER as u64,
             calls: Encoder::default(),
+            events: events::Encoder::default(),
             compressor: zstd::bulk::Compressor::new(LEVEL)?,
             index: Index::default(),
             last_summary: None,
@@ -40,11 +43,20 @@ impl<W: Write> Writer<W> {
         self.calls.push(call);
     }
 
+    /// Likewise an event.
+    pub fn push_event(&mut self, event: &Event) {
+        self.events.push(event);
+    }
+
     pub fn is_full(&self) -> bool {
-        self.calls.count() >= CHUNK_CALLS
+        self.calls.count() >= CHUNK_CALLS || self.events.count >= CHUNK_EVENTS
     }
 
     pub fn flush_calls(&mut self) -> io::Result<()> {
+        if self.events.count > 0 {
+            let bytes = self.events.take();
+            self.compressed(Kind::EVENTS, &[bytes])?;
+        }
         if self.calls.count() == 0 {
             return Ok(());
         }

@@ -106,6 +106,16 @@ pub fn syscalls(code: &[Instruction]) -> Vec<i64> {
     numbers.collect()
 }
 
+/// Whether some system call in this code has the arguments of a futex wake.
+pub fn wakes_futex(code: &[Instruction]) -> bool {
+    (0..code.len()).filter(|&index| code[index].code() == Code::Syscall).any(|index| {
+        let constant = |register| definition(&code[..index], register)?.try_immediate(1).ok();
+        // The operation is mostly made by combining a constant with the private flag.
+        constant(Register::RSI).is_some_and(|operation| operation & 0x7f == libc::FUTEX_WAKE as u64)
+            || constant(Register::RDX) == Some(i32::MAX as u64)
+    })
+}
+
 /// If `entry` is in a procedure linkage table, the slot that it jumps through.
 pub fn linkage_slot(contents: &Contents<'_>, entry: FileAddress) -> Option<FileAddress> {
     contents.linkage_tables.iter().find(|table| table.contains(&entry))?;

@@ -18,6 +18,7 @@ use rayon::prelude::*;
 
 pub use plan::{Hole, JUMP, MAX_PATCH, Method, Plan, Probe, SHORT_JUMP, Site, Skip, Way, Window};
 pub use roles::Role;
+pub use waits::Argument;
 
 use crate::base::address::FileAddress;
 use crate::base::text::unnamed;
@@ -47,6 +48,7 @@ pub struct Function {
     pub symbol: Option<Box<str>>,
     pub instructions: u32,
     pub wait: Option<Wait>,
+    pub argument: Option<Argument>,
     pub role: Option<Role>,
     pub plan: Result<Plan, Skip>,
 }
@@ -76,6 +78,7 @@ pub fn plan(contents: &Contents<'_>, scope: Scope) -> Vec<Function> {
             symbol: Some(symbol.name.clone()),
             instructions: 0,
             wait: None,
+            argument: None,
             role: None,
             plan: Err(Skip::SecondEntry),
         }));
@@ -133,7 +136,9 @@ fn plan_function<'a>(
     }
     let code = flow::decode(contents, shape);
     let syscalls = if shape.has_syscall { flow::syscalls(&code) } else { Vec::new() };
-    let wait = wait_by_name.or_else(|| waits::by_syscalls(&syscalls));
+    let wait = wait_by_name.or_else(|| waits::by_syscalls(&syscalls, &code));
+    let argument = main.symbols.iter().find_map(|symbol| waits::argument_by_name(&symbol.name));
+    let argument = argument.or_else(|| waits::argument_by_syscalls(&syscalls, &code));
     let role = role_by_name.or_else(|| roles::by_syscalls(&syscalls, code.len()));
     if scope == Scope::Waits && wait.is_none() && role.is_none() {
         return None;
@@ -152,6 +157,7 @@ fn plan_function<'a>(
         symbol: main.name().map(Into::into),
         instructions: code.iter().filter(|instruction| !flow::is_padding(instruction)).count() as u32,
         wait,
+        argument: argument.filter(|_| wait.is_some() && role.is_none()),
         role,
         plan,
     };

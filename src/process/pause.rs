@@ -111,7 +111,7 @@ impl Threads {
                 let tid = tracee.tid;
                 match procfs::live_state(&procfs::task_dir(process.pid, tid)) {
                     None => return Ok(()),
-                    Some('D') => match procfs::blocked_at(process.pid, tid) {
+                    Some('D') => match procfs::blocked_in(process.pid, tid).map(|at| (at.syscall, at.sp, at.ip)) {
                         // A child that shares the memory may be running.
                         Some((libc::SYS_vfork | libc::SYS_clone | libc::SYS_clone3, ..)) | None => {}
                         Some((_, sp, ip)) => {

@@ -99,15 +99,29 @@ pub fn namespace(dir: &Path, kind: &str) -> Option<u64> {
     fs::metadata(dir.join("ns").join(kind)).ok().map(|metadata| metadata.ino())
 }
 
-/// What a thread that isn't running is doing: its system call, or -1, its stack pointer and its
-/// instruction pointer.
-pub fn blocked_at(pid: u32, tid: u32) -> Option<(i64, u64, u64)> {
+/// What a thread that isn't running is doing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Blocked {
+    /// -1 outside a system call.
+    pub syscall: i64,
+    /// The first of them.
+    pub arguments: [u64; 3],
+    pub sp: u64,
+    pub ip: u64,
+}
+
+pub fn blocked_in(pid: u32, tid: u32) -> Option<Blocked> {
     let line = text(task_dir(pid, tid).join("syscall")).ok()?;
-    let mut words = line.split_whitespace();
-    let number = words.next()?.parse().ok()?;
-    let mut last = || u64::from_str_radix(words.next_back()?.strip_prefix("0x")?, 16).ok();
-    let (ip, sp) = (last()?, last()?);
-    Some((number, sp, ip))
+    let (syscall, rest) = line.split_once(' ')?;
+    let numbers: Vec<u64> =
+        rest.split_whitespace().filter_map(|word| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok()).collect();
+    let (arguments, &[sp, ip]) = numbers.split_last_chunk()?;
+    Some(Blocked {
+        syscall: syscall.parse().ok()?,
+        arguments: arguments.first_chunk().copied().unwrap_or_default(),
+        sp,
+        ip,
+    })
 }
 
 /// An entry of the auxiliary vector that the kernel gave the program.

@@ -93,7 +93,7 @@ impl Process {
     }
 
     /// As many bytes as the thread itself could read: unlike `read`, this stops at a guard page.
-    pub(super) fn read_stack(tid: u32, address: u64, length: usize) -> Vec<u8> {
+    pub fn read_stack(tid: u32, address: u64, length: usize) -> Vec<u8> {
         let mut bytes = vec![0; length];
         let remote = [RemoteIoVec { base: address as usize, len: length }];
         let read = process_vm_readv(Pid::from_raw(tid as i32), &mut [IoSliceMut::new(&mut bytes)], &remote);

@@ -22,6 +22,11 @@ impl Chore {
         Some(Instant::now()).filter(|&now| now >= self.0)
     }
 
+    /// Makes it due again after `period`, or later if it would take more than five times its share.
+    pub fn repeat_cheaply(&mut self, began: Instant, period: Duration) {
+        *self = Self::after((began.elapsed() * SHARE / 5).clamp(period, period * MAX_STRETCH));
+    }
+
     /// Makes it due again after `period`, or later if it took long.
     pub fn repeat(&mut self, began: Instant, period: Duration) {
         *self = Self::after((began.elapsed() * SHARE).clamp(period, period * MAX_STRETCH));

@@ -54,6 +54,8 @@ pub struct Family {
     ended: HashMap<Owner, (ThreadId, Nanos)>,
     /// The processes of which a thread has ended in `exit` or `exec`, and others have yet to.
     pub leaving: HashSet<u32>,
+    /// The processes that were looked at since the last sweep, and are no members.
+    strangers: HashSet<u32>,
     /// Names to record.
     pub news: Vec<format::Thread>,
     pub cpu: Nanos,
@@ -92,6 +94,7 @@ impl Family {
             threads: HashMap::new(),
             ended: HashMap::new(),
             leaving: HashSet::new(),
+            strangers: HashSet::new(),
             news: Vec::new(),
             cpu: Nanos(0),
         }
@@ -114,6 +117,29 @@ impl Family {
             }
         }
         Ok(())
+    }
+
+    /// Whether the process is a member, or was until lately.
+    pub fn has_had(&self, pid: u32) -> bool {
+        self.members.iter().any(|member| member.process.pid == pid)
+            || self.threads.values().any(|thread| thread.id.pid == pid)
+    }
+
+    /// Returns whether the process is a member now.
+    pub fn try_admitting(&mut self, pid: u32) -> bool {
+        self.strangers.insert(pid) && self.admit(pid).is_ok() && self.has_had(pid)
+    }
+
+    /// Our id for the member that has this process id in its own namespace.
+    pub fn outer_pid(&self, owner: Owner) -> Option<u32> {
+        let member = self.members.iter().find(|member| member.inner_pid == owner.pid());
+        member.map(|member| member.process.pid).or(self.is_local.then(|| owner.pid()))
+    }
+
+    /// The process and the id of a thread that is known.
+    pub fn member_of(&self, owner: Owner) -> Option<(Arc<Process>, u32)> {
+        let id = self.threads.get(&owner)?.id;
+        Some((self.members.iter().find(|member| member.process.pid == id.pid)?.process.clone(), id.tid))
     }
 
     /// Admits the forks that no probe has told of, orphans that have come to the recorder included.
@@ -232,6 +258,7 @@ impl Family {
 
     /// Takes out the members that have ended or become other programs.
     pub fn take_departed(&mut self) -> Vec<Arc<Process>> {
+        self.strangers.clear();
         if self.ended.len() > THREADS {
             let mut times: Vec<Nanos> = self.ended.values().map(|&(_, since)| since).collect();
             let (_, &mut middle, _) = times.select_nth_unstable(self.ended.len() - THREADS / 2);

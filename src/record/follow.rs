@@ -14,10 +14,12 @@ use super::image::Image;
 use super::library::Binary;
 use super::selection::Choice;
 use super::sink::Sink;
+use super::space::Space;
 use super::tracer::Tracer;
 use crate::base::address::Bias;
 use crate::base::units::Nanos;
-use crate::patch::Role;
+use crate::format::ModuleId;
+use crate::patch::{Argument, Role};
 use crate::process::threading::Threading;
 use crate::process::{Control, Mapping, Process, Tracee, modules, on_tracer_thread, procfs, refusal, startup};
 use crate::resident::{self, Load, Resident};
@@ -79,10 +81,9 @@ impl Tracer {
             match loaded.and_then(|file| {
                 self.library.load(file, &process.dir().join("root"), &mapping.path).map_err(|why| why.to_string())
             }) {
-                Ok(Some(binary)) => {
+                Ok(binary) => {
                     placed.extend(modules::bias(&mapped.maps, &mapping, &binary.segments).map(|bias| (binary, bias)))
                 }
-                Ok(None) => {}
                 Err(_) if !process.is_intact() => {}
                 Err(why) => self.note_once(format!("not tracing {}, which {why}", mapping.path.display())),
             }
@@ -237,12 +238,15 @@ impl Tracer {
         }
         loads.retain(|load| !load.functions.is_empty());
         if loads.is_empty() {
+            self.map_space(image, control, all);
             return Ok(());
         }
         self.triggers.learn(&self.library);
         self.set_limits();
+        let skips = self.images[image].resident.install(control, &self.images[image].settings, &loads)?;
+        self.map_space(image, control, all);
         let image = &self.images[image];
-        for (probe, skip) in image.resident.install(control, &image.settings, &loads)? {
+        for (probe, skip) in skips {
             image.function(probe).into_iter().for_each(|function| self.sink.skip(&self.library, function, skip));
         }
         image.beat(&self.clock);
@@ -250,6 +254,31 @@ impl Tracer {
             release_memory();
         }
         Ok(())
+    }
+
+    /// BPF tells all but which futexes are locks.
+    fn needs_notes(&self, argument: Argument) -> bool {
+        self.causes
+            .as_ref()
+            .is_some_and(|causes| !causes.kernel.has_bpf() || matches!(argument, Argument::Futex | Argument::Syscall))
+    }
+
+    /// Notes where the code lies in a process, for the sake of its stacks.
+    fn map_space(&mut self, image: usize, control: &Control<'_>, all: &[Placed]) {
+        let Some(causes) = &mut self.causes else { return };
+        causes.expect_changes();
+        let (image, pid) = (&mut self.images[image], control.process.pid);
+        let stubs = image
+            .resident
+            .modules(control.process)
+            .unwrap_or_default()
+            .into_iter()
+            .map(|module| (module.stubs, ModuleId::PROBES));
+        let space = Space::new(all, stubs.chain([(control.vdso.range.clone(), ModuleId::VDSO)]));
+        match image.family.processes().first() {
+            Some(first) if first.pid != pid => drop(image.spaces.1.insert(pid, space)),
+            _ => image.spaces.0 = space,
+        }
     }
 
     fn is_flight(&self) -> bool {
@@ -263,7 +292,8 @@ impl Tracer {
             let timed = timed || (self.is_flight() && function.role.is_some_and(Role::is_way_out));
             let role =
                 function.role.filter(|&role| role != Role::Exit && (role != Role::Exec || self.options.children));
-            let purpose = Purpose { id: ProbeId(first.0 + index as u32), timed, role };
+            let argument = function.argument.filter(|&argument| timed && self.needs_notes(argument));
+            let purpose = Purpose { id: ProbeId(first.0 + index as u32), timed, role, argument };
             Some((function.plan.as_ref().ok()?, purpose)).filter(|_| timed || role.is_some())
         });
         // The first call of a lazily bound function goes through the loader.

@@ -58,18 +58,32 @@ pub struct Governor {
     /// The CPU time up to the last decision, and the probes' part of it.
     cpu_before: Nanos,
     spent: f64,
+    /// What the kernel's events had cost by then, and what they have by now.
+    events: (Nanos, Nanos),
     /// The rarely called functions that the last decision spared, and how many in a row have.
     reprieves: HashMap<FunctionId, u32>,
 }
 
 impl Governor {
     pub fn new(budget: Option<Share>, warm_cost: f64) -> Self {
-        Self { budget, warm_cost, window: HashMap::new(), cpu_before: Nanos(0), spent: 0.0, reprieves: HashMap::new() }
+        Self {
+            budget,
+            warm_cost,
+            window: HashMap::new(),
+            cpu_before: Nanos(0),
+            spent: 0.0,
+            events: Default::default(),
+            reprieves: HashMap::new(),
+        }
     }
 
     pub fn observe(&mut self, function: FunctionId, calls: u64, time: Nanos) {
         let seen = self.window.entry(function).or_default();
         *seen = (seen.0.saturating_add(calls), seen.1 + time);
+    }
+
+    pub fn events_cost(&mut self, so_far: Nanos) {
+        self.events.1 = so_far;
     }
 
     fn usages(&self, cpu: Nanos) -> Vec<Usage> {
@@ -86,9 +100,9 @@ impl Governor {
         usages.collect()
     }
 
-    /// The probes' part of `cpu`, which is all the CPU time of the traced processes so far.
+    /// The probes' and the events' part of `cpu`, which is all the CPU time of the traced processes so far.
     pub fn estimate(&self, cpu: Nanos) -> Nanos {
-        Nanos((self.spent + cost_of(&self.usages(cpu))) as u64)
+        Nanos((self.spent + cost_of(&self.usages(cpu))) as u64) + self.events.1
     }
 
     /// The functions to retire now.
@@ -102,9 +116,12 @@ impl Governor {
         self.window.clear();
         let reprieves = std::mem::take(&mut self.reprieves);
         (self.cpu_before, self.spent) = (cpu, self.spent + probes);
+        let events = (self.events.1 - std::mem::replace(&mut self.events.0, self.events.1)).0 as f64;
         let Some(Share(budget)) = self.budget else { return Vec::new() };
         // Where the probes take nearly all the time, the estimate says little of the rest.
         let allowed = (used.0 as f64 - probes).max(used.0 as f64 / 4.0) * budget;
+        // Retiring functions makes no event cheaper, so those leave the probes at least half.
+        let allowed = allowed - events.min(allowed / 2.0);
         if probes <= allowed {
             return Vec::new();
         }

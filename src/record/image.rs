@@ -6,23 +6,28 @@ use super::clock::Clock;
 use super::family::{Death, Family};
 use super::library::{Binary, Library};
 use super::sink::Sink;
+use super::space::Space;
 use crate::base::units::{Nanos, Ticks};
+use crate::base::wait::Wait;
 use crate::format::{Call, End, FunctionId, Tally, ThreadId};
 use crate::patch::Role;
 use crate::resident::Resident;
 use crate::shm::layout::{ProbeId, record};
 use crate::shm::stacks::{self, Owner, Page};
-use crate::shm::{Shared, flight, gates, histograms, rings};
+use crate::shm::{Shared, flight, gates, histograms, notes, rings};
 use crate::x86_64::probe::Settings;
 
 /// The most records to take before the recorder sees to its other duties.
 const ROUND: u64 = 1 << 16;
+
+const TYPICAL_CALLS: u64 = 20;
 
 pub type Tallies = BTreeMap<FunctionId, Tally>;
 
 /// What is known of one probe id.
 pub(super) struct Slot {
     pub function: FunctionId,
+    pub wait: Option<Wait>,
     /// A call that was open when its exits were restored ends at a time that means nothing.
     pub retired_at: Ticks,
     /// Of the calls that were drained, by the probes' clock and by the recording's.
@@ -32,6 +37,13 @@ pub(super) struct Slot {
     total: Ticks,
 }
 
+impl Slot {
+    /// None until it has had enough calls.
+    pub fn mean(&self) -> Option<Ticks> {
+        (self.calls >= TYPICAL_CALLS).then(|| Ticks(self.total.0 / self.calls))
+    }
+}
+
 pub struct Image {
     pub resident: Resident,
     pub shared: Shared,
@@ -39,6 +51,12 @@ pub struct Image {
     pub family: Family,
     reader: rings::Reader,
     pub(super) alarms: flight::Alarms,
+    pub(super) notes: notes::Reader,
+    /// The first page of each thread's stack, as of the last sweep.
+    pub(super) first_pages: Vec<Page>,
+    /// Of the first process, which stands for its forks, and of those that have loaded libraries since.
+    pub(super) spaces: (Space, HashMap<u32, Space>),
+    pub(super) began_at: Nanos,
     pub(super) slots: Vec<Slot>,
     /// For each binary, by its first function: its first probe.
     first_probes: BTreeMap<FunctionId, ProbeId>,
@@ -79,6 +97,10 @@ impl Image {
             family,
             slots: Vec::new(),
             alarms: flight::Alarms::default(),
+            notes: notes::Reader::default(),
+            first_pages: Vec::new(),
+            spaces: Default::default(),
+            began_at: Nanos::now(),
             first_probes: BTreeMap::new(),
             sees_exits: false,
             began: clock.now(),
@@ -106,6 +128,7 @@ impl Image {
             self.first_probes.insert(binary.first, ProbeId(self.slots.len() as u32));
             self.slots.extend((0..binary.functions.len()).map(|index| Slot {
                 function: binary.function_id(index),
+                wait: binary.functions[index].wait,
                 retired_at: Ticks(u64::MAX),
                 longest: Default::default(),
                 calls: 0,
@@ -122,6 +145,16 @@ impl Image {
     pub fn probe(&self, function: FunctionId) -> Option<ProbeId> {
         let (first, first_probe) = self.first_probes.range(..=function).next_back()?;
         Some(ProbeId(first_probe.0 + (function.0 - first.0))).filter(|&probe| self.function(probe) == Some(function))
+    }
+
+    pub fn space(&mut self, pid: u32) -> &mut Space {
+        self.spaces.1.get_mut(&pid).unwrap_or(&mut self.spaces.0)
+    }
+
+    /// None unless the thread has, or had, a stack.
+    pub fn thread_of(&mut self, owner: Owner) -> Option<ThreadId> {
+        let has_stack = || stacks::taken_pages(&self.shared).iter().any(|page| page.owner == owner);
+        self.family.known_id(owner).or_else(|| has_stack().then(|| self.family.thread(owner).id))
     }
 
     /// A little later than any call that is read now can have ended.
@@ -212,6 +245,7 @@ impl Image {
         let mut pages: BTreeMap<Owner, Vec<Page>> =
             self.family.threads.keys().map(|&owner| (owner, Vec::new())).collect();
         stacks::taken_pages(&self.shared).into_iter().for_each(|page| pages.entry(page.owner).or_default().push(page));
+        self.first_pages = pages.values().flatten().copied().filter(|page| page.is_first(&self.shared)).collect();
         pages.retain(|&owner, _| {
             self.family.thread(owner);
             all || !self.family.look_at(owner)
@@ -318,6 +352,10 @@ impl Image {
     /// The functions that had been called when the governor last looked.
     pub fn called(&self) -> impl Iterator<Item = FunctionId> {
         self.slots.iter().filter(|slot| slot.calls > 0).map(|slot| slot.function)
+    }
+
+    pub fn lost_notes(&self) -> u64 {
+        self.notes.lost(&self.shared)
     }
 
     pub fn lost_calls(&self) -> u64 {

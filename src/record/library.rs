@@ -6,15 +6,16 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use rayon::prelude::*;
 
 use super::selection::{Choice, Selection};
 use crate::base::address::FileAddress;
 use crate::binary::debug::Search;
-use crate::binary::{Contents, ElfFile, Import, Segment, Unsupported};
-use crate::format::{FunctionId, MAX_FUNCTIONS, ModuleId};
+use crate::binary::{Atlas, Contents, ElfFile, Import, Segment, Unsupported, names};
+use crate::format::{Frame, FunctionId, MAX_FUNCTIONS, ModuleId, Place};
+use crate::kernel::Symbols;
 use crate::patch::{self, Function};
 
 pub struct Binary {
@@ -32,9 +33,11 @@ pub struct Binary {
     pub imports: Vec<Import>,
     /// The names by which other modules can call its traced functions.
     pub exports: HashSet<Box<str>>,
-    /// The debug file if there is one, or else the binary, for the source lines. None for the C
-    /// runtime, whose line tables take longer to read than all the rest of a short recording.
-    pub source: Option<File>,
+    file: File,
+    debug: Option<File>,
+    /// False for the C runtime, whose line tables take longer to read than all the rest of a short recording.
+    pub has_lines: bool,
+    atlas: OnceLock<Option<Atlas>>,
     /// Whether it can load a library or start another program.
     pub can_load_code: bool,
 }
@@ -42,6 +45,19 @@ pub struct Binary {
 impl Binary {
     pub fn function_id(&self, index: usize) -> FunctionId {
         FunctionId(self.first.0 + index as u32)
+    }
+
+    pub fn elf(&self) -> Option<ElfFile> {
+        ElfFile::new(self.file.try_clone().ok()?).ok()
+    }
+
+    pub fn debug(&self) -> Option<ElfFile> {
+        ElfFile::new(self.debug.as_ref()?.try_clone().ok()?).ok()
+    }
+
+    /// Is read when it is first needed.
+    pub fn atlas(&self) -> Option<&Atlas> {
+        self.atlas.get_or_init(|| Some(Atlas::read(self.elf()?, self.debug().as_ref()))).as_ref()
     }
 
     pub fn is_timed(&self, index: usize) -> bool {
@@ -70,8 +86,7 @@ impl Identity {
     }
 }
 
-/// None for a module of which nothing is traced.
-pub type Loaded = Result<Option<Arc<Binary>>, Arc<Unsupported>>;
+pub type Loaded = Result<Arc<Binary>, Arc<Unsupported>>;
 
 pub struct Library {
     selection: Selection,
@@ -80,11 +95,12 @@ pub struct Library {
     /// By id.
     pub binaries: Vec<Arc<Binary>>,
     functions: u32,
+    pub kernel: Option<Arc<Symbols>>,
 }
 
 impl Library {
     pub fn new(selection: Selection, search: Search) -> Self {
-        Self { selection, search, known: HashMap::new(), binaries: Vec::new(), functions: 0 }
+        Self { selection, search, known: HashMap::new(), binaries: Vec::new(), functions: 0, kernel: None }
     }
 
     pub fn knows(&self, file: &File) -> bool {
@@ -95,8 +111,8 @@ impl Library {
     pub fn load(&mut self, file: File, root: &Path, path: &Path) -> Loaded {
         let identity = Identity::of(&file).map_err(Unsupported::Unreadable)?;
         if !self.known.contains_key(&identity) {
-            let loaded = self.plan(file, root, path).map(|binary| binary.map(Arc::new)).map_err(Arc::new);
-            if let Ok(Some(binary)) = &loaded {
+            let loaded = self.plan(file, root, path).map(Arc::new).map_err(Arc::new);
+            if let Ok(binary) = &loaded {
                 self.functions += binary.functions.len() as u32;
                 self.binaries.push(binary.clone());
             }
@@ -105,13 +121,14 @@ impl Library {
         self.known[&identity].clone()
     }
 
-    fn plan(&self, file: File, root: &Path, path: &Path) -> Result<Option<Binary>, Unsupported> {
+    fn plan(&self, file: File, root: &Path, path: &Path) -> Result<Binary, Unsupported> {
         let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        let Some(scope) = self.selection.scope(&name) else { return Ok(None) };
         let elf = ElfFile::new(file)?;
         let debug = self.search.beside(&elf, root, path);
-        let mut contents = Contents::read(&elf, debug.as_ref())?;
-        let functions = patch::plan(&contents, scope);
+        let scope = self.selection.scope(&name);
+        let mut contents =
+            if scope.is_some() { Contents::read(&elf, debug.as_ref()) } else { Contents::outline(&elf) }?;
+        let functions = scope.map(|scope| patch::plan(&contents, scope)).unwrap_or_default();
         if self.functions as usize + functions.len() > MAX_FUNCTIONS as usize {
             return Err(Unsupported::TooManyFunctions);
         }
@@ -130,7 +147,7 @@ impl Library {
         let has_lines = !is_runtime || choices.contains(&Choice::Named);
         let code = contents.code_span();
         let Contents { segments, extent, imports, .. } = contents;
-        Ok(Some(Binary {
+        Ok(Binary {
             id: ModuleId(self.binaries.len() as u32),
             name,
             path: path.into(),
@@ -144,8 +161,11 @@ impl Library {
             imports,
             exports,
             can_load_code: !is_runtime && elf.can_load_code(),
-            source: has_lines.then(|| debug.unwrap_or(elf).into_file()),
-        }))
+            file: elf.into_file(),
+            debug: debug.map(ElfFile::into_file),
+            has_lines,
+            atlas: OnceLock::new(),
+        })
     }
 
     /// The binary that holds a function, and the function's index in it.
@@ -156,7 +176,21 @@ impl Library {
     }
 
     pub fn name(&self, function: FunctionId) -> String {
-        self.locate(function).map(|(binary, index)| binary.functions[index].name(&binary.name)).unwrap_or_default()
+        let name = self.locate(function).map(|(binary, index)| binary.functions[index].name(&binary.name));
+        name.or_else(|| Some(function.latency()?.name().into())).unwrap_or_default()
+    }
+
+    /// Without its source lines. None for code that is in no file.
+    pub fn place(&self, frame: Frame) -> Option<Place> {
+        let (function, name) = match frame.module {
+            ModuleId::KERNEL => (frame.address, Some(self.kernel.as_ref()?.name(frame)?.into())),
+            module => {
+                let (start, symbol) =
+                    self.binaries.get(module.0 as usize)?.atlas()?.function_at(FileAddress(frame.address));
+                (start.0, symbol.map(names::readable))
+            }
+        };
+        Some(Place { frame, function, name, lines: Vec::new() })
     }
 
     /// Every function's name, its binary and its index in that.

@@ -1,6 +1,7 @@
 //! The recorder: patches processes, drains their rings into a recording, and keeps the overhead
 //! within its budget.
 
+mod causes;
 mod chore;
 mod clock;
 mod family;
@@ -11,7 +12,10 @@ mod image;
 mod keeping;
 mod library;
 mod live;
+mod locks;
+mod notes;
 mod output;
+mod overdue;
 mod recent;
 mod requests;
 mod rounds;
@@ -21,6 +25,7 @@ mod selection;
 mod session;
 mod sink;
 mod sources;
+mod space;
 mod tracer;
 mod triggers;
 
@@ -74,5 +79,8 @@ pub struct Options {
     pub buffer_size: Bytes,
     pub buffers: Buffers,
     pub clock: ClockChoice,
+    /// Whether to record what the kernel knows, and the time between two samples.
+    pub kernel: bool,
+    pub sample_period: Option<Nanos>,
     pub debug: Search,
 }

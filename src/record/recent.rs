@@ -26,7 +26,11 @@ impl Tracer {
 
     pub fn follow_percentiles(&mut self) {
         if self.triggers.has_percentiles() {
-            self.triggers.follow(&self.tallies(|function| self.triggers.watches(function)));
+            let mut tallies = self.tallies(|function| self.triggers.watches(function));
+            if let Some(causes) = self.causes.as_ref().filter(|_| self.triggers.has_latencies()) {
+                tallies.extend(causes.latencies().into_iter().map(|(latency, tally)| (FunctionId::of(latency), tally)));
+            }
+            self.triggers.follow(&tallies);
             self.set_limits();
         }
     }
@@ -37,7 +41,11 @@ impl Tracer {
             let records = image.alarms.take(&image.shared);
             image.translate(&self.clock, &records)
         };
-        self.images.iter_mut().flat_map(of_image).collect()
+        self.images
+            .iter_mut()
+            .flat_map(of_image)
+            .chain(self.causes.iter_mut().flat_map(|causes| causes.alarms.drain(..)))
+            .collect()
     }
 
     /// Has the source lines of the called functions found before a snapshot needs them.
@@ -69,8 +77,11 @@ impl Image {
 
     /// The calls that these threads left open ran at least until their last callees ended.
     pub(super) fn see_last_calls(&mut self, clock: &Clock, ended: &BTreeMap<Owner, Vec<Page>>) {
-        let unfinished = ended.iter().filter(|(_, pages)| pages.iter().any(|&page| self.open_calls(clock, page).next().is_some()));
-        let Some(since) = unfinished.filter_map(|(owner, _)| Some(self.family.threads.get(owner)?.seen)).min() else { return };
+        let unfinished =
+            ended.iter().filter(|(_, pages)| pages.iter().any(|&page| self.open_calls(clock, page).next().is_some()));
+        let Some(since) = unfinished.filter_map(|(owner, _)| Some(self.family.threads.get(owner)?.seen)).min() else {
+            return;
+        };
         let (mut calls, mut latest) = (Vec::new(), HashMap::new());
         self.add_recent_calls(clock, since, &mut calls);
         calls.sort_by_key(Call::ended);

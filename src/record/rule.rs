@@ -1,9 +1,10 @@
-//! The rules of `--when`: `FUNC > 40ms` and `FUNC > p99.9`.
+//! The rules of `--when`: `FUNC > 40ms` and `FUNC > p99.9`, where FUNC may also be a latency of the kernel.
 
 use std::fmt;
 use std::str::FromStr;
 
 use crate::base::histogram::{Histogram, bounds, bucket_of};
+use crate::base::latency::Latency;
 use crate::base::pattern::Pattern;
 use crate::base::text::Plain;
 use crate::base::units::Nanos;
@@ -66,6 +67,13 @@ impl FromStr for Rule {
             limit: limit.parse().map_err(|why: String| marked(text.len() - limit.len(), &why))?,
             text: format!("{} > {limit}", subject.trim()),
         })
+    }
+}
+
+impl Rule {
+    /// The latency of the kernel that it is about, if it isn't about functions.
+    pub fn latency(&self) -> Option<Latency> {
+        Latency::ALL.into_iter().find(|latency| self.pattern.to_string().eq_ignore_ascii_case(latency.name()))
     }
 }
 

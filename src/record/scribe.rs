@@ -10,8 +10,10 @@ use fixedbitset::FixedBitSet;
 use super::library::{Binary, Library};
 use super::selection::Choice;
 use super::sources::Sources;
-use crate::binary::{debug, names};
-use crate::format::{self, Call, Catalog, Context, FunctionId, Start, Summary, Writer};
+use crate::base::address::FileAddress;
+use crate::base::source;
+use crate::binary::names;
+use crate::format::{self, Call, Catalog, Context, Event, Frame, FunctionId, Place, Start, Summary, What, Writer};
 use crate::patch::Skip;
 
 pub struct Scribe<W> {
@@ -22,6 +24,9 @@ pub struct Scribe<W> {
     /// The functions that are in a catalog because they were called.
     named: FixedBitSet,
     skipped: HashSet<FunctionId>,
+    places: HashSet<Frame>,
+    /// Each time that was covered goes on the last, until that is written.
+    covered: Option<Event>,
     listed_binaries: usize,
     pub kept_calls: u64,
 }
@@ -49,6 +54,8 @@ impl<W: Write> Scribe<W> {
             context: Context::default(),
             named: FixedBitSet::new(),
             skipped: HashSet::new(),
+            places: HashSet::new(),
+            covered: None,
             listed_binaries: 0,
             kept_calls: 0,
         })
@@ -72,6 +79,27 @@ impl<W: Write> Scribe<W> {
         self.name(library, call.function);
         self.writer.push(call);
         self.kept_calls += 1;
+        if self.writer.is_full() {
+            self.flush(library);
+        }
+    }
+
+    pub fn tell(&mut self, library: &Library, event: &Event) {
+        let stack = match (&event.what, &mut self.covered) {
+            _ if self.failure.is_some() => return,
+            (What::Covered(_), Some(last)) if last.what == event.what && last.ended() == event.start => {
+                return last.duration += event.duration;
+            }
+            (What::Covered(_), last) => {
+                return last.replace(event.clone()).iter().for_each(|last| self.writer.push_event(last));
+            }
+            (What::Sample { stack, .. }, _) => &stack[..],
+            (What::Off(off), _) => &off.stack,
+            _ => &[],
+        };
+        let fresh = stack.iter().filter(|&&frame| self.places.insert(frame));
+        self.catalog.places.extend(fresh.filter_map(|&frame| library.place(frame)));
+        self.writer.push_event(event);
         if self.writer.is_full() {
             self.flush(library);
         }
@@ -112,6 +140,7 @@ impl<W: Write> Scribe<W> {
                 }),
             );
         }
+        self.covered.take().iter().for_each(|covered| self.writer.push_event(covered));
         let (catalog, context) = (std::mem::take(&mut self.catalog), std::mem::take(&mut self.context));
         self.write(|writer| {
             writer.catalog(&catalog).and_then(|()| writer.context(&context)).and_then(|()| writer.flush_calls())
@@ -119,7 +148,13 @@ impl<W: Write> Scribe<W> {
     }
 
     pub fn summary(&mut self, library: &Library, summary: &Summary) {
-        summary.functions.iter().for_each(|&(function, _)| self.name(library, function));
+        let waiters = summary.locks.iter().filter_map(|lock| lock.function);
+        summary
+            .functions
+            .iter()
+            .map(|&(function, _)| function)
+            .chain(waiters)
+            .for_each(|function| self.name(library, function));
         self.flush(library);
         self.write(|writer| writer.summary(summary));
     }
@@ -127,13 +162,20 @@ impl<W: Write> Scribe<W> {
     /// Adds the source lines that are found within `patience`.
     pub fn finish(mut self, library: &Library, sources: &mut Sources, patience: Duration) -> io::Result<W> {
         let named: Vec<_> = self.named.ones().filter_map(|id| library.locate(FunctionId(id as u32))).collect();
+        let placed =
+            self.places.iter().filter_map(|&frame| Some((library.binaries.get(frame.module.0 as usize)?, frame)));
         if self.failure.is_none() {
+            placed.clone().for_each(|(binary, frame)| sources.ask(binary, FileAddress(frame.address)));
             named.iter().for_each(|&(binary, index)| sources.ask(binary, binary.functions[index].address));
             sources.wait(patience);
         }
         self.catalog.functions.extend(named.into_iter().filter_map(|(binary, index)| {
-            let (file, line) = debug::start_of(sources.get(binary.id, binary.functions[index].address))?;
+            let (file, line) = source::start_of(sources.get(binary.id, binary.functions[index].address))?;
             Some(format::Function { file: Some(file), line: Some(line), ..describe(binary, index, None) })
+        }));
+        self.catalog.places.extend(placed.filter_map(|(binary, frame)| {
+            let lines = Some(sources.get(binary.id, FileAddress(frame.address))).filter(|lines| !lines.is_empty())?;
+            Some(Place { lines: lines.to_vec(), ..library.place(frame)? })
         }));
         self.flush(library);
         self.failure.map_or_else(|| self.writer.finish(), Err)

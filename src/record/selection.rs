@@ -61,7 +61,13 @@ impl Selection {
 
     /// A rule on `*` names no function: it would leave the governor nothing to retire.
     fn named(&self) -> impl Iterator<Item = &Pattern> {
-        self.only.iter().chain(self.rules.iter().map(|rule| &rule.pattern).filter(|pattern| !pattern.is_anything()))
+        self.only.iter().chain(
+            self.rules
+                .iter()
+                .filter(|rule| rule.latency().is_none())
+                .map(|rule| &rule.pattern)
+                .filter(|pattern| !pattern.is_anything()),
+        )
     }
 
     fn has_patterns(&self) -> bool {

@@ -9,16 +9,19 @@ use anyhow::{Context, Result, anyhow, bail};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::Signal;
 
+use super::causes::Causes;
 use super::clock::Clock;
 use super::keeping::Keeping;
 use super::library::Library;
 use super::live::Live;
 use super::tracer::Tracer;
 use super::{Options, Target, requests, rounds};
+use crate::base::latency::Latency;
 use crate::base::text::{counted, note};
 use crate::base::units::Nanos;
 use crate::binary::ElfFile;
 use crate::format::{Start, Summary};
+use crate::kernel::{Kernel, Settings};
 use crate::process::command::{self, Resolved};
 use crate::process::launch::Child;
 use crate::process::procfs::{self, Status};
@@ -43,6 +46,14 @@ pub struct Outcome {
 /// `on_start` is called once tracing is on, and may start threads that ask the recorder things.
 pub fn record(options: Options, target: &Target, on_start: impl FnOnce(Live)) -> Result<Outcome> {
     let signals = Signals::take_over()?;
+    let settings = Settings {
+        period: options.sample_period,
+        children: options.children,
+        budget: options.budget,
+        lists_io: options.selection.rules.iter().any(|rule| rule.latency() == Some(Latency::BlockIo)),
+    };
+    let opening =
+        options.kernel.then(|| std::thread::Builder::new().spawn(move || Kernel::open(settings))).transpose()?;
     let mut library = Library::new(options.selection.clone(), options.debug.clone());
     let (clock, resolved) = Clock::calibrate(options.clock, || match target {
         Target::Command(command) => check_command(command, &mut library).map(Some),
@@ -58,6 +69,10 @@ pub fn record(options: Options, target: &Target, on_start: impl FnOnce(Live)) ->
     let (mut keeping, sink) = Keeping::begin(&options, &start)?;
     let begun = Tracer::new(options, library, clock, start, sink, resolved.is_some()).context("can't start a thread");
     let begun = begun.and_then(|mut tracer| {
+        let kernel = opening.and_then(|opening| opening.join().ok());
+        check_latency_rules(&tracer.options, kernel.as_ref())?;
+        tracer.library.kernel = kernel.as_ref().and_then(Kernel::symbols);
+        tracer.causes = kernel.map(Causes::new);
         let child = match (target, resolved) {
             (Target::Command(command), Some(resolved)) => Some(launch(&mut tracer, &resolved, command, &signals)?),
             (Target::Process(pid), _) => attach(&mut tracer, check_process(*pid)?).map(|()| None)?,
@@ -66,6 +81,7 @@ pub fn record(options: Options, target: &Target, on_start: impl FnOnce(Live)) ->
         Ok((tracer, child))
     });
     let (mut tracer, mut child) = begun.inspect_err(|_| keeping.take_back())?;
+    tracer.causes.iter().filter_map(|causes| causes.kernel.shortfall()).for_each(note);
     for message in tracer.library.unmatched() {
         note(format!("{message} (so far; one that is loaded later still counts)"));
     }
@@ -75,6 +91,19 @@ pub fn record(options: Options, target: &Target, on_start: impl FnOnce(Live)) ->
     let mut outcome = keeping.finish(tracer);
     outcome.status = child.map_or(0, |child| await_exit(child, &signals));
     Ok(outcome)
+}
+
+fn check_latency_rules(options: &Options, kernel: Option<&Kernel>) -> Result<()> {
+    for rule in &options.selection.rules {
+        match (rule.latency(), kernel) {
+            (Some(_), None) => bail!("--when '{rule}' can't fire with --kernel off"),
+            (Some(Latency::BlockIo), Some(kernel)) if !kernel.has_bpf() => {
+                bail!("--when '{rule}' can't fire: {}", kernel.shortfall().unwrap_or_default())
+            }
+            _ => {}
+        }
+    }
+    Ok(())
 }
 
 fn describe(options: &Options, clock: &Clock) -> Start {
@@ -127,6 +156,7 @@ fn launch(tracer: &mut Tracer, resolved: &Resolved, command: &[OsString], signal
     let shown = resolved.path.display();
     let mut child = Child::spawn(&resolved.path, command, signals)?;
     raise_limits();
+    tracer.causes.iter_mut().for_each(|causes| causes.kernel.watch(child.pid));
     let mut was_killed = false;
     let result = on_tracer_thread(|| {
         let seized = Tracee::seize(child.pid).map_err(|error| refusal(child.pid, &error));
@@ -154,6 +184,11 @@ fn launch(tracer: &mut Tracer, resolved: &Resolved, command: &[OsString], signal
 
 fn attach(tracer: &mut Tracer, pid: u32) -> Result<()> {
     raise_limits();
+    if let Some(causes) = &mut tracer.causes {
+        let descendants = if tracer.options.children { procfs::descendants(pid) } else { Vec::new() };
+        let processes = std::iter::once(pid).chain(descendants).filter(|&other| other != std::process::id());
+        processes.filter(|&pid| Process::open(pid).is_ok()).for_each(|pid| causes.kernel.watch(pid));
+    }
     tracer.attach(pid, Rings::Allocated).with_context(|| format!("can't trace process {pid}"))?;
     if tracer.options.children {
         procfs::children(pid).into_iter().for_each(|child| tracer.follow_late(child));

@@ -6,11 +6,12 @@ use std::fs::File;
 use super::library::Library;
 use super::scribe::Scribe;
 use crate::base::units::Nanos;
-use crate::format::{self, Call, ClockPoint, Context, FunctionId, Pause, ThreadId};
+use crate::format::{self, Call, ClockPoint, Context, Event, FunctionId, Pause, ThreadId, What};
 use crate::patch::Skip;
 
 /// How many of each a flight recorder remembers.
 const CALLS: usize = 1 << 17;
+const EVENTS: usize = 1 << 17;
 pub const THREADS: usize = 1 << 14;
 const PAUSES: usize = 1 << 12;
 const CLOCK_POINTS: usize = 1 << 10;
@@ -28,6 +29,9 @@ pub struct History {
     calls: VecDeque<Call>,
     /// Some calls that ended up to this time are gone.
     pub forgotten: Nanos,
+    events: VecDeque<Event>,
+    /// No snapshot will need the events that ended before this.
+    pub needed_from: Nanos,
     names: VecDeque<format::Thread>,
     pauses: VecDeque<Pause>,
     clock: VecDeque<ClockPoint>,
@@ -40,6 +44,13 @@ impl Sink {
         match self {
             Self::Stream(scribe) => scribe.push(library, call),
             Self::Memory(history) => history.push(*call),
+        }
+    }
+
+    pub fn tell(&mut self, library: &Library, event: Event) {
+        match self {
+            Self::Stream(scribe) => scribe.tell(library, &event),
+            Self::Memory(history) => history.tell(event),
         }
     }
 
@@ -81,6 +92,18 @@ impl History {
             self.forgotten = self.calls.pop_front().map_or(self.forgotten, |old| self.forgotten.max(old.ended()));
         }
         self.calls.push_back(call);
+    }
+
+    /// What vouches for an event comes after it, so that goes too, and the time is then unknown.
+    fn tell(&mut self, event: Event) {
+        if self.events.len() >= EVENTS || self.events.front().is_some_and(|oldest| oldest.ended() < self.needed_from) {
+            while self.events.pop_front().is_some_and(|old| !matches!(old.what, What::Covered(_))) {}
+        }
+        self.events.push_back(event);
+    }
+
+    pub fn events_since(&self, since: Nanos) -> impl Iterator<Item = &Event> {
+        self.events.iter().filter(move |event| event.ended() >= since)
     }
 
     fn settle(&mut self) {

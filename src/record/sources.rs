@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use super::library::Binary;
 use crate::base::address::FileAddress;
-use crate::binary::ElfFile;
-use crate::binary::debug::{Lines, SourceLine};
+use crate::base::source::SourceLine;
+use crate::binary::debug::Lines;
 use crate::format::ModuleId;
 
 type Place = (ModuleId, FileAddress);
@@ -27,7 +27,7 @@ impl Sources {
         std::thread::Builder::new().name("sources".into()).spawn(move || {
             let mut tables: HashMap<ModuleId, Option<Lines>> = HashMap::new();
             for (binary, address) in asked {
-                let read = || Lines::read(&ElfFile::new(binary.source.as_ref()?.try_clone().ok()?).ok()?);
+                let read = || Lines::read(&binary.debug().or_else(|| binary.elf())?);
                 let lines = tables.entry(binary.id).or_insert_with(read).as_ref().map(|lines| lines.at(address));
                 let _ = answer.send(((binary.id, address), lines.unwrap_or_default()));
             }
@@ -36,7 +36,7 @@ impl Sources {
     }
 
     pub fn ask(&mut self, binary: &Arc<Binary>, address: FileAddress) {
-        if binary.source.is_some() && !self.known.contains_key(&(binary.id, address)) {
+        if binary.has_lines && !self.known.contains_key(&(binary.id, address)) {
             self.known.insert((binary.id, address), Vec::new());
             self.unanswered += usize::from(self.questions.send((binary.clone(), address)).is_ok());
         }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Options;
+use super::causes::Causes;
 use super::clock::Clock;
 use super::family::Death;
 use super::governor::Governor;
@@ -36,6 +37,8 @@ pub struct Tracer {
     pub sink: Sink,
     pub sources: Sources,
     pub triggers: Triggers,
+    /// None with `--kernel off`.
+    pub causes: Option<Causes>,
     /// For a flight recorder to take.
     pub deaths: Vec<Death>,
     /// The processes that died last, so that none is told of twice.
@@ -52,7 +55,7 @@ pub struct Tracer {
     /// The calls of the threads and images that have ended.
     finished: Tallies,
     /// The running totals of the summary. Lost calls and CPU time are those of ended images.
-    totals: Summary,
+    pub totals: Summary,
     notes: HashSet<String>,
 }
 
@@ -68,6 +71,7 @@ impl Tracer {
         Ok(Self {
             sources: Sources::new()?,
             triggers: Triggers::new(options.selection.rules.clone()),
+            causes: None,
             deaths: Vec::new(),
             mourned: VecDeque::new(),
             has_unchecked_rules: !options.selection.rules.is_empty(),
@@ -125,6 +129,7 @@ impl Tracer {
         if let Some(image) = self.images.first_mut() {
             image.family.glance();
         }
+        self.gather_causes();
         fullest
     }
 
@@ -153,6 +158,14 @@ impl Tracer {
             if self.options.children && process.is_running() {
                 self.follow_late(process.pid);
             }
+        }
+        if let Some(causes) = &mut self.causes {
+            causes.kernel.follow(
+                self.images.iter().flat_map(|image| image.family.threads.values()).map(|thread| thread.id).collect(),
+            );
+        }
+        for Image { spaces: (_, later), family, .. } in &mut self.images {
+            later.retain(|&pid, _| family.has_had(pid));
         }
         // Looking at a thread takes some microseconds.
         let threads: usize = self.images.iter().map(|image| image.family.threads.len()).sum();
@@ -216,6 +229,7 @@ impl Tracer {
         image.add_histograms(&self.clock, &mut self.finished, |_| true);
         self.count_calls(&mut image);
         self.totals.lost_calls = self.totals.lost_calls.saturating_add(image.lost_calls());
+        self.totals.lost_events = self.totals.lost_events.saturating_add(image.lost_notes());
         self.totals.cpu_ns += image.family.cpu;
     }
 
@@ -231,6 +245,7 @@ impl Tracer {
             self.count_calls(image);
         }
         self.images = images;
+        self.causes.iter_mut().for_each(|causes| self.governor.events_cost(causes.kernel.cost()));
         self.totals.cpu_ns + self.images.iter().map(|image| image.family.cpu).sum()
     }
 
@@ -284,14 +299,17 @@ impl Tracer {
 
     pub fn summary(&mut self) -> Summary {
         let cpu_ns = self.take_stock();
-        Summary {
+        let mut summary = Summary {
+            lost_events: self.images.iter().map(Image::lost_notes).fold(self.totals.lost_events, u64::saturating_add),
             functions: self.tallies(|_| true).into_iter().filter(|(_, tally)| tally.calls() > 0).collect(),
             time_ns: self.clock.time(self.clock.now()),
             lost_calls: self.images.iter().map(Image::lost_calls).fold(self.totals.lost_calls, u64::saturating_add),
             cpu_ns,
             probes_ns: self.governor.estimate(cpu_ns),
             ..self.totals.clone()
-        }
+        };
+        self.causes.iter().for_each(|causes| causes.add_to(&mut summary));
+        summary
     }
 
     /// Restores every process, and takes the last of their calls. Returns whether all were restored.
@@ -316,7 +334,9 @@ impl Tracer {
                 }
             }
         }
-        images.into_iter().for_each(|image| self.close(image));
+        self.images = images;
+        self.settle_causes().into_iter().for_each(|event| self.sink.tell(&self.library, event));
+        std::mem::take(&mut self.images).into_iter().for_each(|image| self.close(image));
         is_clean
     }
 

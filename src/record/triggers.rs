@@ -7,6 +7,7 @@ use super::library::{Binary, Library};
 use super::rule::{Limit, Rule};
 use super::selection::Choice;
 use crate::base::histogram::Histogram;
+use crate::base::latency::Latency;
 use crate::base::units::Nanos;
 use crate::format::FunctionId;
 
@@ -37,21 +38,34 @@ fn lowest(all: &[Rule], rules: &[usize], calls: &Histogram) -> Option<(Nanos, us
 
 impl Triggers {
     pub fn new(rules: Vec<Rule>) -> Self {
-        Self { rules, ..Self::default() }
+        let mut triggers = Self { rules, ..Self::default() };
+        Latency::ALL
+            .into_iter()
+            .for_each(|latency| triggers.watch(FunctionId::of(latency), |rule| rule.latency() == Some(latency)));
+        triggers
+    }
+
+    fn watch(&mut self, function: FunctionId, names_it: impl Fn(&Rule) -> bool) {
+        let rules: Vec<usize> = (0..self.rules.len()).filter(|&rule| names_it(&self.rules[rule])).collect();
+        if !rules.is_empty() {
+            let limit = lowest(&self.rules, &rules, &Histogram::default());
+            self.watched.insert(function, Watch { rules, limit });
+        }
+    }
+
+    pub fn has_latencies(&self) -> bool {
+        self.rules.iter().any(|rule| rule.latency().is_some())
     }
 
     /// Finds the rules' functions in the binaries that are new.
     pub fn learn(&mut self, library: &Library) {
         let fresh = &library.binaries[std::mem::replace(&mut self.known_binaries, library.binaries.len())..];
-        for binary in fresh.iter().filter(|_| !self.rules.is_empty()) {
+        for binary in if self.rules.is_empty() { &[] } else { fresh } {
             for (index, function) in binary.functions.iter().enumerate().filter(|&(index, _)| binary.is_timed(index)) {
                 let name = function.name(&binary.name);
-                let matches = |&rule: &usize| self.rules[rule].pattern.matches(&name, &binary.name);
-                let rules: Vec<usize> = (0..self.rules.len()).filter(matches).collect();
-                if !rules.is_empty() {
-                    let limit = lowest(&self.rules, &rules, &Histogram::default());
-                    self.watched.insert(binary.function_id(index), Watch { rules, limit });
-                }
+                self.watch(binary.function_id(index), |rule| {
+                    rule.latency().is_none() && rule.pattern.matches(&name, &binary.name)
+                });
             }
         }
     }
@@ -87,7 +101,8 @@ impl Triggers {
     pub fn silent(&self, tallies: &Tallies) -> Vec<&Rule> {
         let mut is_silent = vec![None; self.rules.len()];
         for (function, watch) in &self.watched {
-            let is_called = tallies.get(function).is_some_and(|tally| tally.calls() > 0);
+            let is_called =
+                function.latency().is_some() || tallies.get(function).is_some_and(|tally| tally.calls() > 0);
             watch.rules.iter().for_each(|&rule| *is_silent[rule].get_or_insert(true) &= !is_called);
         }
         self.rules

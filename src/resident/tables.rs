@@ -26,7 +26,7 @@ pub struct Module {
     pub code: Range<LiveAddress>,
     pub(super) bitmap: LiveAddress,
     /// The mapping that starts with the header.
-    pub(super) stubs: Range<LiveAddress>,
+    pub stubs: Range<LiveAddress>,
     pub(super) patches: u64,
     /// The id of its first function.
     pub first: ProbeId,

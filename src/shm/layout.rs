@@ -3,7 +3,7 @@
 //! ```text
 //!  private to a process               | shared with its forks and the recorder
 //!  claim | directory | tops | own pid | header | buckets | owners | longest | limits | untimed | stacks | ...
-//!                     (wiped by fork) ^ base                        ... | blocks | index | alarms | rings
+//!                     (wiped by fork) ^ base                        ... | blocks | index | alarms | notes | rings
 //! ```
 //!
 //! Offsets count from the base, so the private ones are negative. This layout may change in any
@@ -88,6 +88,8 @@ pub mod frame {
     pub const TAG: i32 = 16;
     /// A `u32`, by which a new thread notices that it has inherited a dead one's top.
     pub const TID: i32 = 20;
+    /// A `u64`: for a call that may leave a note, what it waits for.
+    pub const ARGUMENT: i32 = 24;
 
     /// The function has jumped to traced code.
     pub const EXTENDED: u32 = 1 << 30;
@@ -168,6 +170,23 @@ pub mod record {
     }
 }
 
+/// What a call of the C library waited for, or woke. Its ring has several writers, and drops when full.
+pub mod note {
+    pub const SIZE: u64 = 64;
+    pub const START: i32 = 0;
+    pub const DURATION: i32 = 8;
+    pub const THREAD: i32 = 16;
+    pub const ARGUMENT: i32 = 24;
+    /// The tags of the frames below, each a `u32`.
+    pub const CALLERS: i32 = 32;
+    pub const CALLER_COUNT: i32 = 4;
+    /// The probe id and the lap, as in a record.
+    pub const CALL: i32 = 56;
+
+    /// Added to a futex's address if the call wakes its waiters.
+    pub const WAKES: u64 = 1;
+}
+
 /// Where one ring lies, and how it is written.
 #[derive(Clone, Copy, Debug)]
 pub struct Ring {
@@ -207,6 +226,7 @@ pub struct Layout {
 const SPARE_PROBES: u32 = 1 << 17;
 const MAX_LANES: u32 = 256;
 const ALARMS: u64 = 4096;
+const NOTES: u64 = 8192;
 pub const MIN_RING_BYTES: u64 = PAGE;
 pub const MAX_RING_BYTES: u64 = 1 << 30;
 
@@ -276,12 +296,17 @@ impl Layout {
         Ring { offset: self.index() as u64 + index_bytes, records: ALARMS, is_contended: true, overwrites: true }
     }
 
+    pub fn notes(&self) -> Ring {
+        let offset = self.alarms().offset + ring::RECORDS as u64 + ALARMS * record::SIZE;
+        Ring { offset, records: NOTES, is_contended: true, overwrites: false }
+    }
+
     pub fn ring_stride(&self) -> u64 {
         ring::RECORDS as u64 + self.ring_records * record::SIZE
     }
 
     pub fn ring(&self, number: u32) -> Ring {
-        let first = self.alarms().offset + ring::RECORDS as u64 + ALARMS * record::SIZE;
+        let first = self.notes().offset + ring::RECORDS as u64 + NOTES * note::SIZE;
         Ring {
             offset: first + u64::from(number) * self.ring_stride(),
             records: self.ring_records,

@@ -58,9 +58,22 @@ impl Page {
 
     /// If the thread is running, a call that begins or ends meanwhile may be left out.
     pub fn open_calls(self, shared: &Shared) -> impl Iterator<Item = OpenCall> {
+        self.frames(shared).flatten()
+    }
+
+    /// Those below the first empty frame, which are all of them unless a probe was interrupted.
+    pub fn lowest_calls(self, shared: &Shared) -> impl Iterator<Item = OpenCall> {
+        self.frames(shared).map_while(|call| call)
+    }
+
+    pub fn is_first(self, shared: &Shared) -> bool {
+        shared.half_word(self.offset(shared) + stack_page::DEPTH as u64).load(Relaxed) == 0
+    }
+
+    fn frames(self, shared: &Shared) -> impl Iterator<Item = Option<OpenCall>> {
         let page = self.offset(shared);
         let below = shared.half_word(page + stack_page::DEPTH as u64).load(Relaxed);
-        (1..=stack_page::FRAMES).filter_map(move |slot| {
+        (1..=stack_page::FRAMES).map(move |slot| {
             let at = page + u64::from(slot) * frame::SIZE as u64;
             let field = |offset: i32| shared.word(at + offset as u64).load(Acquire);
             let start = (field(frame::SP) != 0).then(|| field(frame::START))?;

@@ -11,7 +11,7 @@ use iced_x86::{Code, Decoder, DecoderOptions, Encoder, FlowControl, Instruction,
 
 use super::probe::{ENTRY_STEP, EXIT_STEP, Hook, Probes, TAIL_STEP};
 use crate::base::address::{Bias, FileAddress, LiveAddress};
-use crate::patch::{JUMP, MAX_PATCH, Plan, Probe, Role, SHORT_JUMP, Skip, Way, Window};
+use crate::patch::{Argument, JUMP, MAX_PATCH, Plan, Probe, Role, SHORT_JUMP, Skip, Way, Window};
 use crate::shm::layout::ProbeId;
 
 const JMP_REL32: u8 = 0xe9;
@@ -31,6 +31,18 @@ pub struct Purpose {
     /// False for a function that is patched only for its role.
     pub timed: bool,
     pub role: Option<Role>,
+    /// What its notes tell of, if it leaves any.
+    pub argument: Option<Argument>,
+}
+
+impl Purpose {
+    fn entry_hook(self) -> Option<Hook> {
+        self.role.map_or(self.argument.map(|argument| Hook::noting(argument).0), Hook::at_entry)
+    }
+
+    fn exit_hook(self) -> Option<Hook> {
+        self.role.map_or(self.argument.map(|argument| Hook::noting(argument).1), Hook::at_exit)
+    }
 }
 
 /// A few bytes of a module's code that are replaced.
@@ -182,7 +194,7 @@ impl Builder<'_> {
         self.stubs.moves.push((live, self.here()));
         if probes.next_if_eq(&Probe::Entry).is_some() {
             self.call_timer(ENTRY_STEP, self.probes.entry)?;
-            self.call_hook(self.purpose.role.and_then(Hook::at_entry))?;
+            self.call_hook(self.purpose.entry_hook())?;
             self.landings.push((self.plan.start, self.here()));
         }
         self.landings.push((address, self.here()));
@@ -207,7 +219,7 @@ impl Builder<'_> {
                 }
             }
             (Some(_), _) => {
-                self.call_hook(self.purpose.role.and_then(Hook::at_exit))?;
+                self.call_hook(self.purpose.exit_hook())?;
                 self.call_timer(EXIT_STEP, self.probes.exit)?;
             }
             (None, FlowControl::ConditionalBranch) => return self.own_jump(&[0x0f, 0x80 | condition], target),
@@ -281,7 +293,7 @@ impl Builder<'_> {
     }
 
     fn call_tail_probe(&mut self, jump: &Instruction, slot: Option<FileAddress>) -> Result<(), Skip> {
-        self.call_hook(self.purpose.role.and_then(Hook::at_exit))?;
+        self.call_hook(self.purpose.exit_hook())?;
         if !self.purpose.timed {
             return Ok(());
         }

@@ -75,7 +75,7 @@ impl Script {
         });
         let module = Module { id: ModuleId(0), name: "server".into(), path: "/server".into(), build_id: String::new() };
         let mut writer = Writer::new(Vec::new(), &Start::default()).unwrap();
-        writer.catalog(&Catalog { modules: vec![module], functions: functions.collect() }).unwrap();
+        writer.catalog(&Catalog { modules: vec![module], functions: functions.collect(), places: Vec::new() }).unwrap();
         let clock = vec![ClockPoint { ticks: 0, time_ns: Nanos(0), unix_ns: 1_800_000_000_000_000_000 }];
         writer
             .context(&Context {

@@ -5,7 +5,7 @@ use std::path::Path;
 use crate::support::source;
 
 /// Each module, and those that it may use beside `base`.
-const LAYERS: [(&str, &[&str]); 14] = [
+const LAYERS: [(&str, &[&str]); 15] = [
     ("base", &[]),
     ("demo", &[]),
     ("format", &[]),
@@ -16,7 +16,8 @@ const LAYERS: [(&str, &[&str]); 14] = [
     ("x86_64", &["patch", "shm"]),
     ("process", &["binary", "x86_64"]),
     ("resident", &["patch", "process", "shm", "x86_64"]),
-    ("record", &["binary", "format", "patch", "process", "resident", "shm", "x86_64"]),
+    ("kernel", &["format", "process"]),
+    ("record", &["binary", "format", "kernel", "patch", "process", "resident", "shm", "x86_64"]),
     ("doctor", &["binary", "process", "record", "resident"]),
     ("metrics", &["format", "record"]),
     (

@@ -8,7 +8,7 @@ use ratatui::widgets::{Paragraph, Wrap};
 
 use super::table::{Column, Row, Table};
 use crate::base::histogram::Histogram;
-use crate::base::text::{Plain, counted, grouped};
+use crate::base::text::{Plain, counted, grouped, with_module};
 use crate::process::procfs;
 
 /// A histogram has a bar for each factor of four, from 64 ns to 1 s.
@@ -48,12 +48,8 @@ fn line(row: &Row) -> String {
     let figure = &row.figure;
     let [p50, p99, max] = row.times.map_or(["-"; 3].map(Into::into), |times| times.map(|time| time.to_string()));
     let rate = if figure.tally.retired { "retired".into() } else { grouped(row.rate) };
-    let mut text =
-        format!("{rate:>11} {p50:>9} {p99:>9} {max:>9}  {}  {}", bars(&figure.tally.histogram), Plain(&figure.name));
-    if !figure.name.starts_with(&format!("{}+", figure.module)) {
-        text += &format!(" ({})", Plain(&figure.module));
-    }
-    text
+    let name = with_module(&figure.name, &figure.module);
+    format!("{rate:>11} {p50:>9} {p99:>9} {max:>9}  {}  {name}", bars(&figure.tally.histogram))
 }
 
 impl Screen {

@@ -12,11 +12,13 @@ use super::snapshot::{self, Order};
 use crate::base::units::Nanos;
 use crate::format::{Call, FunctionId, Occasion};
 use crate::record::chore::Chore;
+use crate::record::sink::Sink;
 use crate::record::tracer::Tracer;
 
 /// The calls of this long share a snapshot.
 const BATCH: Duration = Duration::from_millis(100);
 const BEFORE: Nanos = Nanos(10_000_000);
+const KEPT_EVENTS: Nanos = Nanos(30_000_000_000);
 /// The snapshots take no more room than this. Those of the quickest calls go first.
 const MAX_BYTES: usize = 256 << 20;
 
@@ -42,6 +44,9 @@ impl Champions {
 
     pub fn tend(&mut self, tracer: &mut Tracer) {
         tracer.deaths.clear();
+        if let Sink::Memory(history) = &mut tracer.sink {
+            history.needed_from = Nanos::now() - KEPT_EVENTS;
+        }
         for call in tracer.take_alarms() {
             let floor = tracer.triggers.floors.entry(call.function).or_default();
             if call.duration > *floor {

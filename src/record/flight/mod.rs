@@ -18,6 +18,7 @@ pub use champions::{Champion, Champions};
 
 use super::chore::Chore;
 use super::family::Death;
+use super::sink::Sink;
 use super::tracer::Tracer;
 use crate::base::text::{counted, local_time, note};
 use crate::base::units::{Bytes, Nanos};
@@ -29,6 +30,8 @@ use snapshot::{Order, Snapshot};
 
 /// A call hangs once it has run this much longer than its limit.
 const OVERDUE: Nanos = Nanos(250_000_000);
+/// Events are kept this long, and for as long as a call that could fire has been running.
+const KEPT_EVENTS: Nanos = Nanos(2_000_000_000);
 const WATCH_EVERY: Duration = Duration::from_millis(100);
 const SUMMARY_EVERY: Duration = Duration::from_secs(15 * 60);
 const SILENCE: Duration = Duration::from_secs(10);
@@ -129,9 +132,10 @@ impl Flight {
 
     fn find_hangs(&mut self, tracer: &mut Tracer) {
         let (now, triggers) = (tracer.clock.time(tracer.clock.now()), &tracer.triggers);
-        let mut running = HashSet::new();
+        let (mut running, mut earliest) = (HashSet::new(), now - KEPT_EVENTS);
         for image in &mut tracer.images {
             for call in image.running_calls(&tracer.clock, now, |function| triggers.watches(function)) {
+                earliest = earliest.min(call.start);
                 let is_overdue =
                     || triggers.limit(call.function).is_some_and(|(limit, _)| call.duration > limit + OVERDUE);
                 // A dead thread's frames stay until the next sweep.
@@ -146,6 +150,9 @@ impl Flight {
             }
         }
         self.hanging = running;
+        if let Sink::Memory(history) = &mut tracer.sink {
+            history.needed_from = self.pending.iter().map(|call| call.start).fold(earliest, Nanos::min) - self.before;
+        }
     }
 
     fn write_news(&mut self, tracer: &mut Tracer) {

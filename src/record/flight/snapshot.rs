@@ -47,6 +47,7 @@ pub fn take(tracer: &mut Tracer, order: &Order) -> io::Result<Snapshot> {
         Occasion::Summary => Default::default(),
         _ => gather(tracer, since, now, &order.outliers),
     };
+    let still_off = tracer.settle_causes();
     let ring_bytes = tracer.options.buffer_size.0.next_power_of_two().max(record::SIZE);
     let needed = |whole: Nanos| ring_bytes as f64 * (now - since).0 as f64 / (now - whole).0.max(1) as f64;
     let flight = Flight {
@@ -58,7 +59,7 @@ pub fn take(tracer: &mut Tracer, order: &Order) -> io::Result<Snapshot> {
             .map(|whole| (needed(whole).min(1e18) as u64).max(2 * ring_bytes).next_power_of_two()),
         outlier: order.outliers.first().map(|call| Outlier {
             rule: order.rule.clone(),
-            function: Some(call.function),
+            function: Some(call.function).filter(|function| function.latency().is_none()),
             thread: call.thread,
             start_ns: call.start,
             duration_ns: call.duration,
@@ -69,7 +70,10 @@ pub fn take(tracer: &mut Tracer, order: &Order) -> io::Result<Snapshot> {
     let Tracer { sink, library, sources, start, .. } = tracer;
     let mut scribe = Scribe::new(Vec::new(), &Start { flight: Some(flight.clone()), ..start.clone() })?;
     if let Sink::Memory(history) = sink {
-        let threads: HashSet<_> = calls.iter().map(|call| call.thread).collect();
+        let events = || history.events_since(since).chain(&still_off).filter(|_| order.occasion != Occasion::Summary);
+        events().for_each(|event| scribe.tell(library, event));
+        let threads: HashSet<_> =
+            calls.iter().map(|call| call.thread).chain(events().map(|event| event.thread)).collect();
         scribe.context = history.context_since(since, |thread| threads.contains(&thread));
         history.skips.iter().for_each(|(&function, &skip)| scribe.skip(library, function, skip));
     }
@@ -90,7 +94,7 @@ fn gather(tracer: &mut Tracer, since: Nanos, now: Nanos, outliers: &[Call]) -> (
         calls.extend(history.calls_since(since));
         lost_until = lost_until.max(Some(history.forgotten).filter(|&time| time > since));
     }
-    calls.extend(outliers.iter().filter(|call| call.end != End::Open));
+    calls.extend(outliers.iter().filter(|call| call.end != End::Open && call.function.latency().is_none()));
 
     calls.retain(|call| call.start <= now);
     for call in calls.iter_mut().filter(|call| call.ended() > now) {

@@ -4,7 +4,8 @@ use iced_x86::IcedError;
 use iced_x86::code_asm::*;
 
 use super::{EXIT_SAVES, Emitted, Generator, RSEQ_CPU, top};
-use crate::patch::Role;
+use crate::base::units::Nanos;
+use crate::patch::{Argument, Role};
 use crate::shm::layout::{MUTED, OWN_PID, frame, gate, header};
 
 /// The CPU number that the kernel's ABI gives an area before it is registered.
@@ -22,10 +23,18 @@ pub enum Hook {
     LowerFrame,
     /// A thread on a reused stack has its predecessor's CPU number until it registers rseq.
     ForgetCpu,
+    KeepArgument,
+    KeepFutex,
+    /// These leave a note of every call, of one that was long enough to have woken a thread, to have
+    /// waited for a futex, and to have waited for a descriptor.
+    NoteAll,
+    NoteWake,
+    NoteFutex,
+    NoteDescriptor,
 }
 
 impl Hook {
-    pub(super) const ALL: [Self; 7] = [
+    pub(super) const ALL: [Self; 13] = [
         Self::Mute,
         Self::Unmute,
         Self::UnmuteInParent,
@@ -33,7 +42,24 @@ impl Hook {
         Self::LoadGate,
         Self::LowerFrame,
         Self::ForgetCpu,
+        Self::KeepArgument,
+        Self::KeepFutex,
+        Self::NoteAll,
+        Self::NoteWake,
+        Self::NoteFutex,
+        Self::NoteDescriptor,
     ];
+
+    /// The hooks at the entry and at the exits of a function whose argument is noted.
+    pub fn noting(argument: Argument) -> (Self, Self) {
+        match argument {
+            Argument::Closed | Argument::Signalled => (Self::KeepArgument, Self::NoteAll),
+            Argument::Waking => (Self::KeepArgument, Self::NoteWake),
+            Argument::Syscall => (Self::KeepFutex, Self::NoteWake),
+            Argument::Futex => (Self::KeepArgument, Self::NoteFutex),
+            Argument::Descriptor => (Self::KeepArgument, Self::NoteDescriptor),
+        }
+    }
 
     pub fn at_entry(role: Role) -> Option<Self> {
         match role {
@@ -57,7 +83,7 @@ impl Hook {
 impl Generator<'_> {
     pub(super) fn hooks(&mut self) -> Result<Vec<CodeLabel>, IcedError> {
         let done = self.routines.leave_exit;
-        let mut labels = Vec::new();
+        let (mut labels, [note]) = (Vec::new(), self.labels());
         for hook in Hook::ALL {
             let [start] = self.labels();
             labels.push(self.place(start)?);
@@ -83,9 +109,18 @@ impl Generator<'_> {
                 Hook::ExecGate if !self.settings.children => {}
                 Hook::ExecGate => self.gate(gate::EXEC, true)?,
                 Hook::LoadGate => self.gate(0, self.settings.hold_loads)?,
+                Hook::KeepArgument => self.keep_argument()?,
+                Hook::KeepFutex => self.keep_futex()?,
+                Hook::NoteAll => self.note_after(Nanos(0), note)?,
+                Hook::NoteWake => self.note_after(Nanos(300), note)?,
+                Hook::NoteFutex => self.note_after(Nanos(5_000), note)?,
+                Hook::NoteDescriptor => self.note_after(Nanos(50_000), note)?,
             }
             self.a.jmp(done)?;
         }
+        self.place(note)?;
+        self.note()?;
+        self.a.jmp(done)?;
         Ok(labels)
     }
 

@@ -9,6 +9,7 @@ mod count;
 mod fast;
 mod hooks;
 mod keep;
+mod note;
 mod slow;
 
 use iced_x86::code_asm::*;
@@ -18,11 +19,11 @@ pub use hooks::Hook;
 
 use super::RED_ZONE;
 use crate::base::address::LiveAddress;
-use crate::base::units::Ticks;
+use crate::base::units::{Nanos, Ticks};
 use crate::shm::layout::{Layout, OWN_PID, TID_MASK, TOPS, stack_page};
 
 /// Room for the probes, which is checked when they are generated.
-pub const MAX_SIZE: u64 = 7168;
+pub const MAX_SIZE: u64 = 8192;
 
 /// How the probes tell the time.
 #[derive(Clone, Copy, Debug)]
@@ -31,6 +32,15 @@ pub enum Clock {
     Tsc { scale: u64 },
     /// A tick is a nanosecond of `CLOCK_MONOTONIC`, from this `clock_gettime` in the vDSO.
     Monotonic { function: LiveAddress },
+}
+
+impl Clock {
+    fn ticks(self, time: Nanos) -> Ticks {
+        match self {
+            Self::Tsc { scale } => Ticks(((u128::from(time.0) << 64) / u128::from(scale.max(1))) as u64),
+            Self::Monotonic { .. } => Ticks(time.0),
+        }
+    }
 }
 
 /// Where the C library has registered each thread's `struct rseq`.

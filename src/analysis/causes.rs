@@ -1,0 +1,293 @@
+//! Names the cause of each piece of a thread's time, and who else was involved.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use super::places::Places;
+use super::rows::Rows;
+use super::scene::{Scene, Track};
+use super::states::{self, Piece, State};
+use super::waits::{has_word, is_about_a_lock};
+use crate::base::units::Nanos;
+use crate::base::wait::Wait;
+use crate::format::{Event, Frame, Mode, Object, ThreadId, Waited, What};
+
+/// How far up the path a name can say that a wait is for a lock.
+const NEAR: usize = 6;
+/// How long before the end of a sleep a signal may have been sent, and still be what ended it.
+const DELIVERY: Nanos = Nanos(5_000_000);
+/// By how much the time when a throttled thread ran again may differ from when its cgroup's counter rose.
+const THROTTLE_SLACK: Nanos = Nanos(10_000_000);
+/// Without samples of the kernel, time in it shows as samples that are missing: this many, at the least.
+const MISSING_SAMPLES: u64 = 4;
+/// It is put down to page faults if one of the sampled faults comes for this much of it.
+const TIME_FOR_A_FAULT_SAMPLE: Nanos = Nanos(5_000_000);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cause {
+    Cpu,
+    Kernel,
+    PageFaults,
+    Preempted,
+    Throttled,
+    Lock,
+    Disk,
+    Network,
+    Sleep,
+    Blocked,
+    Unknown,
+    Tracer,
+}
+
+/// The thread that held the lock, ended the wait or took the CPU, and the time that matters of it.
+#[derive(Clone, Copy)]
+pub struct Involved<'a> {
+    pub thread: ThreadId,
+    /// Empty unless the kernel told it.
+    pub name: &'a str,
+    pub from: Nanos,
+    pub to: Nanos,
+}
+
+/// Some of a thread's time, with one cause and one place.
+#[derive(Clone, Copy)]
+pub struct Share<'a> {
+    pub cause: Cause,
+    pub time: Nanos,
+    /// The innermost, in the thread's track.
+    pub call: Option<usize>,
+    /// From a sample.
+    pub stack: &'a [Frame],
+    /// Where in the kernel it slept.
+    pub sleep_stack: &'a [Frame],
+    pub resource: Option<&'a str>,
+    pub other: Option<Involved<'a>>,
+    pub is_inferred: bool,
+}
+
+pub struct Judge<'a, 'b> {
+    pub scene: &'a Scene<'b>,
+    pub rows: &'a Rows,
+    pub places: &'a Places,
+}
+
+/// The time that a thread ran in one call itself.
+#[derive(Default)]
+struct Running<'a> {
+    time: Nanos,
+    is_inferred: bool,
+    /// The part of it for which only the thread's own code was sampled, in samples.
+    expected: f64,
+    samples: Vec<(Mode, &'a [Frame])>,
+    faults: Vec<&'a [Frame]>,
+}
+
+fn share<'a>(cause: Cause, time: Nanos, call: Option<usize>, is_inferred: bool) -> Share<'a> {
+    Share { cause, time, call, stack: &[], sleep_stack: &[], resource: None, other: None, is_inferred }
+}
+
+/// Splits `time` evenly, to the nanosecond.
+fn spread<T>(time: Nanos, over: impl ExactSizeIterator<Item = T>) -> impl Iterator<Item = (T, Nanos)> {
+    let count = over.len() as u64;
+    over.zip(0..).map(move |(item, index)| (item, Nanos(time.0 / count + u64::from(index < time.0 % count))))
+}
+
+impl<'a> Judge<'a, '_> {
+    /// They add up to the whole time.
+    pub fn shares(&self, thread: ThreadId, from: Nanos, to: Nanos) -> Vec<Share<'a>> {
+        let (track, mut shares) = (self.scene.track(thread), Vec::new());
+        let mut running: BTreeMap<Option<usize>, Running<'a>> = BTreeMap::new();
+        for piece in states::pieces(self.scene, self.rows, thread, from, to) {
+            match piece.state {
+                State::Paused => shares.push(share(Cause::Tracer, piece.time, piece.call, false)),
+                State::Unknown => shares.push(share(Cause::Unknown, piece.time, piece.call, false)),
+                State::Ready => shares.push(self.ready(thread, &piece)),
+                State::Asleep => shares.push(self.asleep(thread, track, &piece)),
+                State::Running => running.entry(piece.call).or_default().add(track, &piece),
+            }
+        }
+        running
+            .into_iter()
+            .for_each(|(call, running)| running.share_out(call, self.wait_of(track, call).is_some(), &mut shares));
+        shares.retain(|share| share.time.0 > 0);
+        shares
+    }
+
+    fn wait_of(&self, track: &Track, call: Option<usize>) -> Option<Wait> {
+        self.rows[self.rows.id(track.calls[call?].0.function)].wait
+    }
+
+    /// The cgroup that got its quota back about when the piece's wait ended, and for how long it had lacked it.
+    fn throttle(&self, thread: ThreadId, piece: &Piece<'a>) -> Option<(&'a str, Nanos)> {
+        let (earliest, latest) =
+            piece.off.map_or((piece.start, piece.end), |(event, _)| (event.ended(), event.ended()));
+        let sums = &self.scene.process(thread).sums;
+        let near = sums[sums.partition_point(|sum| sum.ended() + THROTTLE_SLACK < earliest)..].iter();
+        let found = near.take_while(|sum| sum.start <= latest + THROTTLE_SLACK).filter_map(|sum| match &sum.what {
+            What::Throttle { lost, group } => Some((group.as_str(), *lost)),
+            _ => None,
+        });
+        found.reduce(|(group, sum), (_, lost)| (group, sum + lost))
+    }
+
+    fn ready(&self, thread: ThreadId, piece: &Piece<'a>) -> Share<'a> {
+        let (throttle, off) = (self.throttle(thread, piece), piece.off.map(|(_, off)| off));
+        let is_measured = off.is_some_and(|off| off.is_throttled);
+        let is_suspected = piece.cover.is_some_and(|cover| !cover.sees_kernel)
+            && throttle.is_some_and(|(_, lost)| lost.0 >= piece.time.0 / 2);
+        if is_measured || is_suspected {
+            return Share {
+                resource: throttle.map(|(group, _)| group),
+                ..share(Cause::Throttled, piece.time, piece.call, !is_measured)
+            };
+        }
+        let instead = off.and_then(|off| off.instead.as_ref());
+        let other =
+            instead.map(|task| Involved { thread: task.id, name: &task.name, from: piece.start, to: piece.end });
+        Share { other, ..share(Cause::Preempted, piece.time, piece.call, piece.is_inferred) }
+    }
+
+    fn asleep(&self, thread: ThreadId, track: &'a Track, piece: &Piece<'a>) -> Share<'a> {
+        let (wait, off) = (self.wait_of(track, piece.call), piece.off.map(|(_, off)| off));
+        // Newer kernels take a throttled thread off the run queue, so that without BPF it seems to sleep.
+        if let Some((group, lost)) =
+            self.throttle(thread, piece).filter(|_| piece.cover.is_some_and(|cover| !cover.sees_kernel))
+        {
+            let length = piece.off.map_or(piece.time, |(event, _)| event.duration).0 as f64;
+            if if wait.is_some() {
+                (0.9..1.1).contains(&(lost.0 as f64 / length))
+            } else {
+                lost.0 as f64 >= length / 2.0
+            } {
+                return Share { resource: Some(group), ..share(Cause::Throttled, piece.time, piece.call, true) };
+            }
+        }
+
+        let (mut waited, mut holder, mut stack): (Option<&'a Waited>, _, &[Frame]) = (None, None, &[]);
+        let mut waker = off.and_then(|off| off.waker.as_ref()).map(|task| (task.id, task.name.as_str()));
+        let signals = self.scene.process(thread).events_in(piece.start.max(piece.end - DELIVERY), piece.end);
+        let is_within =
+            |event: &&Event| event.duration.0 == 0 || (event.start < piece.end && event.ended() > piece.start);
+        for event in signals
+            .filter(|_| wait == Some(Wait::Event))
+            .chain(track.events_in(piece.start, piece.end).filter(is_within))
+        {
+            match &event.what {
+                What::Wait(found) => {
+                    waited =
+                        Some(waited.filter(|known| !known.is_inferred && name_of(known).is_some()).unwrap_or(found));
+                    holder = holder.or(found.holder);
+                }
+                What::Woken { by } if *by != thread => waker = Some((*by, "")),
+                What::Sample { mode: Mode::Asleep, stack: found, .. } => stack = found,
+                _ => {}
+            }
+        }
+
+        let kept =
+            track.chain(piece.call).take(NEAR).map(|(_, call)| self.rows[self.rows.id(call.function)].name.as_str());
+        let names: Vec<&str> = kept.chain(self.places.names(stack).take(NEAR)).collect();
+        let other = holder.map(|holder| (holder, "")).or(waker);
+        let is_io = off.is_some_and(|off| off.is_io);
+        let (cause, is_guess) =
+            cause_of_sleep(waited.map(|waited| &waited.object), is_io, wait, &names, other.is_some());
+        let other = other.filter(|_| matches!(cause, Cause::Lock | Cause::Blocked | Cause::Network));
+        Share {
+            stack,
+            sleep_stack: off.map_or(&[], |off| &off.stack),
+            resource: waited.and_then(name_of),
+            other: other.map(|(thread, name)| Involved { thread, name, from: piece.start, to: piece.end }),
+            ..share(
+                cause,
+                piece.time,
+                piece.call,
+                piece.is_inferred || is_guess || waited.is_some_and(|waited| waited.is_inferred),
+            )
+        }
+    }
+}
+
+fn name_of(waited: &Waited) -> Option<&str> {
+    match &waited.object {
+        Object::File(name) | Object::Socket(name) | Object::Device(name) | Object::FileLock(name) => {
+            Some(name.as_str()).filter(|name| !name.is_empty())
+        }
+        Object::Futex(_) | Object::Timer => None,
+    }
+}
+
+/// Also returns whether the cause rests on a function's name alone. `names` are those near the wait, the
+/// innermost first.
+fn cause_of_sleep(
+    object: Option<&Object>,
+    is_io: bool,
+    wait: Option<Wait>,
+    names: &[&str],
+    was_woken: bool,
+) -> (Cause, bool) {
+    let is_lock = || names.iter().any(|name| is_about_a_lock(name));
+    let is_condition =
+        || was_woken && names.iter().any(|name| has_word(name, &["cond", "condvar", "condition", "sem"]));
+    let call = names.first().copied().filter(|_| wait.is_some()).unwrap_or_default();
+    let is_call = |stems: &[&str]| stems.iter().any(|stem| call.starts_with(stem));
+    match object {
+        Some(Object::Socket(_)) => (Cause::Network, false),
+        Some(Object::File(_)) => (Cause::Disk, false),
+        Some(Object::FileLock(_)) => (Cause::Lock, false),
+        _ if is_io && !call.starts_with("io_uring") => (Cause::Disk, false),
+        Some(Object::Timer) => (Cause::Sleep, false),
+        Some(Object::Device(_)) => (Cause::Blocked, false),
+        Some(Object::Futex(_)) | None if wait == Some(Wait::Lock) => (Cause::Lock, false),
+        Some(Object::Futex(_)) if is_lock() || is_condition() => (Cause::Lock, false),
+        Some(Object::Futex(_)) => (Cause::Blocked, false),
+        None if is_call(&["clock_nanosleep", "nanosleep"]) => (Cause::Sleep, false),
+        None if is_call(&["fsync", "fdatasync", "sync_file_range", "msync", "pread", "pwrite"]) => (Cause::Disk, false),
+        None if is_call(&["recv", "send", "connect", "accept"]) => (Cause::Network, false),
+        None if wait.is_some_and(Wait::is_for_event) && (is_lock() || is_condition()) => (Cause::Lock, true),
+        None => (Cause::Blocked, false),
+    }
+}
+
+impl<'a> Running<'a> {
+    fn add(&mut self, track: &'a Track, piece: &Piece<'_>) {
+        (self.time, self.is_inferred) = (self.time + piece.time, self.is_inferred || piece.is_inferred);
+        if let Some(cover) = piece.cover.filter(|cover| cover.period.0 > 0 && !cover.sees_kernel) {
+            self.expected += piece.time.0 as f64 / cover.period.0 as f64;
+        }
+        for event in track.events_in(piece.start, piece.end).filter(|event| event.start < piece.end) {
+            match &event.what {
+                What::Sample { mode: Mode::Fault, stack, .. } => self.faults.push(stack),
+                What::Sample { mode, stack, weight: Nanos(1..) } => self.samples.push((*mode, stack)),
+                _ => {}
+            }
+        }
+    }
+
+    fn share_out(self, call: Option<usize>, is_system_call: bool, shares: &mut Vec<Share<'a>>) {
+        let missing = self.expected - self.samples.len() as f64;
+        let is_telling = missing >= (MISSING_SAMPLES as f64).max(self.expected / 4.0);
+        let in_kernel =
+            Nanos(if is_telling { (self.time.0 as f64 * missing / self.expected) as u64 } else { 0 }).min(self.time);
+        if in_kernel.0 <= TIME_FOR_A_FAULT_SAMPLE.0.saturating_mul(self.faults.len() as u64) {
+            let faults = spread(in_kernel, self.faults.iter());
+            shares.extend(faults.map(|(stack, time)| Share { stack, ..share(Cause::PageFaults, time, call, true) }));
+        } else {
+            shares.push(share(Cause::Kernel, in_kernel, call, true));
+        }
+
+        let time = self.time - in_kernel;
+        if self.samples.is_empty() {
+            shares.push(share(if is_system_call { Cause::Kernel } else { Cause::Cpu }, time, call, true));
+        }
+        shares.extend(spread(time, self.samples.into_iter()).map(|((mode, stack), time)| {
+            let cause = match mode {
+                Mode::Kernel => Cause::Kernel,
+                Mode::Faulting => Cause::PageFaults,
+                _ => Cause::Cpu,
+            };
+            Share { stack, ..share(cause, time, call, true) }
+        }));
+    }
+}

@@ -1,0 +1,132 @@
+//! Names the frames of stacks. A function has the same number here as its row, if it has one.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::rows::{Row, RowId, Rows};
+use crate::base::text::unnamed;
+use crate::format::{Frame, ModuleId, Place, Recording};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct NameId(u32);
+
+/// One function on a path.
+#[derive(Clone, Debug)]
+pub struct Step {
+    pub name: NameId,
+    pub file: Option<Arc<str>>,
+    pub line: Option<u32>,
+}
+
+pub struct Places {
+    /// Each function's name and module.
+    names: Vec<(String, String)>,
+    /// Where the functions that have rows start.
+    starts: Vec<Step>,
+    /// The function that has the code, and then those inlined in it.
+    steps: HashMap<Frame, Vec<Step>>,
+}
+
+const KERNEL: &str = "[kernel]";
+const UNKNOWN: Frame = Frame { module: ModuleId::UNKNOWN, address: 0 };
+
+impl Places {
+    pub fn new(recording: &Recording, rows: &Rows) -> Self {
+        let mut names: Vec<_> = rows.iter().map(|row| (row.name.clone(), row.module.clone())).collect();
+        let start = |(name, row): (u32, &Row)| Step {
+            name: NameId(name),
+            file: row.file.as_deref().map(Into::into),
+            line: row.line,
+        };
+        let mut numbers: HashMap<_, _> =
+            names.iter().cloned().zip((0..).map(NameId)).filter(|_| !recording.places.is_empty()).collect();
+        let mut number = |name: String, module: &str| {
+            *numbers.entry((name, module.into())).or_insert_with_key(|key| {
+                names.push(key.clone());
+                NameId(names.len() as u32 - 1)
+            })
+        };
+        let mut steps = HashMap::new();
+        for (module, name) in [
+            (ModuleId::VDSO, "[vdso]"),
+            (ModuleId::PROBES, "[slowcall's probes]"),
+            (ModuleId::UNKNOWN, "[unknown code]"),
+        ] {
+            steps.insert(
+                Frame { module, address: 0 },
+                vec![Step { name: number(name.into(), ""), file: None, line: None }],
+            );
+        }
+        for Place { frame, function, name, lines } in recording.places.values() {
+            let module = recording.modules.get(&frame.module).map_or(KERNEL, |module| &module.name);
+            let own = name.clone().unwrap_or_else(|| unnamed(module, *function));
+            let inlined =
+                lines.iter().rev().skip(1).map(|line| line.function.clone().unwrap_or_else(|| "[inlined]".into()));
+            let lines =
+                lines.iter().rev().map(|line| (line.file.as_deref().map(Into::into), line.line)).chain([(None, None)]);
+            let all = std::iter::once(own).chain(inlined).zip(lines);
+            steps.insert(
+                *frame,
+                all.map(|(name, (file, line))| Step { name: number(name, module), file, line }).collect(),
+            );
+        }
+        Self { names, starts: (0..).zip(rows.iter()).map(start).collect(), steps }
+    }
+
+    pub fn start_of(&self, row: RowId) -> &Step {
+        &self.starts[row.0 as usize]
+    }
+
+    /// Never empty.
+    pub fn steps(&self, frame: Frame) -> &[Step] {
+        self.steps.get(&frame).unwrap_or_else(|| &self.steps[&UNKNOWN])
+    }
+
+    /// The function and its module.
+    pub fn name(&self, name: NameId) -> &(String, String) {
+        &self.names[name.0 as usize]
+    }
+
+    /// The innermost first.
+    pub fn names<'a>(&'a self, stack: &'a [Frame]) -> impl Iterator<Item = &'a str> {
+        stack.iter().flat_map(|&frame| self.steps(frame).iter().rev()).map(|step| self.name(step.name).0.as_str())
+    }
+
+    /// The path that kept calls and a sampled stack give together, the outermost first. Calls know the
+    /// callers that made a tail call, and the stack knows what is retired, short or inlined. `calls`
+    /// comes the innermost first, and the path begins with the one at `head`, if that is given.
+    pub fn weave(&self, calls: &[RowId], head: Option<usize>, stack: &[Frame]) -> Vec<Step> {
+        let frames: Vec<&[Step]> =
+            stack.iter().filter(|frame| frame.module != ModuleId::KERNEL).map(|&frame| self.steps(frame)).collect();
+        // For each call, its frame.
+        let mut next = 0;
+        let find = |row: &RowId| {
+            let found = next + frames[next..].iter().position(|steps| steps[0].name == NameId(row.0))?;
+            next = found + 1;
+            Some(found)
+        };
+        let found: Vec<Option<usize>> = calls.iter().map(find).collect();
+        let shown = head.map_or(calls.len(), |head| head + 1);
+        // A call without a frame lies just within the next call that has one. If none has, the copy of the stack was too short.
+        let mut outer = found[shown..].iter().flatten().next().copied().unwrap_or(frames.len());
+        let mut path = Vec::new();
+        for (index, (&row, &frame)) in calls.iter().zip(&found).enumerate().take(shown).rev() {
+            match frame {
+                Some(frame) => {
+                    let between = if index + 1 == shown { &[] } else { &frames[frame + 1..outer] };
+                    path.extend(between.iter().rev().copied().flatten().cloned());
+                    let has_lines = frames[frame][0].file.is_some();
+                    path.extend(
+                        if has_lines { frames[frame] } else { std::slice::from_ref(self.start_of(row)) }
+                            .iter()
+                            .cloned(),
+                    );
+                    outer = frame;
+                }
+                None => path.push(self.start_of(row).clone()),
+            }
+        }
+        path.extend(frames[..outer].iter().rev().copied().flatten().cloned());
+        path
+    }
+}

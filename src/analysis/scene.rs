@@ -1,0 +1,184 @@
+//! The calls and events of all threads during some stalls, held in memory. The longer a stall, the
+//! coarser its calls, so that the memory stays bounded.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap};
+
+use super::backdrop::{self, Backdrop, Coverage};
+use super::stalls::Stall;
+use super::sweep::{Spans, Sweep};
+use super::tree::{self, Tree};
+use crate::base::units::Nanos;
+use crate::format::{Call, Event, Pause, Recording, ThreadId, Timeline, What};
+
+/// A call is left out if it is shorter than this part of the stall: on the stalled thread, and on others.
+const FINEST: u64 = 2048;
+const FINEST_ELSEWHERE: u64 = 256;
+/// About how many calls side by side a scene has on the stalled threads, at the most.
+const SIZE: u64 = 1 << 17;
+
+/// One thread's part.
+#[derive(Default)]
+pub struct Track {
+    /// Each with its caller's index.
+    pub calls: Vec<(Call, Option<usize>)>,
+    /// From each of these times on, which call was the innermost.
+    pub innermost: Vec<(Nanos, Option<usize>)>,
+    /// These don't overlap.
+    pub offs: Vec<Event>,
+    /// The rest, by their ends.
+    pub events: Vec<Event>,
+    /// Those of them that sum up a stretch of time.
+    pub sums: Vec<Event>,
+}
+
+impl Track {
+    fn nest(&mut self, calls: Vec<Call>) {
+        let mut open: Option<usize> = None;
+        self.innermost.push((Nanos(0), None));
+        for call in calls.into_iter().map(Some).chain([None]) {
+            while let Some(&(last, caller)) = open
+                .map(|index| &self.calls[index])
+                .filter(|(last, _)| call.is_none_or(|call| !tree::contains(last, &call)))
+            {
+                open = caller;
+                self.innermost.push((last.ended().min(call.map_or(Nanos(u64::MAX), |call| call.start)), open));
+            }
+            if let Some(call) = call {
+                self.calls.push((call, open));
+                open = Some(self.calls.len() - 1);
+                self.innermost.push((call.start, open));
+            }
+        }
+    }
+
+    /// The call and its callers, the innermost first.
+    pub fn chain(&self, call: Option<usize>) -> impl Iterator<Item = (usize, &Call)> {
+        std::iter::successors(call, |&index| self.calls[index].1).map(|index| (index, &self.calls[index].0))
+    }
+
+    /// The events other than `offs` and `sums` that touch this time. Few begin long before they end.
+    pub fn events_in(&self, start: Nanos, end: Nanos) -> impl Iterator<Item = &Event> {
+        const OVERHANG: usize = 8;
+        let [first, beyond] =
+            [start, end + Nanos(1)].map(|time| self.events.partition_point(|event| event.ended() < time));
+        self.events[first..(beyond.max(first) + OVERHANG).min(self.events.len())]
+            .iter()
+            .filter(move |event| event.start <= end)
+    }
+}
+
+pub struct Scene<'a> {
+    tracks: HashMap<ThreadId, Track>,
+    empty: Track,
+    pub coverage: &'a Coverage,
+    pub pauses: Vec<Pause>,
+}
+
+impl Scene<'_> {
+    pub fn track(&self, thread: ThreadId) -> &Track {
+        self.tracks.get(&thread).unwrap_or(&self.empty)
+    }
+
+    /// What concerns all the threads of this one's process.
+    pub fn process(&self, thread: ThreadId) -> &Track {
+        self.track(ThreadId { tid: 0, ..thread })
+    }
+}
+
+/// The times of stalls, by the power of two below their length.
+#[derive(Default)]
+struct Lens(BTreeMap<u32, Spans>);
+
+impl Lens {
+    fn add(&mut self, stall: &Stall) {
+        self.0.entry((stall.duration.0 | 1).ilog2()).or_default().push(stall.start, stall.ended());
+    }
+
+    fn shows(&self, call: &Call, finest: u64) -> bool {
+        let longest = (call.duration.0.saturating_mul(finest) | 1).ilog2();
+        self.0.range(..=longest).any(|(_, spans)| spans.overlaps(call.start, call.ended()))
+    }
+}
+
+/// Shows each stall within a scene.
+pub fn visit(
+    recording: &Recording,
+    timeline: &Timeline,
+    tree: &Tree<'_>,
+    backdrop: Backdrop,
+    mut stalls: Vec<Stall>,
+    mut visit: impl FnMut(&Scene<'_>, &Stall),
+) {
+    let Backdrop { coverage, chunks: mut event_chunks, long: mut long_events, .. } = backdrop;
+    let (mut call_chunks, mut late_calls) = tree.sweeps();
+    let mut pauses =
+        Sweep::new(timeline.pauses.iter().map(|pause| (pause.start_ns, pause.start_ns + pause.duration_ns, *pause)));
+    let shortest = recording.start.min_duration_ns.0.max(50);
+    stalls.sort_by_key(|stall| stall.start);
+    let (mut rest, mut read) = (stalls.as_mut_slice(), Vec::new());
+    while let Some(from) = rest.first().map(|stall| stall.start) {
+        let mut size = 0;
+        let fits = |stall: &&Stall| {
+            size += (stall.duration.0 / shortest).clamp(16, FINEST);
+            size <= SIZE
+        };
+        let batch;
+        (batch, rest) = rest.split_at_mut(rest.iter().take_while(fits).count());
+        let (mut all, mut lens, mut own) = (Spans::default(), Lens::default(), HashMap::<ThreadId, Lens>::new());
+        for stall in batch.iter() {
+            all.push(stall.start, stall.ended());
+            lens.add(stall);
+            own.entry(stall.thread).or_default().add(stall);
+        }
+        let to = batch.iter().map(Stall::ended).max().unwrap_or(from);
+
+        let is_shown = |call: &&Call| {
+            lens.shows(call, FINEST)
+                && (lens.shows(call, FINEST_ELSEWHERE)
+                    || own.get(&call.thread).is_some_and(|own| own.shows(call, FINEST)))
+        };
+        let mut calls: Vec<Call> = late_calls.overlapping(from, to).copied().filter(is_shown).copied().collect();
+        for &(chunk, ..) in call_chunks.overlapping(from, to).filter(|&&(_, first, last)| all.overlaps(first, last)) {
+            tree.read_timely(chunk, &mut read);
+            calls.extend(read.iter().filter(is_shown));
+        }
+        let mut tracks: HashMap<ThreadId, Track> = HashMap::new();
+        calls.sort_by_key(|call| (call.thread, tree::order(call)));
+        calls
+            .chunk_by(|a, b| a.thread == b.thread)
+            .for_each(|run| tracks.entry(run[0].thread).or_default().nest(run.to_vec()));
+
+        // A cgroup's counter is read some time after the wait that it tells of.
+        let reach =
+            |event: &Event| event.start - if let What::Throttle { lost, .. } = event.what { lost } else { Nanos(0) };
+        let short = event_chunks
+            .overlapping(from, to + super::states::THROTTLE_LAG)
+            .flat_map(|&chunk| recording.read_events(timeline, chunk));
+        let events = short.filter(|event| !backdrop::is_long(event)).chain(long_events.overlapping(from, to).cloned());
+        for event in events.filter(|event| all.overlaps(reach(event), event.ended())) {
+            let track = tracks.entry(event.thread).or_default();
+            match event.what {
+                What::Covered(_) => {}
+                What::Off(_) => track.offs.push(event),
+                What::Brief { .. } | What::Counted { .. } | What::Throttle { .. } => track.sums.push(event),
+                _ => track.events.push(event),
+            }
+        }
+        for track in tracks.values_mut() {
+            track.offs.sort_by_key(|off| (off.start, Reverse(off.duration)));
+            track.offs.dedup_by(|next, last| next.start < last.ended());
+            track.events.sort_by_key(Event::ended);
+            track.sums.sort_by_key(Event::ended);
+        }
+
+        let scene = Scene {
+            tracks,
+            empty: Track::default(),
+            coverage: &coverage,
+            pauses: pauses.overlapping(from, to).copied().collect(),
+        };
+        batch.sort_by_key(|stall| Reverse(stall.excess));
+        batch.iter().for_each(|stall| visit(&scene, stall));
+    }
+}

@@ -1,0 +1,220 @@
+//! An explanation in words.
+
+use std::io::{self, Write};
+use std::path::Path;
+
+use crate::analysis::explain::{Cause, Explanation, FACTOR, Frame, MIN_CALLS, MIN_EXCESS, Other, Part, Stall};
+use crate::base::text::{Plain, counted, grouped, local_time};
+use crate::format::{End, ThreadId};
+
+const STALLS_SHOWN: usize = 3;
+/// A longer path is wrapped.
+const PATH_WIDTH: usize = 72;
+/// How much of another thread's path, and of the kernel's, is shown.
+const INNERMOST: usize = 4;
+/// Where the words after a part's time begin.
+const INDENT: &str = "           ";
+
+pub fn tell(out: &mut impl Write, explanation: &Explanation) -> io::Result<()> {
+    if explanation.stalls.is_empty() {
+        writeln!(
+            out,
+            "No stall: of the functions with {MIN_CALLS} calls or more, none had a call that took {FACTOR} times its"
+        )?;
+        writeln!(out, "median and {MIN_EXCESS} more, other than by waiting for work.")?;
+        if !explanation.slowest.is_empty() {
+            writeln!(out, "\n{:>9} {:>9}  function", "slowest", "typical")?;
+        }
+        return explanation
+            .slowest
+            .iter()
+            .try_for_each(|(name, max, typical)| writeln!(out, "{max:>9} {typical:>9}  {}", Plain(name)));
+    }
+    for (index, stall) in explanation.stalls.iter().take(STALLS_SHOWN).enumerate() {
+        if index > 0 {
+            writeln!(out)?;
+        }
+        headline(out, stall, explanation.stalls.len() > 1)?;
+        for (index, part) in stall.causes.iter().enumerate() {
+            cause(out, stall, part, &stall.causes[..index])?;
+        }
+    }
+    if let more @ 1.. = explanation.stalls.len().saturating_sub(STALLS_SHOWN) {
+        writeln!(out, "\n--json also lists {} of stall.", counted(more as u64, "lesser kind"))?;
+    }
+    Ok(())
+}
+
+fn headline(out: &mut impl Write, stall: &Stall, has_rivals: bool) -> io::Result<()> {
+    let took = match stall.end {
+        End::Return | End::Tail => "took",
+        End::Unwound => "was unwound within",
+        End::Open => "had not ended after",
+    };
+    match &stall.function {
+        Some(function) => write!(out, "{} {took} {}, ", Plain(function), stall.duration_ns)?,
+        None => write!(out, "A thread was held up for {}, ", stall.duration_ns)?,
+    }
+    if stall.function.is_none() {
+        writeln!(out, "outside any slow call")?;
+    } else if stall.typical_ns.0 == 0 {
+        writeln!(out, "and has too few calls to have a typical time")?;
+    } else if stall.duration_ns.0 < stall.typical_ns.0.saturating_mul(2) {
+        writeln!(out, "and typically takes {}", stall.typical_ns)?;
+    } else if stall.function.as_ref() == Some(&stall.typical_of) {
+        // The typical time is known to a few percent, so the ratio gets two digits.
+        let ratio = stall.duration_ns.0 / stall.typical_ns.0.max(1);
+        let unit = 10u64.pow(ratio.max(10).ilog10() - 1);
+        writeln!(
+            out,
+            "{} times its typical {}",
+            grouped(ratio.saturating_add(unit / 2) / unit * unit),
+            stall.typical_ns
+        )?;
+    } else {
+        writeln!(out, "nearly all in {}, which typically takes {}", Plain(&stall.typical_of), stall.typical_ns)?;
+    }
+
+    write!(out, "  thread {}", stall.id.tid)?;
+    if !stall.thread.is_empty() {
+        write!(out, " ({})", Plain(&stall.thread))?;
+    }
+    if let Some(time) = stall.unix_ns {
+        write!(out, ", {}", local_time(time))?;
+    }
+    if stall.count > 1 {
+        write!(out, ", the worst of {} alike", grouped(stall.count))?;
+    }
+    if has_rivals {
+        write!(out, ", {:.0}% of the time lost", 100.0 * stall.share)?;
+    }
+    writeln!(out, "\n")
+}
+
+fn label(cause: Cause) -> &'static str {
+    match cause {
+        Cause::Cpu => "running",
+        Cause::Kernel => "in the kernel",
+        Cause::PageFaults => "in page faults",
+        Cause::Preempted => "waiting for a CPU",
+        Cause::Throttled => "out of CPU quota",
+        Cause::Lock => "waiting for a lock",
+        Cause::Disk => "waiting for the disk",
+        Cause::Network => "waiting for the network",
+        Cause::Sleep => "sleeping",
+        Cause::Blocked => "blocked",
+        Cause::Unknown => "cause unknown",
+        Cause::Tracer => "paused by slowcall",
+    }
+}
+
+/// The line in the user's own code, which is what they can look up.
+fn place(path: &[Frame]) -> String {
+    let is_own =
+        |frame: &&Frame| frame.module == path[0].module && !frame.file.as_ref().is_some_and(|file| is_library(file));
+    let Some((file, line)) = path.iter().rfind(is_own).and_then(|frame| frame.file.as_ref().zip(frame.line)) else {
+        return String::new();
+    };
+    format!("  ({}:{line})", Plain(Path::new(file).file_name().unwrap_or_default().to_string_lossy()))
+}
+
+fn is_library(file: &str) -> bool {
+    ["/usr/include/", "/rustc/", "library/"].iter().any(|start| file.starts_with(start))
+}
+
+fn wrapped<'a>(names: impl Iterator<Item = &'a str>, indent: usize) -> String {
+    let mut lines = vec![String::new()];
+    for name in names.map(|name| Plain(name).to_string()) {
+        match lines.last_mut() {
+            Some(line) if line.is_empty() => *line = name,
+            Some(line) if line.len() + name.len() <= PATH_WIDTH => *line += &format!(" > {name}"),
+            _ => lines.push(format!("> {name}")),
+        }
+    }
+    lines.join(&format!("\n{:indent$}", ""))
+}
+
+/// The names from `first` on.
+fn tail<'a>(names: impl Iterator<Item = &'a String>, first: usize) -> impl Iterator<Item = &'a str> {
+    (first > 0).then_some("…").into_iter().chain(names.skip(first).map(String::as_str))
+}
+
+fn cause(out: &mut impl Write, stall: &Stall, part: &Part, earlier: &[Part]) -> io::Result<()> {
+    if part.cause == Cause::Tracer || part.path.is_empty() {
+        writeln!(out, "{:>9}  {}", part.ns, label(part.cause))?;
+    } else {
+        // A path is shown from where it leaves those above it.
+        let shared =
+            |other: &Part| part.path.iter().zip(&other.path).take_while(|(a, b)| a.function == b.function).count();
+        let elided = earlier.iter().map(shared).max().filter(|&shared| shared > 2).map_or(0, |shared| shared - 1);
+        let width = stall
+            .causes
+            .iter()
+            .filter(|part| part.cause != Cause::Tracer)
+            .map(|part| label(part.cause).len())
+            .max()
+            .unwrap_or(0);
+        let path = wrapped(tail(part.path.iter().map(|frame| &frame.function), elided), INDENT.len() + width + 4);
+        writeln!(out, "{:>9}  {:width$}  {path}{}", part.ns, label(part.cause), place(&part.path))?;
+    }
+    if part.ns.0 < stall.duration_ns.0 / 20 {
+        return Ok(());
+    }
+
+    if let Some(resource) = &part.resource {
+        let word = match part.cause {
+            Cause::Throttled => "of the cgroup",
+            Cause::Network => "with",
+            _ => "on",
+        };
+        writeln!(out, "{INDENT}{word} {}", Plain(resource))?;
+    }
+    if matches!(part.cause, Cause::Kernel | Cause::Disk | Cause::Blocked) && !part.kernel_path.is_empty() {
+        let names = tail(part.kernel_path.iter(), part.kernel_path.len().saturating_sub(INNERMOST));
+        writeln!(out, "{INDENT}kernel: {}", wrapped(names, INDENT.len() + 2))?;
+    }
+    let (mut waiter, mut chain) = ((part.cause, &part.path, &part.other), vec![stall.id]);
+    while let (cause, path, Some(other)) = waiter {
+        involved(out, cause, path, other, &chain)?;
+        chain.push(other.id);
+        waiter = (other.cause, &other.path, &other.other);
+    }
+    if part.inferred && !matches!(part.cause, Cause::Cpu | Cause::Kernel | Cause::PageFaults) {
+        writeln!(out, "{INDENT}(inferred)")?;
+    }
+    Ok(())
+}
+
+/// `chain` has the threads that have been told of so far.
+fn involved(out: &mut impl Write, cause: Cause, path: &[Frame], other: &Other, chain: &[ThreadId]) -> io::Result<()> {
+    let is_condition = || {
+        path.iter()
+            .rev()
+            .take(INNERMOST)
+            .any(|frame| ["cond_", "Condvar", "sem_"].iter().any(|word| frame.function.contains(word)))
+    };
+    let verb = match cause {
+        Cause::Preempted => "taken",
+        Cause::Lock if !is_condition() => "held",
+        _ => "woken",
+    };
+    let kind = if other.id.pid == chain[0].pid { "thread" } else { "process" };
+    write!(out, "{INDENT}{verb} by {kind} {}", if other.id.pid == chain[0].pid { other.id.tid } else { other.id.pid })?;
+    if !other.thread.is_empty() {
+        write!(out, " ({})", Plain(&other.thread))?;
+    }
+    if chain.contains(&other.id) {
+        return writeln!(out, "{}", if cause == Cause::Lock { ", so they wait for each other" } else { "" });
+    }
+    if other.cause != Cause::Unknown && !other.path.is_empty() {
+        write!(out, ", which was {}", label(other.cause))?;
+        other.resource.iter().try_for_each(|resource| write!(out, " ({})", Plain(resource)))?;
+    }
+    if !other.path.is_empty() {
+        let own =
+            other.path.iter().rposition(|frame| frame.module == other.path[other.path.len() / 2].module).unwrap_or(0);
+        let names = tail(other.path.iter().map(|frame| &frame.function), (own + 1).saturating_sub(INNERMOST));
+        write!(out, "\n{INDENT}  in {}{}", wrapped(names, INDENT.len() + 5), place(&other.path))?;
+    }
+    writeln!(out)
+}

@@ -1,0 +1,331 @@
+//! What the kernel knows of the traced threads, by the best means that it allows: BPF, or else perf
+//! events, or else the counters in `/proc`.
+
+mod bpf;
+mod counters;
+pub mod objects;
+mod perf;
+mod quota;
+mod schedstat;
+mod switches;
+mod symbols;
+mod thinning;
+
+use std::collections::{BTreeMap, HashSet};
+use std::path::Path;
+use std::sync::Arc;
+
+pub use symbols::Symbols;
+
+use crate::base::latency::Latency;
+use crate::base::units::{Nanos, Share};
+use crate::format::{Cover, Event, Frame, Mode, Tally, ThreadId, What};
+use crate::process::{procfs, rights};
+use bpf::Bpf;
+use counters::Counters;
+use perf::{Kind, Record};
+use quota::Quotas;
+use schedstat::Schedstat;
+use switches::{Switch, Switches};
+use thinning::{Detail, Thinning};
+
+/// A shorter time off the CPU goes only into histograms and sums.
+pub const SHORTEST_LISTED: Nanos = Nanos(50_000);
+/// How many threads' counters are read in one round.
+const POLLED_AT_ONCE: usize = 32;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    /// Between two timer samples.
+    pub period: Option<Nanos>,
+    pub children: bool,
+    pub budget: Option<Share>,
+    /// Whether a rule needs each slow block I/O.
+    pub lists_io: bool,
+}
+
+#[derive(Default)]
+pub struct Batch {
+    pub events: Vec<Event>,
+    /// Who submitted each, when, and how long it took.
+    pub block_io: Vec<(ThreadId, Nanos, Nanos)>,
+}
+
+/// A thread's stack as the kernel copied it.
+pub struct UserStack<'a> {
+    pub pid: u32,
+    pub time: Nanos,
+    /// `rip`, `rsp` and `rbp`.
+    pub registers: [u64; 3],
+    /// From `rsp` on.
+    pub bytes: &'a [u8],
+}
+
+pub struct Kernel {
+    settings: Settings,
+    bpf: Option<Bpf>,
+    /// Perf's records of switches, which stand in for BPF.
+    switch_records: Option<Counters>,
+    samples: Option<Counters>,
+    switches: Switches,
+    schedstat: Schedstat,
+    /// The living traced threads, and the next one whose counters are to be read.
+    threads: (Vec<ThreadId>, usize),
+    quotas: Quotas,
+    thinning: Thinning,
+    clock_offset: i64,
+    /// Up to when the events have been taken.
+    drained_at: Nanos,
+    bpf_lost: u64,
+    perf_lost: u64,
+    /// Why BPF and perf events aren't used, where they aren't.
+    refusals: (Option<String>, Option<String>),
+}
+
+fn load_bpf(settings: &Settings) -> Result<Bpf, String> {
+    rights::try_bpf().map_err(|_| String::new())?;
+    Bpf::load(settings).map_err(|error| format!("{error:#}").lines().next().unwrap_or_default().into())
+}
+
+impl Kernel {
+    /// Takes some tenths of a second if BPF is allowed.
+    pub fn open(settings: Settings) -> Self {
+        let (bpf, bpf_refusal) = load_bpf(&settings).map_or_else(|why| (None, Some(why)), |bpf| (Some(bpf), None));
+        let timer = settings.period.map(|period| Kind::Timer { period, sees_kernel: bpf.is_some() });
+        let mut kernel = Self {
+            settings,
+            switch_records: bpf.is_none().then(|| Counters::new(vec![Kind::Switches], 256 << 10, 0)),
+            samples: timer.map(|timer| match bpf {
+                Some(_) => Counters::new(vec![timer], 2 << 20, 16 << 10),
+                None => Counters::new(vec![timer, Kind::Faults], 512 << 10, 8 << 10),
+            }),
+            switches: Switches::default(),
+            schedstat: Schedstat::default(),
+            threads: Default::default(),
+            quotas: Quotas::new(&procfs::text("/proc/self/mountinfo").unwrap_or_default()),
+            thinning: Thinning::new(settings.budget.filter(|_| bpf.is_none())),
+            bpf,
+            clock_offset: procfs::monotonic_offset(Path::new("/proc/self")),
+            drained_at: Nanos::now(),
+            bpf_lost: 0,
+            perf_lost: 0,
+            refusals: (bpf_refusal, None),
+        };
+        // A timer for each CPU costs a thread nothing when it sleeps, as a timer of its own would.
+        if let Some((samples, filter)) = kernel.samples.as_mut().zip(kernel.bpf.as_ref().and_then(Bpf::sample_filter))
+            && let Err(error) = samples.watch_machine(filter)
+        {
+            (kernel.samples, kernel.refusals.1) = (None, Some(error.to_string()));
+        }
+        kernel
+    }
+
+    pub fn has_bpf(&self) -> bool {
+        self.bpf.is_some()
+    }
+
+    pub fn symbols(&self) -> Option<Arc<Symbols>> {
+        self.bpf.as_ref().map(|bpf| bpf.symbols.clone())
+    }
+
+    /// What is missing, and how to get it.
+    pub fn shortfall(&self) -> Option<String> {
+        const ROOT: &str = "run slowcall with sudo, or in a container with --cap-add BPF --cap-add PERFMON";
+        const WITH_BPF: &str = "time in the kernel, block I/O and other programs on the CPU";
+        Some(match &self.refusals {
+            (None, None) => return None,
+            (None, Some(perf)) => {
+                format!("no samples, because perf events are refused ({perf}); allow perf_event_open")
+            }
+            (Some(bpf), None) if bpf.is_empty() => {
+                format!("BPF is not allowed, so {WITH_BPF} are not measured; to add them, {ROOT}")
+            }
+            (Some(bpf), None) => {
+                format!("BPF can't be used ({bpf}), so {WITH_BPF} are not measured; it takes Linux 5.15 with BTF")
+            }
+            (Some(_), Some(perf)) => format!(
+                "neither BPF nor perf events can be used ({perf}), so there are no samples and causes are inferred from /proc; {ROOT}, or set kernel.perf_event_paranoid=2"
+            ),
+        })
+    }
+
+    /// Takes in a process, and those that it starts from now on.
+    pub fn watch(&mut self, pid: u32) {
+        if let Some(bpf) = &mut self.bpf {
+            return self.bpf_lost += u64::from(bpf.watch(pid).is_err());
+        }
+        let counters = [&mut self.switch_records, &mut self.samples];
+        let watched =
+            counters.into_iter().flatten().try_for_each(|counters| counters.watch(pid, self.settings.children));
+        if let Err(error) = watched {
+            (self.switch_records, self.samples, self.refusals.1) = (None, None, Some(error.to_string()));
+        }
+        self.drained_at = Nanos::now();
+    }
+
+    /// Is told now and then which threads live.
+    pub fn follow(&mut self, threads: Vec<ThreadId>) {
+        let living: HashSet<ThreadId> = threads.iter().copied().collect();
+        // A thread that has run no probe yet isn't among them.
+        let lives = |thread: ThreadId| living.contains(&thread) || procfs::task_dir(thread.pid, thread.tid).exists();
+        self.switches.retain(lives);
+        self.schedstat.retain(lives);
+        self.threads.0 = threads;
+    }
+
+    pub fn follow_cgroups(&mut self, pids: impl Iterator<Item = u32>) {
+        self.quotas
+            .follow(pids.filter_map(|pid| Some((pid, procfs::text(procfs::process_dir(pid).join("cgroup")).ok()?))));
+    }
+
+    fn cover(&self) -> Cover {
+        let is_on = |counters: &Option<Counters>| counters.as_ref().is_some_and(Counters::is_enabled);
+        Cover {
+            switches: self.has_bpf() || is_on(&self.switch_records),
+            period: self.settings.period.filter(|_| is_on(&self.samples)).unwrap_or_default(),
+            sees_kernel: self.has_bpf(),
+        }
+    }
+
+    /// Takes the events since the last time. `unwind` adds the frames of a user's stack.
+    pub fn drain(&mut self, batch: &mut Batch, unwind: impl FnMut(UserStack<'_>, &mut Vec<Frame>)) {
+        let (now, mut cover) = (Nanos::now(), self.cover());
+        let start = std::mem::replace(&mut self.drained_at, now);
+        if self.drain_samples(batch, unwind) {
+            cover.period = Nanos(0);
+        }
+        let has_lost = self.drain_switches(batch);
+        if !cover.switches {
+            self.poll_counters(batch);
+        }
+        self.quotas.poll(&mut batch.events);
+        let covered = Event { thread: ThreadId::default(), start, duration: now - start, what: What::Covered(cover) };
+        batch.events.extend((!has_lost).then_some(covered));
+    }
+
+    /// Returns whether some were lost.
+    fn drain_samples(&mut self, batch: &mut Batch, mut unwind: impl FnMut(UserStack<'_>, &mut Vec<Frame>)) -> bool {
+        let (Some(samples), Some(period)) = (&mut self.samples, self.settings.period) else { return false };
+        let symbols = self.bpf.as_ref().map(|bpf| &bpf.symbols);
+        samples.drain(|_, record| match record {
+            Record::Sample(sample) => {
+                let mut stack = symbols.map(|symbols| symbols.frames(sample.kernel_addresses())).unwrap_or_default();
+                let (mode, weight) = match sample.is_in_kernel {
+                    _ if sample.is_fault => (Mode::Fault, Nanos(0)),
+                    true if symbols.is_some_and(|symbols| symbols.is_in_fault(&stack)) => (Mode::Faulting, period),
+                    true => (Mode::Kernel, period),
+                    false => (Mode::User, period),
+                };
+                let (thread, time) = (sample.thread, Nanos(sample.time.wrapping_add_signed(self.clock_offset)));
+                if let Some((registers, bytes)) = sample.user {
+                    unwind(UserStack { pid: thread.pid, time, registers, bytes }, &mut stack);
+                }
+                self.thinning.samples += 1;
+                batch.events.push(Event {
+                    thread,
+                    start: time,
+                    duration: Nanos(0),
+                    what: What::Sample { mode, weight, stack },
+                });
+            }
+            Record::Lost(count) => self.perf_lost += count,
+            Record::Switch { .. } => {}
+        })
+    }
+
+    /// Returns whether some were lost.
+    fn drain_switches(&mut self, batch: &mut Batch) -> bool {
+        if let Some(bpf) = &mut self.bpf {
+            // A full table of threads loses events without filling the ring, and goes on doing so.
+            let may_have_lost = bpf.drain(batch) || self.thinning.is_losing;
+            self.thinning.is_losing = may_have_lost && bpf.lost() > std::mem::replace(&mut self.bpf_lost, bpf.lost());
+            return self.thinning.is_losing;
+        }
+        let mut switches = Vec::new();
+        let has_lost = self.switch_records.as_mut().is_some_and(|records| {
+            records.drain(|cpu, record| match record {
+                Record::Switch { thread, time, is_out, is_preempted } => {
+                    switches.push(Switch {
+                        time: Nanos(time.wrapping_add_signed(self.clock_offset)),
+                        cpu,
+                        thread,
+                        is_out,
+                        is_preempted,
+                    });
+                }
+                Record::Lost(count) => self.perf_lost += count,
+                Record::Sample(_) => {}
+            })
+        });
+        self.thinning.turns += switches.iter().filter(|switch| switch.is_out).count() as u64;
+        if has_lost {
+            self.switches.retain(|_| false);
+            self.schedstat.retain(|_| false);
+        } else {
+            self.switches
+                .add(switches, &mut batch.events, |thread| self.schedstat.poll(thread).map(|change| change.ready));
+        }
+        has_lost
+    }
+
+    fn poll_counters(&mut self, batch: &mut Batch) {
+        let (threads, next) = &mut self.threads;
+        for _ in 0..threads.len().min(POLLED_AT_ONCE) {
+            *next = (*next + 1) % threads.len();
+            if let Some(change) = self.schedstat.poll(threads[*next]) {
+                self.thinning.turns += change.turns;
+                batch.events.push(change.event(threads[*next]));
+            }
+        }
+    }
+
+    /// The waits that aren't over, as far as the last `drain`.
+    pub fn still_off(&self) -> Vec<Event> {
+        self.bpf.as_ref().map_or_else(|| self.switches.still_off(self.drained_at), |bpf| bpf.still_off(self.drained_at))
+    }
+
+    /// Turns perf events off while they cost more than the budget, and samples on while a call is overdue.
+    /// Must directly follow a `drain`. `cpu` is all the traced processes' CPU time so far.
+    pub fn thin(&mut self, cpu: Nanos, is_overdue: bool, batch: &mut Batch) {
+        if self.has_bpf() {
+            return;
+        }
+        let detail = self.thinning.decide(self.drained_at, cpu, self.cover());
+        if let Some(samples) = &mut self.samples {
+            samples.set_enabled(detail == Detail::Samples || is_overdue);
+        }
+        if let Some(records) =
+            self.switch_records.as_mut().filter(|records| records.is_enabled() != (detail != Detail::Counters))
+        {
+            records.set_enabled(detail != Detail::Counters);
+            batch.events.extend(self.switches.still_off(self.drained_at));
+            self.switches.retain(|_| false);
+            self.schedstat.retain(|_| false);
+            // A thread that is off its CPU just now would pass for running, so this moment is not covered.
+            self.drained_at = Nanos::now();
+        }
+    }
+
+    /// The estimated time that the events have taken from the traced threads.
+    pub fn cost(&mut self) -> Nanos {
+        let Some(bpf) = &self.bpf else { return self.thinning.spent() };
+        self.thinning.is_losing |= bpf.lost() > self.bpf_lost;
+        thinning::cost_with_bpf(bpf.tally(Latency::OffCpu).calls(), self.thinning.samples)
+    }
+
+    pub fn lost(&self) -> u64 {
+        self.perf_lost + self.bpf.as_ref().map_or(0, Bpf::lost)
+    }
+
+    /// Those that are measured.
+    pub fn latencies(&self) -> BTreeMap<Latency, Tally> {
+        match &self.bpf {
+            Some(bpf) => Latency::ALL.into_iter().map(|latency| (latency, bpf.tally(latency))).collect(),
+            None if self.switch_records.is_none() => BTreeMap::new(),
+            None => {
+                [(Latency::RunQueue, self.switches.run_queue.clone()), (Latency::OffCpu, self.switches.off_cpu.clone())]
+                    .into()
+            }
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! Estimates what kernel events cost the traced threads, and decides how much detail perf may record.
+
+use crate::base::units::{Nanos, Share};
+use crate::format::Cover;
+
+/// In nanoseconds, for each time that a thread sleeps: BPF, perf's switch records, and what a perf timer
+/// adds to those. Then for each sample. `cargo bench -- sleeps` measures them.
+const BPF_COST: u64 = 250;
+const RECORDS_COST: u64 = 1000;
+const TIMER_COST: u64 = 3000;
+const SAMPLE_COST: u64 = 5000;
+
+const WINDOW: Nanos = Nanos(100_000_000);
+/// More detail comes back only with this much of the allowance to spare.
+const MARGIN: f64 = 0.7;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Detail {
+    Counters,
+    Switches,
+    Samples,
+}
+
+pub struct Thinning {
+    budget: Option<Share>,
+    detail: Detail,
+    /// How often threads have been given a CPU, and the samples taken. `decide` takes them.
+    pub turns: u64,
+    pub samples: u64,
+    pub is_losing: bool,
+    /// The time and the CPU time at the start of the window, and the turns since.
+    window: Option<(Nanos, Nanos, u64)>,
+    spent: u64,
+}
+
+pub fn cost_with_bpf(turns: u64, samples: u64) -> Nanos {
+    Nanos(turns * BPF_COST + samples * SAMPLE_COST)
+}
+
+impl Thinning {
+    pub fn new(budget: Option<Share>) -> Self {
+        Self { budget, detail: Detail::Samples, turns: 0, samples: 0, is_losing: false, window: None, spent: 0 }
+    }
+
+    pub fn spent(&self) -> Nanos {
+        Nanos(self.spent)
+    }
+
+    /// The events get the budget's share of one core, or of the processes' CPU time if that is more.
+    /// `cover` is what has been on since the last time.
+    pub fn decide(&mut self, now: Nanos, cpu: Nanos, cover: Cover) -> Detail {
+        let (turns, samples) = (std::mem::take(&mut self.turns), std::mem::take(&mut self.samples));
+        let each = u64::from(cover.switches) * RECORDS_COST + u64::from(cover.period.0 > 0) * TIMER_COST;
+        self.spent += turns * each + samples * SAMPLE_COST;
+        let (began, cpu_before, all_turns) = self.window.get_or_insert((now, cpu, 0));
+        *all_turns += turns;
+        let Some(Share(budget)) = self.budget.filter(|_| now - *began >= WINDOW) else { return self.detail };
+
+        let allowed = (now - *began).max(cpu - *cpu_before).0 as f64 * budget;
+        let fits = |detail: Detail, each: u64| {
+            (*all_turns * each) as f64 <= allowed * if detail > self.detail { MARGIN } else { 1.0 }
+        };
+        let costs = [(Detail::Samples, RECORDS_COST + TIMER_COST), (Detail::Switches, RECORDS_COST)];
+        self.detail =
+            costs.into_iter().find(|&(detail, each)| fits(detail, each)).map_or(Detail::Counters, |(detail, _)| detail);
+        self.window = Some((now, cpu, 0));
+        self.detail
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn samples_go_first_then_switches_and_they_come_back_with_room_to_spare() {
+        let (mut thinning, mut now) = (Thinning::new(Some(Share(0.02))), Nanos(0));
+        let cover = Cover { switches: true, period: Nanos(0), sees_kernel: false };
+        thinning.decide(now, now, cover);
+        let [samples, switches] = [RECORDS_COST + TIMER_COST, RECORDS_COST].map(|each| WINDOW.0 / 50 / each);
+        let details = [samples - 1, samples + 1, switches + 1, switches - 1, switches / 2, 1].map(|turns| {
+            (thinning.turns, now) = (turns, now + WINDOW);
+            thinning.decide(now, Nanos(0), cover)
+        });
+        use Detail::*;
+        assert_eq!(details, [Samples, Switches, Counters, Counters, Switches, Samples]);
+    }
+}

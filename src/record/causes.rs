@@ -1,0 +1,132 @@
+//! Gathers what explains the calls: the kernel's events, the probes' notes, and looks at overdue threads.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::chore::Chore;
+use super::image::Image;
+use super::notes::Notes;
+use super::overdue::{Overdue, Tools};
+use super::space::Cache;
+use super::tracer::Tracer;
+use crate::base::latency::Latency;
+use crate::base::units::Nanos;
+use crate::format::{Call, End, Event, Frame, FunctionId, ModuleId, Summary, Tally, What};
+use crate::kernel::{Batch, Kernel, UserStack};
+
+const ROUND: Duration = Duration::from_millis(10);
+/// Samples that were turned on for an overdue call stay on this long after it.
+const DEMAND: Nanos = Nanos(20_000_000);
+const CGROUPS_EVERY: Duration = Duration::from_millis(100);
+
+pub struct Causes {
+    pub kernel: Kernel,
+    notes: Notes,
+    overdue: Overdue,
+    cache: Cache,
+    round: Chore,
+    scan: Chore,
+    cgroups: Chore,
+    /// The kernel's latencies that went over their rules' limits, as if they were calls.
+    pub alarms: Vec<Call>,
+}
+
+impl Causes {
+    pub fn new(kernel: Kernel) -> Self {
+        let [round, scan, cgroups] = [Duration::ZERO; 3].map(Chore::after);
+        Self {
+            kernel,
+            notes: Notes::default(),
+            overdue: Overdue::default(),
+            cache: Cache::new(),
+            round,
+            scan,
+            cgroups,
+            alarms: Vec::new(),
+        }
+    }
+
+    /// A new program may be in another cgroup.
+    pub fn expect_changes(&mut self) {
+        self.cgroups = Chore::after(Duration::ZERO);
+    }
+
+    pub fn latencies(&self) -> BTreeMap<Latency, Tally> {
+        self.kernel.latencies()
+    }
+
+    pub fn add_to(&self, summary: &mut Summary) {
+        summary.latencies =
+            self.latencies().into_iter().map(|(latency, tally)| (latency.name().into(), tally)).collect();
+        summary.lost_events = summary.lost_events.saturating_add(self.kernel.lost());
+        summary.locks = self.notes.locks.listed();
+    }
+}
+
+/// The image that a process had at some time. It may be a fork that no sweep has found yet.
+fn image_of(images: &mut [Image], pid: u32, time: Nanos) -> Option<&mut Image> {
+    let had_it = |image: &Image| image.began_at <= time && image.family.has_had(pid);
+    let index = images
+        .iter()
+        .rposition(had_it)
+        .or_else(|| images.iter_mut().rposition(|image| image.family.try_admitting(pid)))?;
+    Some(&mut images[index])
+}
+
+impl Tracer {
+    /// Should come in every round.
+    pub fn gather_causes(&mut self) {
+        if self.causes.as_ref().is_some_and(|causes| causes.round.is_due()) {
+            self.gather_causes_now();
+        }
+    }
+
+    fn gather_causes_now(&mut self) {
+        let Self { causes: Some(causes), images, clock, library, .. } = self else { return };
+        let mut batch = Batch::default();
+        causes.round = Chore::after(ROUND / 2);
+        if let Some(began) = causes.cgroups.begin() {
+            causes
+                .kernel
+                .follow_cgroups(images.iter().flat_map(|image| image.family.processes()).map(|process| process.pid));
+            causes.cgroups.repeat(began, CGROUPS_EVERY);
+        }
+        if let Some(began) = causes.scan.begin() {
+            let descriptors = &mut causes.notes.descriptors;
+            causes
+                .overdue
+                .scan(images, &mut Tools { clock, descriptors, cache: &mut causes.cache, events: &mut batch.events });
+            causes.scan.repeat_cheaply(began, ROUND / 2);
+        }
+        causes.notes.drain(images, clock, library, causes.kernel.has_bpf(), &mut batch.events);
+        causes.kernel.drain(&mut batch, |stack: UserStack<'_>, frames| match image_of(images, stack.pid, stack.time) {
+            Some(image) => image.space(stack.pid).unwind(&stack, &mut causes.cache, frames),
+            None => frames.push(Frame { module: ModuleId::UNKNOWN, address: 0 }),
+        });
+        let cpu = self.totals.cpu_ns + images.iter().map(|image| image.family.cpu).sum();
+        causes.kernel.thin(cpu, Nanos::now() - causes.overdue.last_busy < DEMAND, &mut batch);
+
+        let waits = batch.events.iter().flat_map(|event| {
+            let off = matches!(event.what, What::Off(_)).then_some((event.start, event.duration));
+            let both = [(Latency::RunQueue, event.time_ready()), (Latency::OffCpu, off)];
+            both.into_iter().filter_map(|(latency, span)| Some((latency, (event.thread, span?.0, span?.1))))
+        });
+        for (latency, (thread, start, duration)) in waits.chain(batch.block_io.iter().map(|&io| (Latency::BlockIo, io)))
+        {
+            let function = FunctionId::of(latency);
+            if self.triggers.limit(function).is_some_and(|(limit, _)| duration > limit) {
+                causes.alarms.push(Call { thread, function, start, duration, depth: 0, end: End::Return });
+            }
+        }
+        batch.events.into_iter().for_each(|event| self.sink.tell(&self.library, event));
+    }
+
+    /// Brings the events up to now, and returns the waits that aren't over.
+    pub fn settle_causes(&mut self) -> Vec<Event> {
+        self.gather_causes_now();
+        let still_off = self.causes.as_ref().map(|causes| causes.kernel.still_off()).unwrap_or_default();
+        // For a wait that has ended just now, and for the notes that are held back for a round.
+        self.gather_causes_now();
+        still_off
+    }
+}

@@ -12,7 +12,7 @@ mod support;
 
 use std::time::{Duration, Instant};
 
-const BENCHMARKS: [(&str, fn()); 13] = [
+const BENCHMARKS: [(&str, fn()); 15] = [
     ("probe", probes::cycles),
     ("perl", probes::perl),
     ("start", attaching::start),
@@ -24,6 +24,8 @@ const BENCHMARKS: [(&str, fn()); 13] = [
     ("quiet", flight::quiet),
     ("delay", flight::delay),
     ("storm", flight::storm),
+    ("sleeps", probes::sleeps),
+    ("explain", reading::explain),
     ("redis", servers::redis),
     ("postgresql", servers::postgresql),
 ];

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::support::{Work, source};
+use crate::support::{AS_NOBODY, Work, source};
 
 fn best(work: &Work, line: &str, field: &str) -> Value {
     let runs = (0..3).map(|_| serde_json::from_str::<Value>(&work.ok(line)).unwrap());
@@ -46,6 +46,39 @@ pub fn perl() {
         println!(
             "  {options}: {slowdown:.3} times untraced, with {live} of {} called functions traced",
             report.rows().len()
+        );
+    }
+}
+
+/// Two threads on one CPU wake each other, and only the kernel's events are recorded.
+pub fn sleeps() {
+    let work = Work::new();
+    work.workload("waits");
+    let record = "slowcall record --budget off --only main";
+    let ways = [
+        ("untraced", String::new()),
+        ("BPF and samples", format!("{record} -o 1 --")),
+        ("perf's switch records", format!("{AS_NOBODY} {record} -o 2 --sample-rate off --")),
+        ("perf's switch records and samples", format!("{AS_NOBODY} {record} -o 3 --")),
+        ("perf, turned off by the budget", format!("{AS_NOBODY} slowcall record --only main -o 4 --")),
+    ];
+    let turn = |prefix: &str| {
+        let mut program = work.serve(&format!("{prefix} taskset -c 0 waits pingpong 2>/dev/null"));
+        let times = (0..15).map(|_| {
+            program.tell("");
+            program.line().parse::<f64>().unwrap()
+        });
+        let best = times.skip(5).fold(f64::INFINITY, f64::min);
+        program.finish();
+        best
+    };
+    let rounds: Vec<_> = (0..5).map(|_| ways.each_ref().map(|(_, prefix)| turn(prefix))).collect();
+    let plain = crate::median(rounds.iter().map(|round| round[0]));
+    for (index, (name, _)) in ways.iter().enumerate().skip(1) {
+        let ratio = crate::median(rounds.iter().map(|round| round[index] / round[0]));
+        println!(
+            "  {name}: {:.0} ns more for a sleep, {ratio:.2} times the {plain:.0} ns untraced",
+            (ratio - 1.0) * plain
         );
     }
 }

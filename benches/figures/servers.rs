@@ -18,15 +18,16 @@ struct Server {
 }
 
 impl Server {
-    fn start(is_traced: bool, prepare: impl Fn(&Work, u16) -> String, ping: impl Fn(u16) -> String) -> Self {
+    /// `tracer` is what goes before slowcall, if the server is traced.
+    fn start(tracer: Option<&str>, prepare: impl Fn(&Work, u16) -> String, ping: impl Fn(u16) -> String) -> Self {
         let (work, port) = (Work::new(), free_port());
         let running = work.start(&format!(
             "{} {} >log 2>&1",
-            if is_traced { "slowcall record --" } else { "" },
+            tracer.map_or(String::new(), |prefix| format!("{prefix} slowcall record --")),
             prepare(&work, port)
         ));
         eventually("the server answers", || work.run(&ping(port)).status.success());
-        Self { work, port, running, is_traced }
+        Self { work, port, running, is_traced: tracer.is_some() }
     }
 
     /// Of the server's living processes, in nanoseconds. The recorder's is left out.
@@ -69,17 +70,19 @@ fn compare(mut servers: [Server; 2], turn: impl Fn(&Server) -> f64 + Sync) {
 }
 
 pub fn redis() {
-    const REQUESTS: u32 = 50_000;
-    let command = |_: &Work, port| format!("taskset -c 0 redis-server --bind 127.0.0.1 --port {port} --save ''");
-    let servers = [false, true]
-        .map(|is_traced| Server::start(is_traced, command, |port| format!("redis-cli -h 127.0.0.1 -p {port} ping")));
-    compare(servers, |server| {
-        let before = server.cpu_time();
-        server
-            .work
-            .ok(&format!("taskset -c 1 redis-benchmark -h 127.0.0.1 -p {} -q -n {REQUESTS} -t set,get", server.port));
-        (server.cpu_time() - before) / f64::from(2 * REQUESTS)
-    });
+    const REQUESTS: u32 = 30_000;
+    for (user, clients) in [("", 1), ("", 50), (support::AS_NOBODY, 1), (support::AS_NOBODY, 50)] {
+        println!(" {clients} clients, {}", if user.is_empty() { "as root" } else { "as an ordinary user" });
+        let command = |_: &Work, port| format!("taskset -c 0 redis-server --bind 127.0.0.1 --port {port} --save ''");
+        let ping = |port| format!("redis-cli -h 127.0.0.1 -p {port} ping");
+        compare([None, Some(user)].map(|tracer| Server::start(tracer, command, ping)), |server| {
+            let (before, port) = (server.cpu_time(), server.port);
+            server.work.ok(&format!(
+                "taskset -c 1 redis-benchmark -h 127.0.0.1 -p {port} -q -c {clients} -n {REQUESTS} -t set,get"
+            ));
+            (server.cpu_time() - before) / f64::from(2 * REQUESTS)
+        });
+    }
 }
 
 pub fn postgresql() {
@@ -92,8 +95,8 @@ pub fn postgresql() {
         )
     };
     let pgbench = |port| format!("taskset -c 1 {bin}/pgbench -h 127.0.0.1 -p {port} -U test");
-    let servers = [false, true]
-        .map(|is_traced| Server::start(is_traced, command, |port| format!("{} -i -s 4 postgres", pgbench(port))));
+    let servers = [None, Some("")]
+        .map(|tracer| Server::start(tracer, command, |port| format!("{} -i -s 4 postgres", pgbench(port))));
     compare(servers, |server| {
         let before = server.cpu_time() + reaped_time(server);
         let processes = procfs::descendants(server.running.pid()).len();

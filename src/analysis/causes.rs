@@ -11,7 +11,7 @@ use super::states::{self, Piece, State};
 use super::waits::{has_word, is_about_a_lock};
 use crate::base::units::Nanos;
 use crate::base::wait::Wait;
-use crate::format::{Event, Frame, Mode, Object, ThreadId, Waited, What};
+use crate::format::{Call, Event, Frame, Mode, Object, ThreadId, Waited, What};
 
 /// How far up the path a name can say that a wait is for a lock.
 const NEAR: usize = 6;
@@ -19,6 +19,7 @@ const NEAR: usize = 6;
 const DELIVERY: Nanos = Nanos(5_000_000);
 /// By how much the time when a throttled thread ran again may differ from when its cgroup's counter rose.
 const THROTTLE_SLACK: Nanos = Nanos(10_000_000);
+const LONGEST_INTERRUPT: Nanos = Nanos(200_000);
 /// Without samples of the kernel, time in it shows as samples that are missing: this many, at the least.
 const MISSING_SAMPLES: u64 = 4;
 /// It is put down to page faults if one of the sampled faults comes for this much of it.
@@ -71,6 +72,8 @@ pub struct Judge<'a, 'b> {
     pub scene: &'a Scene<'b>,
     pub rows: &'a Rows,
     pub places: &'a Places,
+    /// Its pid.
+    pub recorder: u32,
 }
 
 /// The time that a thread ran in one call itself.
@@ -105,7 +108,7 @@ impl<'a> Judge<'a, '_> {
                 State::Unknown => shares.push(share(Cause::Unknown, piece.time, piece.call, false)),
                 State::Ready => shares.push(self.ready(thread, &piece)),
                 State::Asleep => shares.push(self.asleep(thread, track, &piece)),
-                State::Running => running.entry(piece.call).or_default().add(track, &piece),
+                State::Running => running.entry(self.sampled_in(track, piece.call)).or_default().add(track, &piece),
             }
         }
         running
@@ -113,6 +116,19 @@ impl<'a> Judge<'a, '_> {
             .for_each(|(call, running)| running.share_out(call, self.wait_of(track, call).is_some(), &mut shares));
         shares.retain(|share| share.time.0 > 0);
         shares
+    }
+
+    /// The call whose samples stand for this one's time. A tiny call is kept just when a sample has
+    /// interrupted it, which would leave its caller, and all the others like it, with none.
+    fn sampled_in(&self, track: &Track, call: Option<usize>) -> Option<usize> {
+        let was_interrupted = |call: &Call| {
+            let median =
+                || self.rows[self.rows.id(call.function)].tally.histogram.quantile(0.5).unwrap_or(call.duration);
+            call.duration < LONGEST_INTERRUPT
+                && median().0 < call.duration.0 / 2
+                && track.events_in(call.start, call.ended()).next().is_some()
+        };
+        track.chain(call).find(|(_, call)| !was_interrupted(call)).map(|(index, _)| index).or(call)
     }
 
     fn wait_of(&self, track: &Track, call: Option<usize>) -> Option<Wait> {
@@ -144,6 +160,9 @@ impl<'a> Judge<'a, '_> {
             };
         }
         let instead = off.and_then(|off| off.instead.as_ref());
+        if instead.is_some_and(|task| task.id.pid == self.recorder && self.recorder != 0) {
+            return share(Cause::Tracer, piece.time, piece.call, false);
+        }
         let other =
             instead.map(|task| Involved { thread: task.id, name: &task.name, from: piece.start, to: piece.end });
         Share { other, ..share(Cause::Preempted, piece.time, piece.call, piece.is_inferred) }
@@ -176,8 +195,10 @@ impl<'a> Judge<'a, '_> {
         {
             match &event.what {
                 What::Wait(found) => {
-                    waited =
-                        Some(waited.filter(|known| !known.is_inferred && name_of(known).is_some()).unwrap_or(found));
+                    let merit = |waited: &&Waited| {
+                        (name_of(waited).map(|name| !name.starts_with("socket:")), !waited.is_inferred)
+                    };
+                    waited = waited.into_iter().chain([found]).max_by_key(merit);
                     holder = holder.or(found.holder);
                 }
                 What::Woken { by } if *by != thread => waker = Some((*by, "")),

@@ -16,9 +16,10 @@ use super::tree::Tree;
 use super::waits::Habits;
 use super::{scene, stalls};
 use crate::base::units::Nanos;
-use crate::format::{End, ModuleId, Recording, ThreadId, Timeline};
+use crate::format::{Call, End, ModuleId, Recording, ThreadId, Timeline};
 
 const SLOWEST_SHOWN: usize = 5;
+const MAX_CALLERS: usize = 64;
 /// How many threads a chain of holders is followed through.
 const MAX_CHAIN: usize = 16;
 
@@ -52,6 +53,8 @@ pub struct Stall {
     /// Whose typical time that is. It differs where `function` is called too rarely to have one.
     pub typical_of: String,
     pub end: End,
+    /// What the function was called from, as far as that is known, the outermost first.
+    pub callers: Vec<Frame>,
     /// The longest first. They add up to the duration.
     pub causes: Vec<Part>,
     #[serde(skip)]
@@ -133,10 +136,19 @@ pub fn explain(recording: &Recording, rows: &Rows, focus: Focus<'_>) -> Explanat
 
     let mut shapes: HashMap<Shape, Stall> = HashMap::new();
     scene::visit(recording, &timeline, &tree, backdrop, stalls, |scene, stall| {
-        let teller = Teller { judge: Judge { scene, rows, places: &places }, timeline: &timeline };
+        let teller = Teller {
+            judge: Judge { scene, rows, places: &places, recorder: recording.start.pid },
+            timeline: &timeline,
+        };
         let (track, head) = (scene.track(stall.thread), stall.call.as_ref());
         let shares = teller.judge.shares(stall.thread, stall.start, stall.ended());
+        // What slowcall itself did is told, and doesn't outrank what the program would have met anyway.
+        let own: Nanos = shares.iter().filter(|share| share.cause == Cause::Tracer).map(|share| share.time).sum();
+        let stall = &stalls::Stall { excess: stall.excess - own, ..*stall };
         let shape = teller.shape(&parts::gather(&teller.judge, track, head, &shares, false));
+        if shape.0 == Cause::Kernel && teller.is_part_of_a_job(stall, &shares) {
+            return;
+        }
         let (count, total) =
             shapes.get(&shape).map_or((1, stall.excess), |known| (known.count + 1, known.excess.1 + stall.excess));
         if shapes.get(&shape).is_none_or(|known| stall.excess > known.excess.0) {
@@ -183,6 +195,26 @@ impl<'a> Teller<'a, '_> {
         }
     }
 
+    /// A system call's median is that of all its callers. If it has much to do for a function that is
+    /// rarely called and soon returns, that is the size of the job and no outlier.
+    fn is_part_of_a_job(&self, stall: &stalls::Stall, shares: &[Share<'a>]) -> bool {
+        let Judge { scene, rows, .. } = self.judge;
+        let (Some(head), Some(share), Some(typical_of)) = (stall.call, shares.first(), stall.typical_of) else {
+            return false;
+        };
+        let mut outwards = scene
+            .track(stall.thread)
+            .chain(share.call)
+            .map(|(_, call)| call)
+            .skip_while(|call| call.key() != head.key());
+        let is_job = |caller: &Call| {
+            let is_rare = rows[rows.id(caller.function)].tally.histogram.count() < MIN_CALLS;
+            is_rare && caller.end != End::Open && caller.duration.0 / FACTOR < head.duration.0
+        };
+        let caller = if rows.id(head.function) == typical_of { outwards.nth(1) } else { outwards.next() };
+        rows[typical_of].wait.is_some() && stall.typical.0 > 0 && !stall.is_asked_for && caller.is_some_and(is_job)
+    }
+
     fn stall(&self, stall: &stalls::Stall, parts: &[Gathered<'a>], shape: Shape) -> Stall {
         let rows = self.judge.rows;
         Stall {
@@ -197,10 +229,30 @@ impl<'a> Teller<'a, '_> {
             typical_ns: stall.typical,
             typical_of: stall.typical_of.map(|row| rows[row].name.clone()).unwrap_or_default(),
             end: stall.call.map_or(End::Return, |call| call.end),
+            callers: self.callers(stall, parts).iter().map(|step| self.frame(step)).collect(),
             causes: parts.iter().map(|part| self.part(part, &mut vec![stall.thread])).collect(),
             shape,
             excess: (stall.excess, stall.excess),
         }
+    }
+
+    fn callers(&self, stall: &stalls::Stall, parts: &[Gathered<'a>]) -> Vec<Step> {
+        let Judge { scene, rows, places, .. } = self.judge;
+        let shares = parts.iter().flat_map(|part| &part.shares);
+        let (Some(head), Some(share)) = (stall.call, shares.max_by_key(|share| (share.stack.len().min(4), share.time)))
+        else {
+            return Vec::new();
+        };
+        let chain: Vec<_> = scene.track(stall.thread).chain(share.call).map(|(_, call)| call).collect();
+        let Some(top) = chain.iter().position(|call| call.key() == head.key()) else { return Vec::new() };
+        let calls: Vec<RowId> = chain.iter().map(|call| rows.id(call.function)).collect();
+        let within = places.weave(&calls, Some(top), share.stack);
+        let mut all = places.weave(&calls, None, share.stack);
+        // A head that made a tail call is woven in before the frames around it.
+        let is_within = |step: &Step| within.iter().any(|inner| inner.name == step.name);
+        all.retain(|step| !is_within(step));
+        all.drain(..all.len().saturating_sub(MAX_CALLERS));
+        all
     }
 
     /// `chain` has the threads that have led here.

@@ -107,13 +107,16 @@ impl Places {
         };
         let found: Vec<Option<usize>> = calls.iter().map(find).collect();
         let shown = head.map_or(calls.len(), |head| head + 1);
-        // A call without a frame lies just within the next call that has one. If none has, the copy of the stack was too short.
-        let mut outer = found[shown..].iter().flatten().next().copied().unwrap_or(frames.len());
+        // The frames from here on lie outside the path. A call without a frame has made a tail call, or is
+        // beyond the copy of the stack; unless a caller of it has one, there is no telling what it led to.
+        let first_found = || found[..shown].iter().flatten().next_back().map_or(frames.len().min(1), |frame| frame + 1);
+        let mut outer =
+            head.map_or(frames.len(), |_| found[shown..].iter().flatten().next().copied().unwrap_or_else(first_found));
         let mut path = Vec::new();
         for (index, (&row, &frame)) in calls.iter().zip(&found).enumerate().take(shown).rev() {
             match frame {
                 Some(frame) => {
-                    let between = if index + 1 == shown { &[] } else { &frames[frame + 1..outer] };
+                    let between = if Some(index) == head { &[] } else { &frames[frame + 1..outer] };
                     path.extend(between.iter().rev().copied().flatten().cloned());
                     let has_lines = frames[frame][0].file.is_some();
                     path.extend(
@@ -127,6 +130,13 @@ impl Places {
             }
         }
         path.extend(frames[..outer].iter().rev().copied().flatten().cloned());
+        // What comes before `main`, or before a thread's own function, is the same everywhere.
+        let is_startup = |step: &&Step| {
+            let (name, module) = self.name(step.name);
+            name == "_start" || module.starts_with("libc.so")
+        };
+        let startup = if head.is_none() { path.iter().take_while(is_startup).count() } else { 0 };
+        path.drain(..if startup < path.len() { startup } else { 0 });
         path
     }
 }

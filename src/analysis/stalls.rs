@@ -23,8 +23,8 @@ pub const MIN_EXCESS: Nanos = Nanos(500_000);
 /// A thread that is ready for this long and doesn't get to run is stalled, wherever it is. A shorter
 /// wait is common even on a quiet machine.
 pub const MIN_READY: Nanos = Nanos(5_000_000);
-/// So is one that waits this long for a lock that is rarely waited for.
-const MIN_LOCK_WAIT: Nanos = Nanos(10_000_000);
+/// So is a call that has no typical time and takes this long, if it waits for a lock or holds up a loop.
+const MIN_RARE: Nanos = Nanos(10_000_000);
 /// When there are twice as many stalls, all but this many of the worst are forgotten.
 pub const MAX_STALLS: usize = 200_000;
 
@@ -40,11 +40,22 @@ pub struct Stall {
     pub typical_of: Option<RowId>,
     /// Over the typical time, and without waiting for work.
     pub excess: Nanos,
+    /// Whether it fired a rule, or the user picked it.
+    pub is_asked_for: bool,
 }
 
 impl Stall {
     fn between(thread: ThreadId, start: Nanos, duration: Nanos) -> Self {
-        Self { thread, start, duration, call: None, typical: Nanos(0), typical_of: None, excess: duration }
+        Self {
+            thread,
+            start,
+            duration,
+            call: None,
+            typical: Nanos(0),
+            typical_of: None,
+            excess: duration,
+            is_asked_for: false,
+        }
     }
 
     fn of(call: &Call, typical: Nanos, typical_of: RowId, excess: Nanos) -> Self {
@@ -84,6 +95,8 @@ struct Waited {
     wait: RowId,
     /// The number of calls of the least called function on that path.
     fewest_calls: u64,
+    /// Whether a function that reads has made it to await its input. That path is then counted from that function.
+    is_for_input: bool,
     time: Nanos,
 }
 
@@ -94,6 +107,8 @@ struct Open {
     /// The time in callees that are not such helpers.
     working: Nanos,
     waited: Vec<Waited>,
+    /// Whether its thread had waited for events often when it began, and none of its callers has a typical time.
+    is_in_bare_loop: bool,
     /// The outermost stalls within the call.
     stalls: Vec<Stall>,
 }
@@ -107,6 +122,8 @@ struct Finder<'a> {
     is_chosen: Vec<bool>,
     /// The call that fired a rule is a stall, whatever its function's median.
     outlier: Option<&'a Outlier>,
+    /// How often each thread has waited for an event. Only counted if some function was retired.
+    turns: Option<HashMap<ThreadId, u64>>,
     stalls: Vec<Stall>,
 }
 
@@ -115,7 +132,7 @@ fn asked_for(call: &Call, rows: &Rows) -> Stall {
     let function = rows.id(call.function);
     let tally = &rows[function].tally;
     let typical = tally.quantile(0.5).filter(|_| tally.histogram.count() >= MIN_CALLS).unwrap_or_default();
-    Stall::of(call, typical, function, call.duration - typical)
+    Stall { is_asked_for: true, ..Stall::of(call, typical, function, call.duration - typical) }
 }
 
 /// Whether the search needs the call.
@@ -148,8 +165,9 @@ pub fn find(
     let typical = rows.iter().zip(&is_chosen).map(|(row, &is_chosen)| {
         row.tally.quantile(0.5).filter(|_| is_chosen && row.tally.histogram.count() >= MIN_CALLS)
     });
+    let turns = rows.iter().any(|row| row.tally.retired).then(HashMap::new);
     let (typical, on_files) = (typical.collect(), &backdrop.on_files);
-    let mut finder = Finder { rows, habits, on_files, typical, is_chosen, outlier, stalls: Vec::new() };
+    let mut finder = Finder { rows, habits, on_files, typical, is_chosen, outlier, turns, stalls: Vec::new() };
     let is_outlier = |call: &Call| outlier.is_some_and(|outlier| outlier.start_ns == call.start);
     tree.walk(|call| matters(call, habits) || is_outlier(call), &mut finder);
 
@@ -180,8 +198,9 @@ impl Finder<'_> {
     /// The call as a stall, unless the stalls within it tell the story better.
     fn judge(&self, call: &Call, function: RowId, open: &Open) -> Option<Stall> {
         let typical = self.typical[function.0 as usize].filter(|_| call.duration >= MIN_EXCESS)?;
-        let usual =
-            open.waited.iter().filter(|waited| self.habits.is_usual(function, waited.wait, waited.fewest_calls));
+        let usual = open.waited.iter().filter(|waited| {
+            self.habits.is_usual(function, Some(waited.wait).filter(|_| !waited.is_for_input), waited.fewest_calls)
+        });
         let for_work: Nanos = usual.map(|waited| waited.time).sum();
         let busy = call.duration - for_work;
         let excess = busy - typical;
@@ -220,14 +239,36 @@ impl Finder<'_> {
         })
     }
 
+    /// Where the functions of an event loop are retired, a rare call in it has no caller left to be judged by.
+    fn holds_up_loop(&self, call: &Call, function: RowId, open: &Open) -> Option<Stall> {
+        let for_work = || {
+            open.waited
+                .iter()
+                .filter(|waited| waited.fewest_calls >= MIN_CALLS)
+                .map(|waited| waited.time)
+                .sum::<Nanos>()
+        };
+        let inner = || open.stalls.iter().map(|stall| stall.duration).sum::<Nanos>();
+        let is_stall = open.is_in_bare_loop
+            && !open.is_waiting
+            && for_work().0 < call.duration.0 / 10
+            && inner().0 < call.duration.0 / 2;
+        (is_stall && self.is_chosen[function.0 as usize]).then(|| Stall::of(call, Nanos(0), function, call.duration))
+    }
+
     /// A wait for a lock is never waiting for work, so a long one needs no typical time to be a stall.
     fn rare_lock_wait(&self, call: &Call, function: RowId, open: &Open) -> Option<Stall> {
         let row = &self.rows[function];
         let is_candidate =
-            call.duration >= MIN_LOCK_WAIT && row.tally.histogram.count() < MIN_CALLS && open.stalls.is_empty();
+            call.duration >= MIN_RARE && row.tally.histogram.count() < MIN_CALLS && open.stalls.is_empty();
         // A program's own kind of lock waits in one of these. A sleep or a condition could be for anything.
-        let is_own_wait = |waited: &&Waited| ["epoll_", "poll", "ppoll", "syscall"].iter().any(|stem| self.rows[waited.wait].name.starts_with(stem));
-        let is_all_waiting = || open.waited.iter().filter(is_own_wait).map(|waited| waited.time).sum::<Nanos>().0 >= call.duration.0 / 10 * 9;
+        let is_own_wait = |waited: &&Waited| {
+            ["epoll_", "poll", "ppoll", "syscall"].iter().any(|stem| self.rows[waited.wait].name.starts_with(stem))
+        };
+        let is_all_waiting = || {
+            open.waited.iter().filter(is_own_wait).map(|waited| waited.time).sum::<Nanos>().0
+                >= call.duration.0 / 10 * 9
+        };
         let is_lock =
             || !open.is_waiting && (row.wait == Some(Wait::Lock) || (is_about_a_lock(&row.name) && is_all_waiting()));
         (is_candidate && self.is_chosen[function.0 as usize] && is_lock())
@@ -244,7 +285,17 @@ impl Visitor for Finder<'_> {
         let is_on_a_file =
             || self.on_files.get(&call.thread).is_some_and(|spans| spans.overlaps(call.start, call.ended()));
         let is_waiting = self.habits.is_event(function, caller) && !is_on_a_file();
-        ControlFlow::Continue(Open { is_waiting, ..Open::default() })
+        let mut is_in_bare_loop = false;
+        if let Some(turns) = self.turns.as_mut().filter(|_| is_waiting || call.duration >= MIN_RARE) {
+            let turns = turns.entry(call.thread).or_default();
+            let is_rare = |call: &Call| self.rows[self.rows.id(call.function)].tally.histogram.count() < MIN_CALLS;
+            is_in_bare_loop = *turns >= MIN_CALLS
+                && call.duration >= MIN_RARE
+                && is_rare(call)
+                && callers.iter().all(|(caller, _)| is_rare(caller));
+            *turns += u64::from(is_waiting);
+        }
+        ControlFlow::Continue(Open { is_waiting, is_in_bare_loop, ..Open::default() })
     }
 
     fn leave(&mut self, call: &Call, mut open: Open, callers: &mut [(Call, Open)]) {
@@ -257,15 +308,29 @@ impl Visitor for Finder<'_> {
                 caller.stalls.append(&mut open.stalls);
                 return;
             }
-            open.waited.push(Waited { wait: function, fewest_calls: u64::MAX, time: call.duration - open.working });
+            open.waited.push(Waited {
+                wait: function,
+                fewest_calls: u64::MAX,
+                is_for_input: false,
+                time: call.duration - open.working,
+            });
         }
+        for waited in open
+            .waited
+            .iter_mut()
+            .filter(|waited| !waited.is_for_input && self.habits.awaits_input(function, waited.wait))
+        {
+            (waited.fewest_calls, waited.is_for_input) = (u64::MAX, true);
+        }
+        let fired = self.fired(call, function);
         if let Some(stall) = self
             .judge(call, function, &open)
             .or_else(|| self.adopt(call, function, &open))
-            .or_else(|| self.fired(call, function))
+            .or(fired)
             .or_else(|| self.rare_lock_wait(call, function, &open))
+            .or_else(|| self.holds_up_loop(call, function, &open))
         {
-            open.stalls = vec![stall];
+            open.stalls = vec![Stall { is_asked_for: stall.is_asked_for || fired.is_some(), ..stall }];
         }
         let Some(caller) = caller else {
             self.stalls.append(&mut open.stalls);
@@ -280,11 +345,10 @@ impl Visitor for Finder<'_> {
         }
         for mut waited in open.waited {
             waited.fewest_calls = waited.fewest_calls.min(self.rows[function].tally.calls());
-            match caller
-                .waited
-                .iter_mut()
-                .find(|other| (other.wait, other.fewest_calls) == (waited.wait, waited.fewest_calls))
-            {
+            match caller.waited.iter_mut().find(|other| {
+                (other.wait, other.fewest_calls, other.is_for_input)
+                    == (waited.wait, waited.fewest_calls, waited.is_for_input)
+            }) {
                 Some(other) => other.time += waited.time,
                 None => caller.waited.push(waited),
             }

@@ -131,6 +131,7 @@ fn apply_sums<'a>(track: &Track, rows: &Rows, from: Nanos, to: Nanos, mut pieces
             _ => {}
         }
     }
+    let is_blurred = counted[0].0 / 2 > (to - from).0;
     counted[0] = counted[0] - counted[1] - counted[2];
     let is_polled =
         |piece: &Piece<'_>| piece.state == State::Unknown && piece.cover.is_some_and(|cover| !cover.switches);
@@ -146,8 +147,8 @@ fn apply_sums<'a>(track: &Track, rows: &Rows, from: Nanos, to: Nanos, mut pieces
         let sum = if is_polled { &mut counted } else { &mut brief };
         let order: &[usize] = match wait {
             _ if piece.state != State::Running && !is_polled => &[],
-            // It would have had to run for that long as well, and the counters leave both open.
-            Some(Wait::Io) if is_polled && sum[0] >= piece.time && sum[2] >= piece.time => &[],
+            // The counters mostly tell of other times, and leave it open whether this call ran or slept.
+            Some(Wait::Io) if is_polled && is_blurred && sum[0].min(sum[2]) >= piece.time => &[],
             Some(Wait::Io) if is_polled => &[1, 2, 0],
             Some(_) if is_polled && sum[1].0 >= piece.time.0 / 2 => &[1, 0, 2],
             Some(_) => &[0, 1, 2],

@@ -4,7 +4,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::rows::{RowId, Rows};
+use super::rows::{Row, RowId, Rows};
 use super::stalls::{MIN_CALLS, MIN_EXCESS};
 use crate::base::units::Nanos;
 use crate::base::wait::Wait;
@@ -44,6 +44,8 @@ struct Trail {
 pub struct Habits<'a> {
     rows: &'a Rows,
     waits: Vec<Option<Wait>>,
+    /// For each function, whether its name says that it reads.
+    readers: Vec<bool>,
     /// Whether the C library's helper for conditions is told from its wait for a mutex. Early recordings don't.
     knows_helper: bool,
     /// For each function: how many of its kept calls have each wait within them.
@@ -60,7 +62,19 @@ impl<'a> Habits<'a> {
         let waits: Vec<_> = rows.iter().map(|row| row.wait).collect();
         let (containing, kept) = (vec![Vec::new(); waits.len()], vec![0; waits.len()]);
         let knows_helper = waits.contains(&Some(Wait::Futex));
-        Self { rows, waits, knows_helper, containing, kept, busy: HashSet::new(), trails: HashMap::new() }
+        let reads = |row: &Row| {
+            row.wait.is_none() && row.tally.calls() > 0 && has_word(&row.name, &["read", "recv", "receive", "accept"])
+        };
+        Self {
+            rows,
+            readers: rows.iter().map(reads).collect(),
+            waits,
+            knows_helper,
+            containing,
+            kept,
+            busy: HashSet::new(),
+            trails: HashMap::new(),
+        }
     }
 
     /// Takes calls in the order in which they were written.
@@ -118,17 +132,23 @@ impl<'a> Habits<'a> {
         }
     }
 
-    /// Whether at least half of `function`'s calls can have made `wait`. The waits that were too
-    /// short to keep are known only by their number, so all of them are assumed to be its own.
-    /// `fewest_calls` is that of the least called function on the path between the two.
-    pub fn is_usual(&self, function: RowId, wait: RowId, fewest_calls: u64) -> bool {
-        let unkept = self.rows[wait].tally.calls().saturating_sub(self.kept[wait.0 as usize]);
-        let containing = self.containing[function.0 as usize]
-            .iter()
-            .find(|(other, _)| *other == wait)
-            .map_or(0, |&(_, count)| count);
-        function == wait
-            || containing.saturating_add(unkept).min(fewest_calls) >= self.rows[function].tally.calls().div_ceil(2)
+    /// A function that reads from a non-blocking descriptor polls it only when there is nothing yet, which
+    /// under load is seldom. That is no different from a `read` that sometimes blocks.
+    pub fn awaits_input(&self, function: RowId, wait: RowId) -> bool {
+        self.readers[function.0 as usize] && ["poll", "select"].iter().any(|stem| self.rows[wait].name.contains(stem))
+    }
+
+    /// Whether at least half of `function`'s calls can have made `wait`, or else have taken the path to it.
+    /// The waits that were too short to keep are known only by their number, so all of them are assumed to
+    /// be its own. `fewest_calls` is that of the least called function on the path between the two.
+    pub fn is_usual(&self, function: RowId, wait: Option<RowId>, fewest_calls: u64) -> bool {
+        let made = |wait: RowId| {
+            let unkept = self.rows[wait].tally.calls().saturating_sub(self.kept[wait.0 as usize]);
+            let containing = self.containing[function.0 as usize].iter().find(|(other, _)| *other == wait);
+            containing.map_or(0, |&(_, count)| count).saturating_add(unkept)
+        };
+        wait == Some(function)
+            || wait.map_or(u64::MAX, made).min(fewest_calls) >= self.rows[function].tally.calls().div_ceil(2)
     }
 }
 

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use crate::analysis::explain::{Cause, Explanation, FACTOR, Frame, MIN_CALLS, MIN_EXCESS, Other, Part, Stall};
 use crate::base::text::{Plain, counted, grouped, local_time};
+use crate::base::units::Nanos;
 use crate::format::{End, ThreadId};
 
 const STALLS_SHOWN: usize = 3;
@@ -35,8 +36,23 @@ pub fn tell(out: &mut impl Write, explanation: &Explanation) -> io::Result<()> {
             writeln!(out)?;
         }
         headline(out, stall, explanation.stalls.len() > 1)?;
-        for (index, part) in stall.causes.iter().enumerate() {
-            cause(out, stall, part, &stall.causes[..index])?;
+        let (shown, rest) =
+            stall.causes.split_at(stall.causes.partition_point(|part| part.ns.0 >= stall.duration_ns.0 / 100));
+        let width = shown
+            .iter()
+            .filter(|part| part.cause != Cause::Tracer)
+            .map(|part| label(part.cause).len())
+            .max()
+            .unwrap_or(0);
+        for (index, part) in shown.iter().enumerate() {
+            cause(out, part, width, &shown[..index])?;
+            if part.ns.0 >= stall.duration_ns.0 / 20 {
+                details(out, stall, part)?;
+            }
+        }
+        if !rest.is_empty() {
+            let labels: Vec<_> = rest.iter().map(|part| label(part.cause)).collect();
+            writeln!(out, "{:>9}  {}", rest.iter().map(|part| part.ns).sum::<Nanos>(), labels.join(", "))?;
         }
     }
     if let more @ 1.. = explanation.stalls.len().saturating_sub(STALLS_SHOWN) {
@@ -87,6 +103,11 @@ fn headline(out: &mut impl Write, stall: &Stall, has_rivals: bool) -> io::Result
     }
     if has_rivals {
         write!(out, ", {:.0}% of the time lost", 100.0 * stall.share)?;
+    }
+    if !stall.callers.is_empty() {
+        let names =
+            tail(stall.callers.iter().map(|frame| &frame.function), stall.callers.len().saturating_sub(INNERMOST));
+        write!(out, "\n  under {}", wrapped(names, 4))?;
     }
     writeln!(out, "\n")
 }
@@ -139,7 +160,7 @@ fn tail<'a>(names: impl Iterator<Item = &'a String>, first: usize) -> impl Itera
     (first > 0).then_some("…").into_iter().chain(names.skip(first).map(String::as_str))
 }
 
-fn cause(out: &mut impl Write, stall: &Stall, part: &Part, earlier: &[Part]) -> io::Result<()> {
+fn cause(out: &mut impl Write, part: &Part, width: usize, earlier: &[Part]) -> io::Result<()> {
     if part.cause == Cause::Tracer || part.path.is_empty() {
         writeln!(out, "{:>9}  {}", part.ns, label(part.cause))?;
     } else {
@@ -147,20 +168,13 @@ fn cause(out: &mut impl Write, stall: &Stall, part: &Part, earlier: &[Part]) -> 
         let shared =
             |other: &Part| part.path.iter().zip(&other.path).take_while(|(a, b)| a.function == b.function).count();
         let elided = earlier.iter().map(shared).max().filter(|&shared| shared > 2).map_or(0, |shared| shared - 1);
-        let width = stall
-            .causes
-            .iter()
-            .filter(|part| part.cause != Cause::Tracer)
-            .map(|part| label(part.cause).len())
-            .max()
-            .unwrap_or(0);
         let path = wrapped(tail(part.path.iter().map(|frame| &frame.function), elided), INDENT.len() + width + 4);
         writeln!(out, "{:>9}  {:width$}  {path}{}", part.ns, label(part.cause), place(&part.path))?;
     }
-    if part.ns.0 < stall.duration_ns.0 / 20 {
-        return Ok(());
-    }
+    Ok(())
+}
 
+fn details(out: &mut impl Write, stall: &Stall, part: &Part) -> io::Result<()> {
     if let Some(resource) = &part.resource {
         let word = match part.cause {
             Cause::Throttled => "of the cgroup",

@@ -80,6 +80,8 @@ impl Call {
 pub struct Start {
     pub slowcall: String,
     pub host: String,
+    /// The recorder's own, or zero.
+    pub pid: u32,
     /// `tsc` or `monotonic`.
     pub clock: String,
     pub ticks_per_second: u64,

@@ -77,7 +77,10 @@ pub struct Kernel {
     /// Up to when the events have been taken.
     drained_at: Nanos,
     bpf_lost: u64,
-    perf_lost: u64,
+    other_lost: u64,
+    lost_before: u64,
+    /// Whether BPF had lost events when it was last asked.
+    is_losing: bool,
     /// Why BPF and perf events aren't used, where they aren't.
     refusals: (Option<String>, Option<String>),
 }
@@ -108,9 +111,12 @@ impl Kernel {
             clock_offset: procfs::monotonic_offset(Path::new("/proc/self")),
             drained_at: Nanos::now(),
             bpf_lost: 0,
-            perf_lost: 0,
+            other_lost: 0,
+            lost_before: 0,
+            is_losing: false,
             refusals: (bpf_refusal, None),
         };
+        kernel.samples.iter_mut().for_each(|samples| samples.set_enabled(false));
         // A timer for each CPU costs a thread nothing when it sleeps, as a timer of its own would.
         if let Some((samples, filter)) = kernel.samples.as_mut().zip(kernel.bpf.as_ref().and_then(Bpf::sample_filter))
             && let Err(error) = samples.watch_machine(filter)
@@ -152,7 +158,7 @@ impl Kernel {
     /// Takes in a process, and those that it starts from now on.
     pub fn watch(&mut self, pid: u32) {
         if let Some(bpf) = &mut self.bpf {
-            return self.bpf_lost += u64::from(bpf.watch(pid).is_err());
+            return self.other_lost += u64::from(bpf.watch(pid).is_err());
         }
         let counters = [&mut self.switch_records, &mut self.samples];
         let watched =
@@ -161,6 +167,12 @@ impl Kernel {
             (self.switch_records, self.samples, self.refusals.1) = (None, None, Some(error.to_string()));
         }
         self.drained_at = Nanos::now();
+    }
+
+    /// For when tracing is on. What was lost before that doesn't count.
+    pub fn begin(&mut self) {
+        self.samples.iter_mut().for_each(|samples| samples.set_enabled(true));
+        self.lost_before = self.lost();
     }
 
     /// Is told now and then which threads live.
@@ -228,7 +240,7 @@ impl Kernel {
                     what: What::Sample { mode, weight, stack },
                 });
             }
-            Record::Lost(count) => self.perf_lost += count,
+            Record::Lost(count) => self.other_lost += count,
             Record::Switch { .. } => {}
         })
     }
@@ -237,9 +249,9 @@ impl Kernel {
     fn drain_switches(&mut self, batch: &mut Batch) -> bool {
         if let Some(bpf) = &mut self.bpf {
             // A full table of threads loses events without filling the ring, and goes on doing so.
-            let may_have_lost = bpf.drain(batch) || self.thinning.is_losing;
-            self.thinning.is_losing = may_have_lost && bpf.lost() > std::mem::replace(&mut self.bpf_lost, bpf.lost());
-            return self.thinning.is_losing;
+            let may_have_lost = bpf.drain(batch) || self.is_losing;
+            self.is_losing = may_have_lost && bpf.lost() > std::mem::replace(&mut self.bpf_lost, bpf.lost());
+            return self.is_losing;
         }
         let mut switches = Vec::new();
         let has_lost = self.switch_records.as_mut().is_some_and(|records| {
@@ -253,7 +265,7 @@ impl Kernel {
                         is_preempted,
                     });
                 }
-                Record::Lost(count) => self.perf_lost += count,
+                Record::Lost(count) => self.other_lost += count,
                 Record::Sample(_) => {}
             })
         });
@@ -309,12 +321,12 @@ impl Kernel {
     /// The estimated time that the events have taken from the traced threads.
     pub fn cost(&mut self) -> Nanos {
         let Some(bpf) = &self.bpf else { return self.thinning.spent() };
-        self.thinning.is_losing |= bpf.lost() > self.bpf_lost;
+        self.is_losing |= bpf.lost() > self.bpf_lost;
         thinning::cost_with_bpf(bpf.tally(Latency::OffCpu).calls(), self.thinning.samples)
     }
 
     pub fn lost(&self) -> u64 {
-        self.perf_lost + self.bpf.as_ref().map_or(0, Bpf::lost)
+        self.other_lost + self.bpf.as_ref().map_or(0, Bpf::lost) - self.lost_before
     }
 
     /// Those that are measured.

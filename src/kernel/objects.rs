@@ -73,8 +73,8 @@ pub fn of_mode(mode: u32, name: String) -> Object {
 /// Finds what descriptors stand for now.
 #[derive(Default)]
 pub struct Descriptors {
-    /// By inode.
-    peers: HashMap<u64, String>,
+    /// By inode. None for a socket that has no address.
+    peers: HashMap<u64, Option<SocketAddr>>,
     next_table: Option<Instant>,
 }
 
@@ -97,15 +97,15 @@ impl Descriptors {
                 .map(|name| std::fs::File::open(procfs::process_dir(pid).join("net").join(name)));
             let lines =
                 tables.into_iter().flatten().flat_map(|file| BufReader::new(file).lines().map_while(Result::ok));
-            let found =
-                lines.take(MAX_SOCKETS).filter_map(|line| parse_socket(&line)).find(|&(other, _)| other == inode);
-            if self.peers.len() >= MAX_SOCKETS {
-                self.peers.clear();
-            }
-            self.peers.insert(inode, found.map_or_else(|| format!("socket:[{inode}]"), |(_, peer)| peer.to_string()));
+            self.peers = lines
+                .take(MAX_SOCKETS)
+                .filter_map(|line| parse_socket(&line))
+                .map(|(inode, peer)| (inode, Some(peer)))
+                .collect();
+            self.peers.entry(inode).or_default();
             self.next_table = Some(began + (began.elapsed() * TABLE_SHARE).min(Duration::from_secs(10)));
         }
-        self.peers.get(&inode).cloned()
+        self.peers.get(&inode)?.map(|peer| peer.to_string())
     }
 }
 

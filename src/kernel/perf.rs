@@ -62,7 +62,7 @@ impl Counter {
             attributes.set_context_switch(1);
         } else {
             attributes.sample_type |=
-                u64::from(PERF_SAMPLE_PERIOD | PERF_SAMPLE_CALLCHAIN | PERF_SAMPLE_REGS_USER | PERF_SAMPLE_STACK_USER);
+                u64::from(PERF_SAMPLE_ADDR | PERF_SAMPLE_CALLCHAIN | PERF_SAMPLE_REGS_USER | PERF_SAMPLE_STACK_USER);
             (attributes.sample_regs_user, attributes.sample_stack_user) = (REGISTERS, stack_bytes);
             attributes.sample_max_stack = MAX_KERNEL_FRAMES;
             attributes.set_exclude_callchain_user(1);
@@ -192,7 +192,8 @@ fn parse(record: &[u8]) -> Option<Record<'_>> {
             Record::Switch { thread, time, is_out, is_preempted }
         }
         PERF_RECORD_SAMPLE => {
-            let (period, depth) = (next(&mut words)?, next(&mut words)?);
+            // Only a fault has an address. With the period in it, the kernel would sample every fault.
+            let (address, depth) = (next(&mut words)?, next(&mut words)?);
             let kernel = words.split_off(..depth as usize)?;
             let mut user = || {
                 next(&mut words).filter(|&abi| abi == u64::from(PERF_SAMPLE_REGS_ABI_64))?;
@@ -201,14 +202,7 @@ fn parse(record: &[u8]) -> Option<Record<'_>> {
                 Some(([ip?, sp?, bp?], stack.get(..next(&mut words).unwrap_or(0) as usize)?))
             };
             let is_in_kernel = misc & PERF_RECORD_MISC_CPUMODE_MASK == PERF_RECORD_MISC_KERNEL;
-            Record::Sample(Sample {
-                thread,
-                time,
-                is_fault: period <= FAULT_PERIOD,
-                is_in_kernel,
-                kernel,
-                user: user(),
-            })
+            Record::Sample(Sample { thread, time, is_fault: address != 0, is_in_kernel, kernel, user: user() })
         }
         _ => return None,
     })

@@ -27,7 +27,6 @@ pub struct Thinning {
     /// How often threads have been given a CPU, and the samples taken. `decide` takes them.
     pub turns: u64,
     pub samples: u64,
-    pub is_losing: bool,
     /// The time and the CPU time at the start of the window, and the turns since.
     window: Option<(Nanos, Nanos, u64)>,
     spent: u64,
@@ -39,7 +38,7 @@ pub fn cost_with_bpf(turns: u64, samples: u64) -> Nanos {
 
 impl Thinning {
     pub fn new(budget: Option<Share>) -> Self {
-        Self { budget, detail: Detail::Samples, turns: 0, samples: 0, is_losing: false, window: None, spent: 0 }
+        Self { budget, detail: Detail::Samples, turns: 0, samples: 0, window: None, spent: 0 }
     }
 
     pub fn spent(&self) -> Nanos {

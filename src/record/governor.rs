@@ -11,12 +11,18 @@ use crate::format::FunctionId;
 const EVIDENCE: Nanos = Nanos(50_000_000);
 /// Each batch is a pause, so it aims this far below the budget.
 const MARGIN: f64 = 0.8;
+/// And it must save at least this part of the budget.
+const WORTH_A_PAUSE: f64 = 0.15;
 /// Tiny functions keep at least this part of the budget, which covers very many rarely called ones.
 const TINY_SHARE: f64 = 0.25;
 /// Fewer calls than this may be a burst, such as clients connecting. Such a function is retired only
 /// if it comes up for that in several decisions in a row.
 const RARE: u64 = 500;
 const MAX_REPRIEVES: u32 = 3;
+
+/// A function whose calls take this long stays: it leads to a wait, or is what a stall is measured by, and
+/// its probes can't take more than a few thousandths of a core for each thread.
+const LONG: Nanos = Nanos(100_000);
 
 /// Probes that haven't run for a while miss the caches, the TLB and the branch predictors, which adds
 /// up to this many times their warm cost. Half of that is reached when a function's calls are
@@ -55,6 +61,8 @@ pub struct Governor {
     warm_cost: f64,
     /// Each function's calls and time since the last decision.
     window: HashMap<FunctionId, (u64, Nanos)>,
+    /// The same since the start.
+    ever: HashMap<FunctionId, (u64, Nanos)>,
     /// The CPU time up to the last decision, and the probes' part of it.
     cpu_before: Nanos,
     spent: f64,
@@ -70,6 +78,7 @@ impl Governor {
             budget,
             warm_cost,
             window: HashMap::new(),
+            ever: HashMap::new(),
             cpu_before: Nanos(0),
             spent: 0.0,
             events: Default::default(),
@@ -78,8 +87,9 @@ impl Governor {
     }
 
     pub fn observe(&mut self, function: FunctionId, calls: u64, time: Nanos) {
-        let seen = self.window.entry(function).or_default();
-        *seen = (seen.0.saturating_add(calls), seen.1 + time);
+        for seen in [&mut self.window, &mut self.ever].map(|sums| sums.entry(function).or_default()) {
+            *seen = (seen.0.saturating_add(calls), seen.1 + time);
+        }
     }
 
     pub fn events_cost(&mut self, so_far: Nanos) {
@@ -127,7 +137,8 @@ impl Governor {
         }
 
         // Of functions that are called about as often, the longer one tells more, and stays.
-        usages.retain(|usage| may_retire(usage.function));
+        let is_long = |function| self.ever.get(&function).is_some_and(|&(calls, time)| time.0 / calls.max(1) >= LONG.0);
+        usages.retain(|usage| may_retire(usage.function) && !is_long(usage.function));
         usages.sort_by_key(|usage| (Reverse(usage.calls.ilog2()), usage.time.0 / usage.calls, usage.function));
         // If the functions that must stay use up the budget, the rarely called ones are not to blame.
         let goal = (allowed * MARGIN - (probes - cost_of(&usages))).max(allowed * (1.0 - MARGIN));
@@ -137,16 +148,19 @@ impl Governor {
         let (tiny, kept) = split(&tiny, (goal - cost_of(&long)).max(goal * TINY_SHARE));
         let (long, _) = split(&long, goal - cost_of(kept));
 
-        let mut retired = Vec::new();
+        let (mut retired, mut saved) = (Vec::new(), 0.0);
         for usage in tiny.iter().chain(long) {
             match reprieves.get(&usage.function).copied().unwrap_or(0) {
                 count if usage.calls < RARE && count < MAX_REPRIEVES => {
                     self.reprieves.insert(usage.function, count + 1);
                 }
-                _ => retired.push(usage.function),
+                _ => {
+                    retired.push(usage.function);
+                    saved += usage.cost;
+                }
             }
         }
-        retired
+        if saved >= allowed * WORTH_A_PAUSE { retired } else { Vec::new() }
     }
 }
 
@@ -202,6 +216,14 @@ mod tests {
             governor.estimate(SECOND).0 / 10_000_000
         };
         assert_eq!((estimate(1), estimate(100_000)), (40, 179));
+    }
+
+    #[test]
+    fn no_pause_is_made_for_a_small_saving_and_what_leads_to_a_wait_stays() {
+        let with_small =
+            |count| decide(&[&[(5_000_000, 10)][..], &vec![(1500, 10); count]].concat(), SECOND, &[0]).len();
+        assert_eq!((with_small(18), with_small(30)), (0, 18));
+        assert_eq!(decide(&[(5_000_000, 10), (200_000, 100_000), (200_000, 90_000)], SECOND, &[0]), [2]);
     }
 
     #[test]

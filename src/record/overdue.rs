@@ -58,7 +58,7 @@ impl Overdue {
                     else {
                         continue;
                     };
-                    is_overdue |= slot.wait.is_none()
+                    is_overdue |= slot.wait.is_none_or(|wait| !wait.is_for_event())
                         && slot.mean().is_some_and(|mean| age(&call) > least.max(mean.0.saturating_mul(FACTOR)));
                     top = Some((call, slot.wait));
                 }

@@ -81,7 +81,10 @@ pub fn record(options: Options, target: &Target, on_start: impl FnOnce(Live)) ->
         Ok((tracer, child))
     });
     let (mut tracer, mut child) = begun.inspect_err(|_| keeping.take_back())?;
-    tracer.causes.iter().filter_map(|causes| causes.kernel.shortfall()).for_each(note);
+    if let Some(causes) = &mut tracer.causes {
+        causes.kernel.begin();
+        causes.kernel.shortfall().into_iter().for_each(note);
+    }
     for message in tracer.library.unmatched() {
         note(format!("{message} (so far; one that is loaded later still counts)"));
     }
@@ -110,6 +113,7 @@ fn describe(options: &Options, clock: &Clock) -> Start {
     Start {
         slowcall: env!("CARGO_PKG_VERSION").into(),
         host: procfs::text("/proc/sys/kernel/hostname").unwrap_or_default().trim().into(),
+        pid: std::process::id(),
         clock: if clock.tsc_scale().is_some() { "tsc" } else { "monotonic" }.into(),
         ticks_per_second: clock.ticks(SECOND.into()).0,
         min_duration_ns: options.min_duration,

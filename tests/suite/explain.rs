@@ -1,5 +1,5 @@
 //! What counts as a stall and where its time went: on recordings that are written here, so that the
-//! text is exact, and on real programs.
+//! text is exact.
 
 use std::collections::BTreeMap;
 
@@ -7,7 +7,7 @@ use slowcall::base::units::Nanos;
 use slowcall::base::wait::Wait;
 use slowcall::format::*;
 
-use crate::support::{Work, path_of};
+use crate::support::Work;
 
 const THREAD: ThreadId = ThreadId { pid: 40, tid: 41 };
 const MS: u64 = 1000;
@@ -18,6 +18,7 @@ struct Script {
     names: Vec<&'static str>,
     calls: Vec<Call>,
     pauses: Vec<Pause>,
+    events: Vec<Event>,
     now: u64,
     depth: u32,
 }
@@ -57,6 +58,34 @@ impl Script {
         self.now += time;
     }
 
+    /// Tells of the next `time`, without letting it pass.
+    fn tell(&mut self, thread: ThreadId, time: u64, what: What) {
+        self.events.push(Event { thread, start: Nanos(self.now * 1000), duration: Nanos(time * 1000), what });
+    }
+
+    fn off(&mut self, time: u64, off: Off) {
+        self.tell(THREAD, time, What::Off(off));
+        self.now += time;
+    }
+
+    fn wait(&mut self, name: &'static str, time: u64, object: Object) {
+        self.tell(THREAD, time, What::Wait(Waited { object, is_inferred: false, holder: None }));
+        self.call(name, 0, |script| script.off(time, Off::default()));
+    }
+
+    /// Says that no event was lost, except between these times.
+    fn covered(mut self, switches: bool, gap: (u64, u64)) -> Self {
+        for (start, end) in [(0, gap.0), (gap.1, self.now)] {
+            self.now = start;
+            self.tell(
+                ThreadId::default(),
+                end - start,
+                What::Covered(Cover { switches, period: Nanos(0), sees_kernel: switches }),
+            );
+        }
+        self
+    }
+
     fn explain(self, options: &str) -> String {
         let functions = (0..).map(FunctionId).zip(&self.names).map(|(id, &name)| Function {
             id,
@@ -91,6 +120,7 @@ impl Script {
                 writer.push(call);
             }
         }
+        self.events.iter().for_each(|event| writer.push_event(event));
         writer.summary(&Summary { functions: tallies.into_iter().collect(), ..Summary::default() }).unwrap();
         let work = Work::new();
         work.write("slowcall.data", writer.finish().unwrap());
@@ -170,29 +200,67 @@ fn a_stall_is_headed_by_a_name_and_by_the_rare_call_that_it_was_for() {
 }
 
 #[test]
-fn planted_stalls_are_found_with_their_paths() {
-    let work = Work::new();
-    work.workload("stalls");
-    for (kind, function) in [
-        ("cpu", "rebuild_index"),
-        ("many-calls", "rehash_all"),
-        ("sleep", "back_off"),
-        ("lock", "lookup_entry"),
-        ("network", "fetch_remote"),
-    ] {
-        work.ok(&format!("slowcall record -- ./stalls {kind} 400"));
-        let explanation = work.json("explain");
-        // On a busy machine, being preempted can make other stalls beside it.
-        let stalls = explanation["stalls"].as_array().unwrap();
-        let stall = stalls
-            .iter()
-            .find(|stall| path_of(&stall["causes"][0]).contains(&function))
-            .unwrap_or_else(|| panic!("{explanation}"));
-        let parts = stall["causes"].as_array().unwrap().iter().map(|part| part["ns"].as_u64().unwrap());
-        assert_eq!((&stall["function"], stall["duration_ns"].as_u64()), (&"handle_request".into(), Some(parts.sum())));
-        assert_eq!((&stall["thread"], &stall["causes"][0]["cause"]), (&"stalls".into(), &"unknown".into()));
-        assert!(stalls.iter().all(|stall| !path_of(&stall["causes"][0]).contains(&"poll")), "{explanation}");
+fn a_read_that_polls_only_when_it_finds_nothing_is_waiting_for_work() {
+    let mut script = Script::default();
+    for round in 0..100 {
+        script.call("next_byte", 5, |script| {
+            script.call("read_more", 5, |script| {
+                if round % 10 == 0 {
+                    script.call("await_socket", 5, |script| script.leaf("epoll_wait", 50 * MS));
+                }
+            })
+        });
     }
+    assert!(script.explain("").starts_with("No stall"));
+}
+
+fn ready(time: u64) -> Off {
+    let instead = Some(Task { id: ThreadId { pid: 7, tid: 7 }, name: "back\x1bup".into() });
+    Off { ready: Nanos(time * 1000), instead, ..Off::default() }
+}
+
+#[test]
+fn a_stall_is_split_by_what_the_kernel_saw_and_a_wait_for_a_cpu_is_one_even_between_calls() {
+    let script = event_loop(|script, round| {
+        // A read that every call makes is waiting for work only if it isn't on a file.
+        script.wait("read", if round == 20 { 30 * MS } else { 60 }, Object::File("/data/table".into()));
+        if round == 40 {
+            script
+                .call("fetch", 4 * MS, |script| script.wait("fsync", 10 * MS, Object::Socket("10.0.0.7:5432".into())));
+            script.off(6 * MS, ready(6 * MS));
+        }
+        20
+    });
+    let mut script = script;
+    script.call("epoll_wait", 0, |script| script.off(500 * MS, Off { is_throttled: true, ..ready(25 * MS) }));
+    insta::assert_snapshot!(script.covered(true, (0, 0)).explain(""));
+}
+
+#[test]
+fn time_whose_events_were_lost_is_unknown_back_to_the_last_sign_of_life() {
+    let gap = std::cell::Cell::new((0, 0));
+    let script = event_loop(|script, round| {
+        if round == 50 {
+            script.leaf("compute", 10 * MS);
+            gap.set((script.now + 29 * MS, script.now + 30 * MS));
+            script.leaf("back_off", 30 * MS);
+        }
+        20
+    });
+    insta::assert_snapshot!(script.covered(true, gap.get()).explain(""));
+}
+
+#[test]
+fn counters_alone_give_causes_that_are_marked_as_inferred() {
+    let script = event_loop(|script, round| {
+        if round == 50 {
+            script.tell(THREAD, 100 * MS, What::Counted { running: Nanos(20_000_000), ready: Nanos(30_000_000) });
+            script.leaf("compute", 50 * MS);
+            script.call("back_off", 0, |script| script.leaf("nanosleep", 50 * MS));
+        }
+        20
+    });
+    insta::assert_snapshot!(script.covered(false, (0, 0)).explain(""));
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 mod attach;
 mod behaviour;
+mod causes;
 mod children;
 mod differential;
 mod errors;
@@ -14,5 +15,6 @@ mod options;
 mod probes;
 mod real_programs;
 mod recordings;
+mod redis_stalls;
 mod servers;
 mod support;

@@ -3,26 +3,7 @@
 use nix::sys::signal::Signal;
 use slowcall::process::procfs;
 
-use crate::support::{Work, eventually, free_port, path_of, postgresql};
-
-/// The README's example.
-#[test]
-fn redis_deleting_a_big_set_is_the_first_stall() {
-    let (work, port) = (Work::new(), free_port());
-    let mut recorder =
-        work.start(&format!("slowcall record -- redis-server --bind 127.0.0.1 --port {port} --save '' --logfile log"));
-    let cli = format!("redis-cli -h 127.0.0.1 -p {port}");
-    eventually("Redis answers", || work.run(&format!("{cli} ping")).stdout == b"PONG\n");
-    let load = format!("redis-benchmark -h 127.0.0.1 -p {port} -q -n 50000 -t set,get");
-    work.ok(&format!("{load} && seq 500000 | sed 's/^/SADD big member:/' | {cli} --pipe"));
-    assert_eq!(work.ok(&format!("{load} >/dev/null & sleep 0.2; {cli} del big; wait $!")), "1\n");
-    work.ok(&format!("{cli} shutdown nosave"));
-    assert_eq!(recorder.finish().0, 0);
-
-    let explanation = work.json("explain");
-    let path = path_of(&explanation["stalls"][0]["causes"][0]);
-    assert!(path.contains(&"delGenericCommand") && path.contains(&"dictRelease"), "{}", work.ok("slowcall explain"));
-}
+use crate::support::{Work, eventually, free_port, postgresql};
 
 #[test]
 fn postgresql_keeps_its_books_under_pgbench() {

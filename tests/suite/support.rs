@@ -1,6 +1,7 @@
 //! A scratch folder to build programs and run slowcall in, and processes that end with the test.
 
 use std::collections::BTreeSet;
+use std::fs::File;
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::os::unix::process::CommandExt;
@@ -8,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdout, Command, ExitStatus, Output, Stdio};
 use std::time::{Duration, Instant};
 
+use nix::fcntl::{Flock, FlockArg};
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
 use serde_json::Value;
@@ -50,14 +52,24 @@ pub fn status(status: ExitStatus) -> i32 {
     status.code().unwrap_or_else(|| 128 + std::os::unix::process::ExitStatusExt::signal(&status).unwrap())
 }
 
-pub struct Work(tempfile::TempDir);
+pub struct Work(tempfile::TempDir, #[allow(dead_code)] Flock<File>);
 
 impl Work {
     pub fn new() -> Self {
-        let folder = tempfile::Builder::new().prefix("slowcall-test-").tempdir().unwrap();
+        Self::locked(FlockArg::LockShared, std::env::temp_dir())
+    }
+
+    /// Waits until no other test runs: beside one, the true cause of most stalls is that test. The folder is on a disk.
+    pub fn alone() -> Self {
+        Self::locked(FlockArg::LockExclusive, "/var/tmp".into())
+    }
+
+    fn locked(how: FlockArg, parent: PathBuf) -> Self {
+        let lock = Flock::lock(File::open(source("Cargo.toml")).unwrap(), how).unwrap();
+        let folder = tempfile::Builder::new().prefix("slowcall-test-").tempdir_in(parent).unwrap();
         std::fs::set_permissions(folder.path(), std::fs::Permissions::from_mode(0o777)).unwrap();
         // A copy that another user can run. `cp` makes it, so that no fork of ours has it open for writing.
-        let work = Self(folder);
+        let work = Self(folder, lock);
         work.ok(&format!("ln '{SLOWCALL}' slowcall 2>/dev/null || cp '{SLOWCALL}' slowcall"));
         work
     }
@@ -171,7 +183,8 @@ impl Running {
     pub fn line(&mut self) -> String {
         let mut line = String::new();
         self.output.read_line(&mut line).unwrap();
-        line.trim_end().into()
+        // What an ordinary user is told.
+        if line.contains("BPF is not allowed") { self.line() } else { line.trim_end().into() }
     }
 
     pub fn tell(&mut self, line: &str) {
@@ -265,7 +278,7 @@ pub fn path_of(part: &Value) -> Vec<&str> {
 
 /// Each of a process's executable or shared mappings, with a checksum of the former.
 pub fn code(pid: u32) -> Vec<(String, u32)> {
-    let memory = std::fs::File::open(format!("/proc/{pid}/mem")).unwrap();
+    let memory = File::open(format!("/proc/{pid}/mem")).unwrap();
     let maps = std::fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
     let found = maps.lines().filter(|line| !line.ends_with("[vsyscall]")).filter_map(|line| {
         let (range, permissions) = line.split_once(' ').map(|(range, rest)| (range, &rest[..4]))?;
@@ -286,11 +299,50 @@ pub fn kilobytes(pid: u32, key: &str) -> u64 {
 
 /// The folder of PostgreSQL's programs, and what goes before a command so that it doesn't run as root.
 pub fn postgresql() -> (String, &'static str) {
-    let bin = Work::new().ok("ls -d /usr/lib/postgresql/*/bin | tail -1").trim().to_owned();
+    let versions = std::fs::read_dir("/usr/lib/postgresql").unwrap().map(|entry| entry.unwrap().path().join("bin"));
+    let bin = versions.filter(|bin| bin.join("postgres").exists()).max().unwrap().display().to_string();
     (bin, if nix::unistd::geteuid().is_root() { AS_NOBODY } else { "" })
 }
 
 /// A port on loopback that was free a moment ago.
 pub fn free_port() -> u16 {
     std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+}
+
+/// A cgroup with a quota of a fifth of a CPU. Its processes move out when it is dropped.
+pub struct Quota(pub PathBuf);
+
+impl Quota {
+    pub fn new() -> Self {
+        let is_v1 = Path::new("/sys/fs/cgroup/cpu/cpu.cfs_quota_us").exists();
+        let (root, limit) =
+            if is_v1 { ("/sys/fs/cgroup/cpu", "cpu.cfs_quota_us") } else { ("/sys/fs/cgroup", "cpu.max") };
+        let quota = Self(Path::new(root).join(format!("slowcall-test-{}", std::process::id())));
+        std::fs::create_dir(&quota.0).unwrap();
+        std::fs::write(quota.0.join(limit), "20000").unwrap();
+        std::fs::set_permissions(quota.0.join("cgroup.procs"), std::fs::Permissions::from_mode(0o666)).unwrap();
+        quota
+    }
+}
+
+impl Drop for Quota {
+    fn drop(&mut self) {
+        for pid in std::fs::read_to_string(self.0.join("cgroup.procs")).unwrap_or_default().lines() {
+            let _ = std::fs::write(self.0.with_file_name("cgroup.procs"), pid);
+        }
+        let _ = std::fs::remove_dir(&self.0);
+    }
+}
+
+/// The longest part of the cause that has most of a stall's time, after checking that the parts add up.
+#[track_caller]
+pub fn chief_part(stall: &Value) -> &Value {
+    let parts = stall["causes"].as_array().unwrap_or_else(|| panic!("there is no stall"));
+    let time_of = |parts: &mut dyn Iterator<Item = &Value>| parts.map(|part| part["ns"].as_u64().unwrap()).sum::<u64>();
+    assert_eq!(Some(time_of(&mut parts.iter())), stall["duration_ns"].as_u64(), "{stall}");
+    parts
+        .iter()
+        .rev()
+        .max_by_key(|part| time_of(&mut parts.iter().filter(|other| other["cause"] == part["cause"])))
+        .unwrap()
 }

@@ -5,6 +5,7 @@
 //   slow N    one `request` of N ms, between quick ones     hang 0   one `request` that waits for a line
 //   crash 0   one `request` that faults                     fork N   a child that exits, or raises signal N
 //   storm N   N requests of 100 us of work; prints the nanoseconds that they took
+//   naps N    N short sleeps
 #define _GNU_SOURCE
 #include <pthread.h>
 #include <signal.h>
@@ -56,6 +57,7 @@ int main(int argc, char **argv) {
         if (!strcmp(word, "hang")) request(await_line, 0);
         if (!strcmp(word, "crash")) request(fault, 0);
         if (!strcmp(word, "fork") && (fork() || (request(compute, 20), raise(number), exit(3), 0))) wait(NULL);
+        for (long i = 0; !strcmp(word, "naps") && i < number; i++) usleep(20);
         if (!strcmp(word, "storm")) {
             long began = now();
             for (long i = 0; i < number; i++) request(churn, 60000);

@@ -16,7 +16,7 @@ fn repeat(work: &Work, goes_on: impl Fn(u64) -> bool) -> u64 {
     let (timeline, mut calls) = (sample.timeline(), Vec::new());
     (0..timeline.call_chunks()).for_each(|chunk| sample.read_calls(&timeline, chunk, &mut calls));
     let events: Vec<Event> =
-        (0..timeline.event_chunks()).flat_map(|chunk| sample.read_events(&timeline, chunk)).collect();
+        (0..timeline.event_chunks()).flat_map(|chunk| sample.read_events(&timeline, chunk, |_| true)).collect();
     let span = sample.summary.time_ns - sample.start.time_ns;
 
     let mut writer = Writer::new(File::create(work.path("slowcall.data")).unwrap(), &sample.start).unwrap();
@@ -37,7 +37,12 @@ fn repeat(work: &Work, goes_on: impl Fn(u64) -> bool) -> u64 {
             }
         }
         events.for_each(|event| writer.push_event(&Event { start: event.start + shift, ..event.clone() }));
-        let tallies = summary.functions.iter_mut().zip(&sample.summary.functions).filter(|_| rounds > 0);
+        // A rare call stays rare, or its repetitions would make it typical.
+        let tallies = summary
+            .functions
+            .iter_mut()
+            .zip(&sample.summary.functions)
+            .filter(|(_, (_, once))| rounds > 0 && once.calls() > 1);
         tallies.for_each(|((_, sum), (_, once))| sum.merge(once));
         rounds += 1;
     }
@@ -64,7 +69,9 @@ pub fn explain() {
     recorder.interrupt();
     let [small, large] = [10_000_000, 100_000_000].map(|least| {
         let count = repeat(&work, |count| count < least);
-        let time = milliseconds(|| assert!(work.ok("slowcall explain").contains("debugCommand")));
+        let time = milliseconds(|| {
+            assert!(work.ok("slowcall explain --json").contains("debugCommand"), "{}", work.ok("slowcall explain"))
+        });
         let stalls: u64 = work.json("explain")["stalls"]
             .as_array()
             .unwrap()

@@ -7,7 +7,7 @@ use slowcall::process::{Process, procfs};
 use crate::median;
 use crate::support::{self, Running, Work, eventually, free_port};
 
-const TURNS: usize = 15;
+const TURNS: usize = 11;
 const WARM_UP: usize = 3;
 
 struct Server {
@@ -70,17 +70,17 @@ fn compare(mut servers: [Server; 2], turn: impl Fn(&Server) -> f64 + Sync) {
 }
 
 pub fn redis() {
-    const REQUESTS: u32 = 30_000;
     for (user, clients) in [("", 1), ("", 50), (support::AS_NOBODY, 1), (support::AS_NOBODY, 50)] {
         println!(" {clients} clients, {}", if user.is_empty() { "as root" } else { "as an ordinary user" });
+        let requests = if clients == 1 { 10_000 } else { 40_000 };
         let command = |_: &Work, port| format!("taskset -c 0 redis-server --bind 127.0.0.1 --port {port} --save ''");
         let ping = |port| format!("redis-cli -h 127.0.0.1 -p {port} ping");
         compare([None, Some(user)].map(|tracer| Server::start(tracer, command, ping)), |server| {
             let (before, port) = (server.cpu_time(), server.port);
             server.work.ok(&format!(
-                "taskset -c 1 redis-benchmark -h 127.0.0.1 -p {port} -q -c {clients} -n {REQUESTS} -t set,get"
+                "taskset -c 1 redis-benchmark -h 127.0.0.1 -p {port} -q -c {clients} -n {requests} -t set,get"
             ));
-            (server.cpu_time() - before) / f64::from(2 * REQUESTS)
+            (server.cpu_time() - before) / f64::from(2 * requests)
         });
     }
 }

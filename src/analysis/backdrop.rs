@@ -7,10 +7,10 @@ use std::collections::HashMap;
 use super::stalls::{MAX_STALLS, MIN_EXCESS, MIN_READY};
 use super::sweep::{Spans, Sweep};
 use crate::base::units::Nanos;
-use crate::format::{Cover, Event, Object, Recording, ThreadId, Timeline, What};
+use crate::format::{Cover, Event, Glimpse, Object, Recording, ThreadId, Timeline, What};
 
 /// A longer event is held in memory, so that its chunk needn't be read for every stall that it spans.
-const LONG: Nanos = Nanos(5_000_000_000);
+pub const LONG: Nanos = Nanos(5_000_000_000);
 
 /// What was recorded when.
 #[derive(Default)]
@@ -46,7 +46,15 @@ impl Backdrop {
             (Vec::new(), Vec::new(), Vec::new(), Vec::new(), Vec::new());
         for chunk in 0..timeline.event_chunks() {
             let (mut first, mut last) = (Nanos(u64::MAX), Nanos(0));
-            for event in recording.read_events(timeline, chunk) {
+            let is_wanted = |event: Glimpse| {
+                let duration = event.end - event.start;
+                if !event.is_cover() && duration <= LONG {
+                    (first, last) = (first.min(event.start), last.max(event.end));
+                }
+                // What a look at a sleeping thread has found takes no time.
+                event.is_cover() || duration.0 >= MIN_EXCESS.0 / 2 || (duration.0 == 0 && !event.is_sample())
+            };
+            for event in recording.read_events(timeline, chunk, is_wanted) {
                 let (start, end) = (event.start, event.ended());
                 let time_ready = event
                     .time_ready()
@@ -57,18 +65,13 @@ impl Backdrop {
                         covered.push((start, end, *cover));
                         continue;
                     }
-                    What::Wait(wait)
-                        if matches!(wait.object, Object::File(_))
-                            && (event.duration.0 == 0 || event.duration.0 >= MIN_EXCESS.0 / 2) =>
-                    {
+                    What::Wait(wait) if matches!(wait.object, Object::File(_)) => {
                         files.push((start, end, event.thread));
                     }
                     _ => {}
                 }
-                if is_long(&event) {
+                if event.duration > LONG {
                     long.push((start, end, event));
-                } else {
-                    (first, last) = (first.min(start), last.max(end));
                 }
             }
             chunks.push((first, last, chunk));
@@ -92,8 +95,4 @@ impl Backdrop {
         });
         Self { coverage: Coverage(covered), ready, on_files, chunks: Sweep::new(chunks), long: Sweep::new(long) }
     }
-}
-
-pub fn is_long(event: &Event) -> bool {
-    event.duration > LONG
 }

@@ -127,11 +127,12 @@ impl Explanation {
 
 pub fn explain(recording: &Recording, rows: &Rows, focus: Focus<'_>) -> Explanation {
     let (timeline, places, mut habits) = (recording.timeline(), Places::new(recording, rows), Habits::new(rows));
-    let tree = Tree::surveyed(recording, &timeline, |calls| {
+    let survey = |calls: &[Call]| {
         habits.learn(calls);
         recording.start.flight.is_some() || calls.iter().any(|call| stalls::matters(call, &habits))
-    });
-    let backdrop = Backdrop::survey(recording, &timeline);
+    };
+    let (tree, backdrop) =
+        rayon::join(|| Tree::surveyed(recording, &timeline, survey), || Backdrop::survey(recording, &timeline));
     let stalls = stalls::find(recording, &tree, rows, &habits, &backdrop, focus);
 
     let mut shapes: HashMap<Shape, Stall> = HashMap::new();

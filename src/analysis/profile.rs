@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::places::{NameId, Places};
 use super::rows::Rows;
 use crate::base::units::Nanos;
-use crate::format::{Recording, What};
+use crate::format::{Glimpse, Recording, What};
 
 #[derive(Default)]
 pub struct Profile {
@@ -31,7 +31,9 @@ impl Profile {
     pub fn add(&mut self, recording: &Recording, is_told: impl Fn(Nanos) -> bool) {
         let (timeline, places) = (recording.timeline(), Places::new(recording, &Rows::new(recording)));
         let (mut times, mut names): (HashMap<NameId, (Nanos, Nanos)>, _) = (HashMap::new(), Vec::new());
-        for event in (0..timeline.event_chunks()).flat_map(|chunk| recording.read_events(&timeline, chunk)) {
+        for event in
+            (0..timeline.event_chunks()).flat_map(|chunk| recording.read_events(&timeline, chunk, Glimpse::is_sample))
+        {
             let (What::Sample { weight: weight @ Nanos(1..), stack, .. }, false) = (event.what, is_told(event.start))
             else {
                 continue;

@@ -6,10 +6,11 @@ use std::collections::{BTreeMap, HashMap};
 
 use super::backdrop::{self, Backdrop, Coverage};
 use super::stalls::Stall;
+use super::states::THROTTLE_LAG;
 use super::sweep::{Spans, Sweep};
 use super::tree::{self, Tree};
 use crate::base::units::Nanos;
-use crate::format::{Call, Event, Pause, Recording, ThreadId, Timeline, What};
+use crate::format::{Call, Event, Glimpse, Pause, Recording, ThreadId, Timeline, What};
 
 /// A call is left out if it is shorter than this part of the stall: on the stalled thread, and on others.
 const FINEST: u64 = 2048;
@@ -116,7 +117,7 @@ pub fn visit(
         Sweep::new(timeline.pauses.iter().map(|pause| (pause.start_ns, pause.start_ns + pause.duration_ns, *pause)));
     let shortest = recording.start.min_duration_ns.0.max(50);
     stalls.sort_by_key(|stall| stall.start);
-    let (mut rest, mut read) = (stalls.as_mut_slice(), Vec::new());
+    let mut rest = stalls.as_mut_slice();
     while let Some(from) = rest.first().map(|stall| stall.start) {
         let mut size = 0;
         let fits = |stall: &&Stall| {
@@ -139,10 +140,13 @@ pub fn visit(
                     || own.get(&call.thread).is_some_and(|own| own.shows(call, FINEST)))
         };
         let mut calls: Vec<Call> = late_calls.overlapping(from, to).copied().filter(is_shown).copied().collect();
-        for &(chunk, ..) in call_chunks.overlapping(from, to).filter(|&&(_, first, last)| all.overlaps(first, last)) {
-            tree.read_timely(chunk, &mut read);
-            calls.extend(read.iter().filter(is_shown));
-        }
+        let chunks = call_chunks.overlapping(from, to).filter(|&&(_, first, last)| all.overlaps(first, last));
+        let mut finger = all.finger();
+        tree.timely(&Vec::from_iter(chunks.map(|&(chunk, ..)| chunk)), |call| {
+            if finger.overlaps(call.start, call.ended()) && is_shown(&call) {
+                calls.push(*call);
+            }
+        });
         let mut tracks: HashMap<ThreadId, Track> = HashMap::new();
         calls.sort_by_key(|call| (call.thread, tree::order(call)));
         calls
@@ -150,13 +154,15 @@ pub fn visit(
             .for_each(|run| tracks.entry(run[0].thread).or_default().nest(run.to_vec()));
 
         // A cgroup's counter is read some time after the wait that it tells of.
-        let reach =
-            |event: &Event| event.start - if let What::Throttle { lost, .. } = event.what { lost } else { Nanos(0) };
+        let mut finger = all.finger();
+        let mut is_wanted = |event: Glimpse| {
+            event.end - event.start <= backdrop::LONG
+                && (event.is_throttle() || finger.overlaps(event.start, event.end))
+        };
         let short = event_chunks
-            .overlapping(from, to + super::states::THROTTLE_LAG)
-            .flat_map(|&chunk| recording.read_events(timeline, chunk));
-        let events = short.filter(|event| !backdrop::is_long(event)).chain(long_events.overlapping(from, to).cloned());
-        for event in events.filter(|event| all.overlaps(reach(event), event.ended())) {
+            .overlapping(from, to + THROTTLE_LAG)
+            .flat_map(|&chunk| recording.read_events(timeline, chunk, &mut is_wanted));
+        for event in short.chain(long_events.overlapping(from, to).cloned()) {
             let track = tracks.entry(event.thread).or_default();
             match event.what {
                 What::Covered(_) => {}

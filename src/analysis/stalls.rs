@@ -25,6 +25,8 @@ pub const MIN_EXCESS: Nanos = Nanos(500_000);
 pub const MIN_READY: Nanos = Nanos(5_000_000);
 /// So is a call that has no typical time and takes this long, if it waits for a lock or holds up a loop.
 const MIN_RARE: Nanos = Nanos(10_000_000);
+/// A call that is over sooner has hardly waited.
+const MIN_WAIT: Nanos = Nanos(20_000);
 /// When there are twice as many stalls, all but this many of the worst are forgotten.
 pub const MAX_STALLS: usize = 200_000;
 
@@ -107,8 +109,9 @@ struct Open {
     /// The time in callees that are not such helpers.
     working: Nanos,
     waited: Vec<Waited>,
-    /// Whether its thread had waited for events often when it began, and none of its callers has a typical time.
-    is_in_bare_loop: bool,
+    /// Whether it is rare, and far longer than its nearest caller typically is. Where no caller has a
+    /// typical time, it is enough that its thread has often waited for events.
+    is_out_of_step: bool,
     /// The outermost stalls within the call.
     stalls: Vec<Stall>,
 }
@@ -137,7 +140,7 @@ fn asked_for(call: &Call, rows: &Rows) -> Stall {
 
 /// Whether the search needs the call.
 pub fn matters(call: &Call, habits: &Habits<'_>) -> bool {
-    call.duration >= MIN_EXCESS || habits.may_wait(call)
+    call.duration >= MIN_WAIT && (call.duration >= MIN_EXCESS || habits.may_wait(call))
 }
 
 fn prune(stalls: &mut Vec<Stall>) {
@@ -239,7 +242,7 @@ impl Finder<'_> {
         })
     }
 
-    /// Where the functions of an event loop are retired, a rare call in it has no caller left to be judged by.
+    /// The callers of a rare call in an event loop may be retired, or have no name to head a stall with.
     fn holds_up_loop(&self, call: &Call, function: RowId, open: &Open) -> Option<Stall> {
         let for_work = || {
             open.waited
@@ -249,7 +252,7 @@ impl Finder<'_> {
                 .sum::<Nanos>()
         };
         let inner = || open.stalls.iter().map(|stall| stall.duration).sum::<Nanos>();
-        let is_stall = open.is_in_bare_loop
+        let is_stall = open.is_out_of_step
             && !open.is_waiting
             && for_work().0 < call.duration.0 / 10
             && inner().0 < call.duration.0 / 2;
@@ -285,17 +288,23 @@ impl Visitor for Finder<'_> {
         let is_on_a_file =
             || self.on_files.get(&call.thread).is_some_and(|spans| spans.overlaps(call.start, call.ended()));
         let is_waiting = self.habits.is_event(function, caller) && !is_on_a_file();
-        let mut is_in_bare_loop = false;
-        if let Some(turns) = self.turns.as_mut().filter(|_| is_waiting || call.duration >= MIN_RARE) {
-            let turns = turns.entry(call.thread).or_default();
-            let is_rare = |call: &Call| self.rows[self.rows.id(call.function)].tally.histogram.count() < MIN_CALLS;
-            is_in_bare_loop = *turns >= MIN_CALLS
-                && call.duration >= MIN_RARE
-                && is_rare(call)
-                && callers.iter().all(|(caller, _)| is_rare(caller));
-            *turns += u64::from(is_waiting);
+        let median = |call: &Call| {
+            let tally = &self.rows[self.rows.id(call.function)].tally;
+            (tally.histogram.count() >= MIN_CALLS).then(|| tally.quantile(0.5))?
+        };
+        if let Some(turns) = self.turns.as_mut().filter(|_| is_waiting) {
+            *turns.entry(call.thread).or_default() += 1;
         }
-        ControlFlow::Continue(Open { is_waiting, is_in_bare_loop, ..Open::default() })
+        let is_in_loop =
+            || self.turns.as_ref().and_then(|turns| turns.get(&call.thread)).is_some_and(|&turns| turns >= MIN_CALLS);
+        let is_out_of_step = call.duration >= MIN_RARE
+            && median(call).is_none()
+            && callers
+                .iter()
+                .rev()
+                .find_map(|(caller, _)| median(caller))
+                .map_or_else(is_in_loop, |typical| call.duration.0 / FACTOR >= typical.0);
+        ControlFlow::Continue(Open { is_waiting, is_out_of_step, ..Open::default() })
     }
 
     fn leave(&mut self, call: &Call, mut open: Open, callers: &mut [(Call, Open)]) {

@@ -140,6 +140,9 @@ fn apply_sums<'a>(track: &Track, rows: &Rows, from: Nanos, to: Nanos, mut pieces
     }
 
     let wait_of = |piece: &Piece<'_>| piece.call.and_then(|call| rows[rows.id(track.calls[call].0.function)].wait);
+    let in_code: Nanos =
+        pieces.iter().filter(|piece| is_polled(piece) && wait_of(piece).is_none()).map(|piece| piece.time).sum();
+    let ready_in_code = in_code - counted[2];
     pieces.sort_by_key(|piece| (wait_of(piece).is_none(), Reverse(piece.time)));
     let mut shared = Vec::new();
     for mut piece in pieces {
@@ -150,7 +153,7 @@ fn apply_sums<'a>(track: &Track, rows: &Rows, from: Nanos, to: Nanos, mut pieces
             // The counters mostly tell of other times, and leave it open whether this call ran or slept.
             Some(Wait::Io) if is_polled && is_blurred && sum[0].min(sum[2]) >= piece.time => &[],
             Some(Wait::Io) if is_polled => &[1, 2, 0],
-            Some(_) if is_polled && sum[1].0 >= piece.time.0 / 2 => &[1, 0, 2],
+            Some(_) if is_polled && (sum[1] - ready_in_code).0 >= piece.time.0 / 2 => &[1, 0, 2],
             Some(_) => &[0, 1, 2],
             None if is_polled && sum[0] < TICKS => &[1, 2],
             None => &[1, 2, 0],

@@ -41,3 +41,32 @@ impl Spans {
         self.0.get(self.0.partition_point(|&(_, last)| last < start)).is_some_and(|&(first, _)| first <= end)
     }
 }
+
+/// Answers quickly for times that lie close to one another.
+pub struct Finger<'a> {
+    spans: &'a Spans,
+    /// The last time between spans that was come upon.
+    gap: (Nanos, Nanos),
+}
+
+impl Spans {
+    pub fn finger(&self) -> Finger<'_> {
+        Finger { spans: self, gap: Default::default() }
+    }
+}
+
+impl Finger<'_> {
+    #[inline]
+    pub fn overlaps(&mut self, start: Nanos, end: Nanos) -> bool {
+        if self.gap.0 < start && end < self.gap.1 {
+            return false;
+        }
+        let spans = &self.spans.0;
+        let next = spans.partition_point(|&(_, last)| last < start);
+        self.gap = (
+            spans[..next].last().map_or(Nanos(0), |span| span.1),
+            spans.get(next).map_or(Nanos(u64::MAX), |span| span.0),
+        );
+        next < spans.len() && self.gap.1 <= end
+    }
+}

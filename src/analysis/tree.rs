@@ -7,12 +7,15 @@
 use std::collections::HashMap;
 use std::ops::ControlFlow;
 
+use rayon::prelude::*;
+
 use super::sweep::Sweep;
 use crate::base::units::Nanos;
 use crate::format::{Call, Recording, ThreadId, Timeline};
 
 /// How many chunks a call may be late by, and still be sorted into place.
 const LAG: usize = 2;
+const AT_ONCE: usize = 4;
 /// How many calls pass between two looks for threads that have nothing open.
 const PRUNE_EVERY: u64 = 1 << 20;
 
@@ -56,22 +59,21 @@ impl<'a> Tree<'a> {
     /// Shows `survey` each chunk's calls as they were written. It returns whether a walk will want any.
     pub fn surveyed(recording: &'a Recording, timeline: &'a Timeline, mut survey: impl FnMut(&[Call]) -> bool) -> Self {
         let mut tree = Self { recording, timeline, reached: Vec::new(), late: Vec::new(), chunks: Vec::new() };
-        let mut calls = Vec::new();
-        for chunk in 0..timeline.call_chunks() {
-            recording.read_calls(timeline, chunk, &mut calls);
+        let _ = read(recording, timeline, (0..timeline.call_chunks()).map(Some), |calls| {
             let latest = calls.iter().map(|call| call.start).max();
+            let passed = tree.passed_before(tree.reached.len());
             tree.reached.push(latest.max(tree.reached.last().copied().flatten()));
-            let passed = tree.passed_before(chunk);
-            let mut span = (Nanos(u64::MAX), Nanos(0), survey(&calls));
-            for call in calls.drain(..) {
+            let mut span = (Nanos(u64::MAX), Nanos(0), survey(calls));
+            for call in calls {
                 if Some(call.start) <= passed {
-                    tree.late.push(call);
+                    tree.late.push(*call);
                 } else {
                     span = (span.0.min(call.start), span.1.max(call.ended()), span.2);
                 }
             }
             tree.chunks.push(span);
-        }
+            ControlFlow::Continue(())
+        });
         tree.late.sort_by_key(order);
         tree
     }
@@ -82,12 +84,14 @@ impl<'a> Tree<'a> {
         (Sweep::new(chunks), Sweep::new(self.late.iter().map(|call| (call.start, call.ended(), call))))
     }
 
-    /// Replaces `calls` by those of the chunk that aren't late.
-    pub(super) fn read_timely(&self, chunk: usize, calls: &mut Vec<Call>) {
-        let passed = self.passed_before(chunk);
-        calls.clear();
-        self.recording.read_calls(self.timeline, chunk, calls);
-        calls.retain(|call| Some(call.start) > passed);
+    /// Shows `visit` the calls of these chunks that aren't late.
+    pub(super) fn timely(&self, chunks: &[usize], mut visit: impl FnMut(&Call)) {
+        let mut passed = chunks.iter().map(|&chunk| self.passed_before(chunk));
+        let _ = read(self.recording, self.timeline, chunks.iter().copied().map(Some), |calls| {
+            let passed = passed.next().flatten();
+            calls.iter().filter(|call| Some(call.start) > passed).for_each(&mut visit);
+            ControlFlow::Continue(())
+        });
     }
 
     /// The latest start that is passed on before this chunk is read.
@@ -98,27 +102,42 @@ impl<'a> Tree<'a> {
     /// Shows the visitor the calls for which `wanted` holds, nested as if there were no others.
     pub fn walk<V: Visitor>(&self, wanted: impl Fn(&Call) -> bool, visitor: &mut V) {
         let mut stacks = Stacks { by_thread: HashMap::new(), current: (ThreadId::default(), Vec::new()), seen: 0 };
-        let (mut waiting, mut read, mut late) = (Vec::new(), Vec::new(), self.late.as_slice());
-        let chunks = self.timeline.call_chunks();
-        for chunk in 0..chunks {
-            if self.chunks[chunk].2 {
-                self.recording.read_calls(self.timeline, chunk, &mut read);
-            }
+        let (mut waiting, mut ready, mut late, mut chunk) = (Vec::<Call>::new(), Vec::new(), self.late.as_slice(), 0);
+        let needed = self.chunks.iter().enumerate().map(|(chunk, &(.., is_needed))| is_needed.then_some(chunk));
+        let walked = read(self.recording, self.timeline, needed, |calls| {
             let passed = self.passed_before(chunk);
-            waiting.extend(read.drain(..).filter(|call| Some(call.start) > passed && wanted(call)));
+            waiting.extend(calls.iter().filter(|call| Some(call.start) > passed && wanted(call)));
 
-            let until = if chunk + 1 == chunks { Some(Nanos(u64::MAX)) } else { self.passed_before(chunk + 1) };
+            chunk += 1;
+            let until = if chunk == self.chunks.len() { Some(Nanos(u64::MAX)) } else { self.passed_before(chunk) };
             let due;
             (due, late) = late.split_at(late.partition_point(|call| Some(call.start) <= until));
-            read.extend(due.iter().filter(|call| wanted(call)));
-            read.extend(waiting.extract_if(.., |call| Some(call.start) <= until));
-            read.sort_by_key(order);
-            if read.drain(..).try_for_each(|call| stacks.enter(call, visitor)).is_break() {
-                return;
-            }
+            ready.extend(due.iter().filter(|call| wanted(call)));
+            ready.extend(waiting.extract_if(.., |call| Some(call.start) <= until));
+            ready.sort_by_key(order);
+            ready.drain(..).try_for_each(|call| stacks.enter(call, visitor))
+        });
+        if walked.is_continue() {
+            stacks.close_before(None, visitor);
         }
-        stacks.close_before(None, visitor);
     }
+}
+
+/// Shows `visit` each chunk's calls in turn, or no calls for None. A few chunks are decoded side by side.
+fn read(
+    recording: &Recording,
+    timeline: &Timeline,
+    chunks: impl Iterator<Item = Option<usize>>,
+    mut visit: impl FnMut(&[Call]) -> ControlFlow<()>,
+) -> ControlFlow<()> {
+    let mut rooms: [Vec<Call>; AT_ONCE] = Default::default();
+    Vec::from_iter(chunks).chunks(AT_ONCE).try_for_each(|group| {
+        rooms.par_iter_mut().zip(group).for_each(|(room, chunk)| {
+            room.clear();
+            chunk.iter().for_each(|&chunk| recording.read_calls(timeline, chunk, room));
+        });
+        rooms[..group.len()].iter().try_for_each(|calls| visit(calls))
+    })
 }
 
 struct Stacks<Open> {

@@ -79,9 +79,9 @@ pub fn decode(mut bytes: &[u8], calls: &mut Vec<Call>) -> Option<()> {
     calls.reserve(count as usize);
     for _ in 0..count {
         let thread = *threads.get(get(&mut numbers)? as usize)?;
-        let function = get(&mut functions).filter(|&id| id < MAX_FUNCTIONS.into())?;
-        end = end.wrapping_add(unzigzag(get(&mut ends)?));
-        let duration = get(&mut durations)?;
+        let function = get_varied(&mut functions).filter(|&id| id < MAX_FUNCTIONS.into())?;
+        end = end.wrapping_add(unzigzag(get_varied(&mut ends)?));
+        let duration = get_varied(&mut durations)?;
         let shape = get(&mut depths)?;
         depth = depth.wrapping_add(unzigzag(shape >> 2));
         calls.push(Call {
@@ -113,8 +113,31 @@ fn put(column: &mut Vec<u8>, mut number: u64) {
     column.push(number as u8);
 }
 
-#[inline]
+#[inline(always)]
 fn get(column: &mut &[u8]) -> Option<u64> {
+    if let [byte @ ..0x80, rest @ ..] = *column {
+        *column = rest;
+        return Some((*byte).into());
+    }
+    get_long(column)
+}
+
+/// For columns whose numbers vary in length, where a branch on that would be mispredicted.
+#[inline(always)]
+fn get_varied(column: &mut &[u8]) -> Option<u64> {
+    let Some(word) =
+        column.first_chunk().map(|&bytes| u32::from_le_bytes(bytes)).filter(|word| !word & 0x8080_8080 != 0)
+    else {
+        return get_long(column);
+    };
+    let length = (!word & 0x8080_8080).trailing_zeros() / 8 + 1;
+    let word = word & (u32::MAX >> (32 - 8 * length));
+    *column = &column[length as usize..];
+    Some((word & 0x7f | word >> 1 & 0x3f80 | word >> 2 & 0x1f_c000 | word >> 3 & 0xfe0_0000).into())
+}
+
+#[inline]
+fn get_long(column: &mut &[u8]) -> Option<u64> {
     let mut number = 0;
     for shift in (0..64).step_by(7) {
         let byte = *column.split_off_first()?;

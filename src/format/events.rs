@@ -171,8 +171,30 @@ impl Encoder {
     }
 }
 
-/// Appends the chunk's events, less those of kinds that a later release added. None if it is malformed.
-pub fn decode(mut bytes: &[u8], events: &mut Vec<Event>) -> Option<()> {
+/// What is known of an event before the rest of it is decoded.
+#[derive(Clone, Copy)]
+pub struct Glimpse {
+    pub start: Nanos,
+    pub end: Nanos,
+    kind: u8,
+}
+
+impl Glimpse {
+    pub fn is_cover(self) -> bool {
+        self.kind == 0
+    }
+
+    pub fn is_sample(self) -> bool {
+        self.kind == 6
+    }
+
+    pub fn is_throttle(self) -> bool {
+        self.kind == 7
+    }
+}
+
+/// Appends the chunk's wanted events, less those of kinds that a later release added. None if it is malformed.
+pub fn decode(mut bytes: &[u8], mut is_wanted: impl FnMut(Glimpse) -> bool, events: &mut Vec<Event>) -> Option<()> {
     let mut end = 0u64;
     for _ in 0..=MAX_EVENTS {
         if bytes.is_empty() {
@@ -181,7 +203,14 @@ pub fn decode(mut bytes: &[u8], events: &mut Vec<Event>) -> Option<()> {
         let ((thread, step, duration, what), rest): (Row<'_>, _) = postcard::take_from_bytes(bytes).ok()?;
         (bytes, end) = (rest, end.wrapping_add_signed(step));
         let start = Nanos(end.checked_sub(duration)?);
-        events.extend(postcard::from_bytes(what).map(|what| Event { thread, start, duration: Nanos(duration), what }));
+        if is_wanted(Glimpse { start, end: Nanos(end), kind: *what.first()? }) {
+            events.extend(postcard::from_bytes(what).map(|what| Event {
+                thread,
+                start,
+                duration: Nanos(duration),
+                what,
+            }));
+        }
     }
     None
 }
@@ -200,7 +229,22 @@ mod tests {
         let (mut encoder, mut read) = (Encoder::default(), Vec::new());
         events.iter().for_each(|event| encoder.push(event));
         let bytes = [&[1, 2, 0, 0, 3, 99, 1, 1][..], &encoder.take()].concat();
-        assert_eq!((decode(&bytes, &mut read), &read[..]), (Some(()), &events[..]));
-        assert_eq!(decode(&bytes[..bytes.len() - 1], &mut read), None);
+        assert_eq!((decode(&bytes, |_| true, &mut read), &read[..]), (Some(()), &events[..]));
+        assert_eq!(decode(&bytes[..bytes.len() - 1], |_| true, &mut read), None);
+    }
+
+    #[test]
+    fn a_glimpse_tells_the_kind() {
+        let cover = What::Covered(Cover { switches: true, period: Nanos(0), sees_kernel: true });
+        let sample = What::Sample { mode: Mode::User, weight: Nanos(1), stack: Vec::new() };
+        let tests = [Glimpse::is_cover, Glimpse::is_sample, Glimpse::is_throttle];
+        for (what, is_it) in
+            [cover, sample, What::Throttle { lost: Nanos(1), group: "/".into() }].into_iter().zip(tests)
+        {
+            let (mut encoder, mut read) = (Encoder::default(), Vec::new());
+            encoder.push(&Event { thread: ThreadId::default(), start: Nanos(0), duration: Nanos(0), what });
+            decode(&encoder.take(), is_it, &mut read);
+            assert_eq!(read.len(), 1);
+        }
     }
 }

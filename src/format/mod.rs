@@ -9,7 +9,7 @@ mod model;
 mod reader;
 mod writer;
 
-pub use events::{Cover, Event, Frame, Mode, Object, Off, Task, Waited, What};
+pub use events::{Cover, Event, Frame, Glimpse, Mode, Object, Off, Task, Waited, What};
 pub use model::*;
 pub use reader::{Error, Recording, Timeline};
 pub use writer::Writer;

@@ -1,17 +1,17 @@
 //! Reads a recording. A chunk that fails its checksum is passed over and noted, never used.
 
-use std::cell::Cell;
 use std::collections::{BTreeMap, HashMap};
 use std::fs::{File, OpenOptions};
 use std::io;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use serde::de::DeserializeOwned;
 
 use super::chunk::{self, Header, Kind};
 use super::{Call, Catalog, ClockPoint, Context, Function, FunctionId, Index, MAX_FUNCTIONS, Module, ModuleId};
-use super::{Event, Frame, Pause, Place, Start, Summary, ThreadId, calls, events};
+use super::{Event, Frame, Glimpse, Pause, Place, Start, Summary, ThreadId, calls, events};
 use crate::base::units::Nanos;
 
 /// Each message follows the file's name.
@@ -50,8 +50,8 @@ pub struct Recording {
     pub places: HashMap<Frame, Place>,
     /// In a recording that was cut short: its last summary, plus the calls that were kept after it.
     pub summary: Summary,
-    cut_short: Cell<bool>,
-    damaged: Cell<bool>,
+    cut_short: AtomicBool,
+    damaged: AtomicBool,
 }
 
 /// What a recording holds beside its summary.
@@ -115,14 +115,14 @@ impl Recording {
             functions: BTreeMap::new(),
             places: HashMap::new(),
             summary: Summary::default(),
-            cut_short: Cell::new(false),
-            damaged: Cell::new(false),
+            cut_short: AtomicBool::new(false),
+            damaged: AtomicBool::new(false),
         })
     }
 
     /// What is wrong with the parts that have been read so far. It follows the file's name.
     pub fn flaw(&self) -> Option<&'static str> {
-        match (self.damaged.get(), self.cut_short.get()) {
+        match (self.damaged.load(Relaxed), self.cut_short.load(Relaxed)) {
             (true, _) => Some("is incomplete: a part of it is damaged and was left out"),
             (_, true) => Some("is incomplete: it was cut short, or is still being written"),
             _ => None,
@@ -154,10 +154,11 @@ impl Recording {
         self.append_calls(timeline.calls[chunk], calls);
     }
 
-    /// Those of one of the timeline's chunks.
-    pub fn read_events(&self, timeline: &Timeline, chunk: usize) -> Vec<Event> {
+    /// The wanted ones of one of the timeline's chunks.
+    pub fn read_events(&self, timeline: &Timeline, chunk: usize, is_wanted: impl FnMut(Glimpse) -> bool) -> Vec<Event> {
         let mut events = Vec::new();
-        let read = self.payload(timeline.events[chunk]).and_then(|bytes| events::decode(&bytes, &mut events));
+        let read =
+            self.payload(timeline.events[chunk]).and_then(|bytes| events::decode(&bytes, is_wanted, &mut events));
         self.noting_damage(read).map(|()| events).unwrap_or_default()
     }
 
@@ -165,7 +166,7 @@ impl Recording {
         let before = calls.len();
         if self.payload(chunk).and_then(|bytes| calls::decode(&bytes, calls)).is_none() {
             calls.truncate(before);
-            self.damaged.set(true);
+            self.damaged.store(true, Relaxed);
         }
     }
 
@@ -202,7 +203,7 @@ impl Recording {
         }
         summary.functions = tallies.into_iter().filter(|(_, tally)| tally.calls() > 0).collect();
         self.summary = summary;
-        !self.damaged.get()
+        !self.damaged.load(Relaxed)
     }
 
     fn indexed_chunks(&self) -> Option<Vec<Chunk>> {
@@ -219,14 +220,15 @@ impl Recording {
         let mut offset = chunk::FILE_HEADER as u64;
         while offset + chunk::HEADER as u64 <= self.length {
             let found = self.chunk_at(offset).or_else(|| {
-                self.damaged.set(true);
+                self.damaged.store(true, Relaxed);
                 self.search_from(offset + 1)
             });
             let Some(chunk) = found.filter(|chunk| chunk.end() <= self.length) else { break };
             offset = chunk.end();
             chunks.push(chunk);
         }
-        self.cut_short.set(offset != self.length || chunks.last().is_none_or(|chunk| chunk.header.kind != Kind::END));
+        self.cut_short
+            .store(offset != self.length || chunks.last().is_none_or(|chunk| chunk.header.kind != Kind::END), Relaxed);
         chunks
     }
 
@@ -267,7 +269,7 @@ impl Recording {
     }
 
     fn noting_damage<T>(&self, read: Option<T>) -> Option<T> {
-        self.damaged.set(self.damaged.get() || read.is_none());
+        self.damaged.fetch_or(read.is_none(), Relaxed);
         read
     }
 }

@@ -67,6 +67,8 @@ pub struct Kernel {
     /// Perf's records of switches, which stand in for BPF.
     switch_records: Option<Counters>,
     samples: Option<Counters>,
+    /// What those two are open for.
+    detail: Detail,
     switches: Switches,
     schedstat: Schedstat,
     /// The living traced threads, and the next one whose counters are to be read.
@@ -95,18 +97,25 @@ impl Kernel {
     pub fn open(settings: Settings) -> Self {
         let (bpf, bpf_refusal) = load_bpf(&settings).map_or_else(|why| (None, Some(why)), |bpf| (Some(bpf), None));
         let timer = settings.period.map(|period| Kind::Timer { period, sees_kernel: bpf.is_some() });
-        let mut kernel = Self {
+        let switch_records = bpf.is_none().then(|| Counters::new(vec![Kind::Switches], 256 << 10, 0)).transpose();
+        let samples = timer.map(|timer| match bpf {
+            Some(_) => Counters::new(vec![timer], 2 << 20, 16 << 10),
+            None => Counters::new(vec![timer, Kind::Faults], 512 << 10, 8 << 10),
+        });
+        let (switch_records, samples, perf_refusal) = match (switch_records, samples.transpose()) {
+            (Ok(switch_records), Ok(samples)) => (switch_records, samples, None),
+            (Err(error), _) | (_, Err(error)) => (None, None, Some(error.to_string())),
+        };
+        Self {
             settings,
-            switch_records: bpf.is_none().then(|| Counters::new(vec![Kind::Switches], 256 << 10, 0)),
-            samples: timer.map(|timer| match bpf {
-                Some(_) => Counters::new(vec![timer], 2 << 20, 16 << 10),
-                None => Counters::new(vec![timer, Kind::Faults], 512 << 10, 8 << 10),
-            }),
+            switch_records,
+            samples,
+            detail: Detail::Samples,
             switches: Switches::default(),
             schedstat: Schedstat::default(),
             threads: Default::default(),
             quotas: Quotas::new(&procfs::text("/proc/self/mountinfo").unwrap_or_default()),
-            thinning: Thinning::new(settings.budget.filter(|_| bpf.is_none())),
+            thinning: Thinning::new(settings.budget),
             bpf,
             clock_offset: procfs::monotonic_offset(Path::new("/proc/self")),
             drained_at: Nanos::now(),
@@ -114,16 +123,8 @@ impl Kernel {
             other_lost: 0,
             lost_before: 0,
             is_losing: false,
-            refusals: (bpf_refusal, None),
-        };
-        kernel.samples.iter_mut().for_each(|samples| samples.set_enabled(false));
-        // A timer for each CPU costs a thread nothing when it sleeps, as a timer of its own would.
-        if let Some((samples, filter)) = kernel.samples.as_mut().zip(kernel.bpf.as_ref().and_then(Bpf::sample_filter))
-            && let Err(error) = samples.watch_machine(filter)
-        {
-            (kernel.samples, kernel.refusals.1) = (None, Some(error.to_string()));
+            refusals: (bpf_refusal, perf_refusal),
         }
-        kernel
     }
 
     pub fn has_bpf(&self) -> bool {
@@ -160,18 +161,32 @@ impl Kernel {
         if let Some(bpf) = &mut self.bpf {
             return self.other_lost += u64::from(bpf.watch(pid).is_err());
         }
-        let counters = [&mut self.switch_records, &mut self.samples];
-        let watched =
-            counters.into_iter().flatten().try_for_each(|counters| counters.watch(pid, self.settings.children));
-        if let Err(error) = watched {
+        self.open_counters(&[pid]);
+    }
+
+    /// As many as the detail calls for. A failure leaves only the counters in `/proc`, for good.
+    fn open_counters(&mut self, pids: &[u32]) {
+        let wanted = [(&mut self.switch_records, Detail::Switches), (&mut self.samples, Detail::Samples)];
+        let wanted =
+            wanted.into_iter().filter(|(_, least)| self.detail >= *least).filter_map(|(counters, _)| counters.as_mut());
+        let opened = wanted
+            .into_iter()
+            .try_for_each(|counters| pids.iter().try_for_each(|&pid| counters.watch(pid, self.settings.children)));
+        if let Err(error) = opened {
             (self.switch_records, self.samples, self.refusals.1) = (None, None, Some(error.to_string()));
         }
+        // A thread that is off its CPU just now would pass for running, so this moment is not covered.
         self.drained_at = Nanos::now();
     }
 
     /// For when tracing is on. What was lost before that doesn't count.
     pub fn begin(&mut self) {
-        self.samples.iter_mut().for_each(|samples| samples.set_enabled(true));
+        // A timer for each CPU costs a thread nothing when it sleeps, as a timer of its own would.
+        if let Some((samples, filter)) = self.samples.as_mut().zip(self.bpf.as_ref().and_then(Bpf::sample_filter))
+            && let Err(error) = samples.watch_machine(filter)
+        {
+            (self.samples, self.refusals.1) = (None, Some(error.to_string()));
+        }
         self.lost_before = self.lost();
     }
 
@@ -191,10 +206,13 @@ impl Kernel {
     }
 
     fn cover(&self) -> Cover {
-        let is_on = |counters: &Option<Counters>| counters.as_ref().is_some_and(Counters::is_enabled);
         Cover {
-            switches: self.has_bpf() || is_on(&self.switch_records),
-            period: self.settings.period.filter(|_| is_on(&self.samples)).unwrap_or_default(),
+            switches: self.has_bpf() || (self.switch_records.is_some() && self.detail >= Detail::Switches),
+            period: self
+                .settings
+                .period
+                .filter(|_| self.samples.is_some() && self.detail == Detail::Samples)
+                .unwrap_or_default(),
             sees_kernel: self.has_bpf(),
         }
     }
@@ -296,25 +314,29 @@ impl Kernel {
         self.bpf.as_ref().map_or_else(|| self.switches.still_off(self.drained_at), |bpf| bpf.still_off(self.drained_at))
     }
 
-    /// Turns perf events off while they cost more than the budget, and samples on while a call is overdue.
-    /// Must directly follow a `drain`. `cpu` is all the traced processes' CPU time so far.
-    pub fn thin(&mut self, cpu: Nanos, is_overdue: bool, batch: &mut Batch) {
-        if self.has_bpf() {
+    /// Closes perf events while they cost more than the budget, except for samples of the threads whose
+    /// calls are overdue. Must directly follow a `drain`. `cpu` is all the processes' CPU time so far.
+    pub fn thin(&mut self, cpu: Nanos, overdue: &[ThreadId], batch: &mut Batch) {
+        if self.switch_records.is_none() {
             return;
         }
         let detail = self.thinning.decide(self.drained_at, cpu, self.cover());
-        if let Some(samples) = &mut self.samples {
-            samples.set_enabled(detail == Detail::Samples || is_overdue);
+        let before = std::mem::replace(&mut self.detail, detail);
+        if let Some(samples) = self.samples.as_mut().filter(|_| detail.min(before) < Detail::Samples) {
+            if overdue.is_empty() || detail != before {
+                samples.close();
+            }
+            overdue.iter().for_each(|thread| drop(samples.watch_thread(thread.tid, false)));
         }
-        if let Some(records) =
-            self.switch_records.as_mut().filter(|records| records.is_enabled() != (detail != Detail::Counters))
-        {
-            records.set_enabled(detail != Detail::Counters);
+        if (detail == Detail::Counters) != (before == Detail::Counters) {
+            self.switch_records.iter_mut().for_each(Counters::close);
             batch.events.extend(self.switches.still_off(self.drained_at));
             self.switches.retain(|_| false);
             self.schedstat.retain(|_| false);
-            // A thread that is off its CPU just now would pass for running, so this moment is not covered.
-            self.drained_at = Nanos::now();
+        }
+        if detail > before {
+            let pids: HashSet<u32> = self.threads.0.iter().map(|thread| thread.pid).collect();
+            self.open_counters(&Vec::from_iter(pids));
         }
     }
 

@@ -24,6 +24,7 @@ const SMALLEST_RING: usize = 64 << 10;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
+    Idle,
     Switches,
     Timer { period: Nanos, sees_kernel: bool },
     Faults,
@@ -37,13 +38,15 @@ pub enum Scope {
         children: bool,
     },
     Machine,
+    Recorder,
 }
 
 pub struct Counter(OwnedFd);
 
 impl Counter {
-    /// It starts disabled. A sample takes `stack_bytes` of the user's stack.
-    pub fn open(kind: Kind, scope: Scope, cpu: u32, stack_bytes: u32) -> io::Result<Self> {
+    /// It starts disabled. A sample takes `stack_bytes` of the user's stack. None if the thread has ended, or
+    /// the CPU is offline.
+    pub fn open(kind: Kind, scope: Scope, cpu: u32, stack_bytes: u32) -> io::Result<Option<Self>> {
         let mut attributes =
             perf_event_attr { type_: PERF_TYPE_SOFTWARE, size: PERF_ATTR_SIZE_VER5, ..Default::default() };
         attributes.sample_type = (PERF_SAMPLE_TID | PERF_SAMPLE_TIME).into();
@@ -53,14 +56,13 @@ impl Counter {
         attributes.set_sample_id_all(1);
         attributes.set_exclude_kernel((!matches!(kind, Kind::Timer { sees_kernel: true, .. })).into());
         let (config, period) = match kind {
-            Kind::Switches => (PERF_COUNT_SW_DUMMY, 0),
+            Kind::Idle | Kind::Switches => (PERF_COUNT_SW_DUMMY, 0),
             Kind::Timer { period, .. } => (PERF_COUNT_SW_CPU_CLOCK, period.0),
             Kind::Faults => (PERF_COUNT_SW_PAGE_FAULTS, FAULT_PERIOD),
         };
         (attributes.config, attributes.sample_period) = (config.into(), period);
-        if kind == Kind::Switches {
-            attributes.set_context_switch(1);
-        } else {
+        attributes.set_context_switch((kind == Kind::Switches).into());
+        if period > 0 {
             attributes.sample_type |=
                 u64::from(PERF_SAMPLE_ADDR | PERF_SAMPLE_CALLCHAIN | PERF_SAMPLE_REGS_USER | PERF_SAMPLE_STACK_USER);
             (attributes.sample_regs_user, attributes.sample_stack_user) = (REGISTERS, stack_bytes);
@@ -74,6 +76,7 @@ impl Counter {
                 attributes.set_inherit_thread((!children).into());
                 tid as i32
             }
+            Scope::Recorder => std::process::id() as i32,
             Scope::Machine => {
                 attributes.set_exclude_idle(1);
                 -1
@@ -81,16 +84,16 @@ impl Counter {
         };
         // SAFETY: the attributes are at least as large as they say, and a descriptor that comes back is new.
         unsafe {
-            let descriptor =
-                Errno::result(perf_event_open(&mut attributes, pid, cpu as i32, -1, PERF_FLAG_FD_CLOEXEC.into()))?;
-            Ok(Self(OwnedFd::from_raw_fd(descriptor)))
+            match Errno::result(perf_event_open(&mut attributes, pid, cpu as i32, -1, PERF_FLAG_FD_CLOEXEC.into())) {
+                Err(Errno::ESRCH | Errno::ENODEV) => Ok(None),
+                descriptor => Ok(Some(Self(OwnedFd::from_raw_fd(descriptor?)))),
+            }
         }
     }
 
-    /// This also reaches the copies that new threads have inherited.
-    pub fn set_enabled(&self, is_enabled: bool) {
-        // SAFETY: neither request takes a pointer.
-        unsafe { (if is_enabled { ioctls::ENABLE } else { ioctls::DISABLE })(self.0.as_raw_fd(), 0) };
+    pub fn enable(&self) -> io::Result<()> {
+        // SAFETY: the request takes no pointer.
+        Ok(Errno::result(unsafe { ioctls::ENABLE(self.0.as_raw_fd(), 0) }).map(drop)?)
     }
 
     /// Drops the samples for which the BPF program returns zero.

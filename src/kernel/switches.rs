@@ -18,7 +18,7 @@ const LEAST_INFERRED: Nanos = Nanos(500_000);
 #[derive(Clone, Copy)]
 pub struct Switch {
     pub time: Nanos,
-    pub cpu: usize,
+    pub cpu: u32,
     pub thread: ThreadId,
     pub is_out: bool,
     pub is_preempted: bool,
@@ -44,7 +44,7 @@ struct Waits {
 pub struct Switches {
     threads: HashMap<ThreadId, State>,
     /// Who last left each CPU.
-    leavers: HashMap<usize, Switch>,
+    leavers: HashMap<u32, Switch>,
     pub run_queue: Tally,
     pub off_cpu: Tally,
 }

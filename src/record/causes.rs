@@ -15,8 +15,6 @@ use crate::format::{Call, End, Event, Frame, FunctionId, ModuleId, Summary, Tall
 use crate::kernel::{Batch, Kernel, UserStack};
 
 const ROUND: Duration = Duration::from_millis(10);
-/// Samples that were turned on for an overdue call stay on this long after it.
-const DEMAND: Nanos = Nanos(20_000_000);
 const CGROUPS_EVERY: Duration = Duration::from_millis(100);
 
 pub struct Causes {
@@ -104,7 +102,7 @@ impl Tracer {
             None => frames.push(Frame { module: ModuleId::UNKNOWN, address: 0 }),
         });
         let cpu = self.totals.cpu_ns + images.iter().map(|image| image.family.cpu).sum();
-        causes.kernel.thin(cpu, Nanos::now() - causes.overdue.last_busy < DEMAND, &mut batch);
+        causes.kernel.thin(cpu, &causes.overdue.busy, &mut batch);
 
         let waits = batch.events.iter().flat_map(|event| {
             let off = matches!(event.what, What::Off(_)).then_some((event.start, event.duration));

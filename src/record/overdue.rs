@@ -31,8 +31,8 @@ const MAX_KIND: u32 = 1 << 10;
 pub struct Overdue {
     /// For each thread, when the wait began that was last looked at.
     looked: HashMap<Owner, Ticks>,
-    /// When a call was last seen to be overdue while its thread wasn't waiting for an event.
-    pub last_busy: Nanos,
+    /// The threads with an overdue call that aren't waiting for an event.
+    pub busy: Vec<ThreadId>,
 }
 
 pub struct Tools<'a> {
@@ -46,6 +46,7 @@ impl Overdue {
     pub fn scan(&mut self, images: &mut [Image], tools: &mut Tools<'_>) {
         let (clock, mut looked, mut looks) = (tools.clock, HashMap::new(), 0);
         let [least, long_sleep] = [LEAST, LONG_SLEEP].map(|time| clock.ticks(time).0);
+        self.busy.clear();
         for image in images {
             let now = clock.now().0.wrapping_add(image.clock_offset);
             let age = |call: &OpenCall| now.saturating_sub(call.start.0);
@@ -64,7 +65,7 @@ impl Overdue {
                 }
                 let Some((top, wait)) = top else { continue };
                 if is_overdue && wait.is_none_or(|wait| !wait.is_for_event()) {
-                    self.last_busy = Nanos::now();
+                    self.busy.extend(image.family.known_id(page.owner).filter(|_| self.busy.len() < LOOKS_AT_ONCE));
                 }
                 if wait.is_none() || age(&top) < if is_overdue { least } else { long_sleep } {
                     continue;

@@ -130,7 +130,7 @@ fn perf() -> Finding {
         Ok(()) => works("perf", "perf events are allowed"),
         Err(error) => limited(
             "perf",
-            format!("perf events are refused ({error}); timing functions doesn't need them"),
+            format!("perf events are refused ({error}), so there are no samples and causes are inferred"),
             "sudo sysctl kernel.perf_event_paranoid=2; in a container, --cap-add PERFMON",
         ),
     }
@@ -143,12 +143,12 @@ fn bpf() -> Finding {
         }
         Ok(()) => limited(
             "BPF",
-            "the kernel has no BTF; timing functions doesn't need it",
+            "the kernel has no BTF, so time in the kernel and other programs are not seen",
             "boot a kernel that was built with CONFIG_DEBUG_INFO_BTF=y",
         ),
         Err(error) => limited(
             "BPF",
-            format!("tracing programs are refused ({error}); timing functions doesn't need them"),
+            format!("tracing programs are refused ({error}), so time in the kernel and other programs are not seen"),
             "sudo slowcall ...; in a container, --cap-add BPF --cap-add PERFMON",
         ),
     }

@@ -11,7 +11,8 @@ use aya::{Btf, Ebpf, EbpfLoader};
 use bytemuck::{Pod, Zeroable};
 
 use super::objects::{self, Concern};
-use super::{Batch, SHORTEST_LISTED, Settings, Symbols};
+use super::symbols::Resolver;
+use super::{Batch, SHORTEST_LISTED, Settings};
 use crate::base::histogram::BUCKETS;
 use crate::base::latency::Latency;
 use crate::base::units::Nanos;
@@ -84,7 +85,7 @@ pub struct Bpf {
     events: RingBuf<MapData>,
     /// How far the recorder's clock is ahead of the kernel's, in a time namespace.
     clock_offset: i64,
-    pub symbols: std::sync::Arc<Symbols>,
+    pub resolver: Resolver,
 }
 
 fn text(bytes: &[u8]) -> String {
@@ -123,13 +124,14 @@ impl RawEvent {
 
 impl Bpf {
     pub fn load(settings: &Settings) -> Result<Self> {
-        let btf = Btf::from_sys_fs().context("the kernel has no BTF")?;
+        // Each of these parses the kernel's types, and the loader keeps its own to itself.
+        let (btf, mut loader) = rayon::join(Btf::from_sys_fs, EbpfLoader::new);
+        let btf = btf.context("the kernel has no BTF")?;
         let own = Path::new("/proc/self");
         let namespace = procfs::namespace(own, "pid").filter(|&inode| inode != FIRST_PID_NAMESPACE).unwrap_or(0) as u32;
         let (follows_forks, shortest_io) =
             (u32::from(settings.children), if settings.lists_io { SHORTEST_LISTED.0 } else { u64::MAX });
-        let mut loaded = EbpfLoader::new()
-            .btf(Some(&btf))
+        let mut loaded = loader
             .override_global("pid_namespace", &namespace, true)
             .override_global("follows_forks", &follows_forks, true)
             .override_global("shortest_listed", &SHORTEST_LISTED.0, true)
@@ -153,7 +155,7 @@ impl Bpf {
             events: take("events")?.try_into()?,
             loaded,
             clock_offset: procfs::monotonic_offset(own),
-            symbols: Symbols::read().into(),
+            resolver: Resolver::new(),
         })
     }
 
@@ -182,7 +184,8 @@ impl Bpf {
                 OFF => {
                     let mut off = self.off(thread, self.time(raw.time));
                     if let What::Off(off) = &mut off.what {
-                        off.stack = self.symbols.frames(raw.stack.into_iter().take_while(|&address| address != 0));
+                        self.resolver
+                            .add_frames(raw.stack.into_iter().take_while(|&address| address != 0), &mut off.stack);
                     }
                     let object = (thread.flags & PREEMPTED == 0).then(|| raw.object()).flatten();
                     let wait = |object| What::Wait(Waited { object, is_inferred: false, holder: None });

@@ -13,7 +13,6 @@ mod thinning;
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
-use std::sync::Arc;
 
 pub use symbols::Symbols;
 
@@ -31,6 +30,7 @@ use thinning::{Detail, Thinning};
 
 /// A shorter time off the CPU goes only into histograms and sums.
 pub const SHORTEST_LISTED: Nanos = Nanos(50_000);
+const USUAL_DEPTH: usize = 24;
 /// How many threads' counters are read in one round.
 const POLLED_AT_ONCE: usize = 32;
 
@@ -131,8 +131,8 @@ impl Kernel {
         self.bpf.is_some()
     }
 
-    pub fn symbols(&self) -> Option<Arc<Symbols>> {
-        self.bpf.as_ref().map(|bpf| bpf.symbols.clone())
+    pub fn symbols(&self) -> Option<Symbols> {
+        self.bpf.as_ref().map(|bpf| bpf.resolver.symbols.clone())
     }
 
     /// What is missing, and how to get it.
@@ -181,6 +181,7 @@ impl Kernel {
 
     /// For when tracing is on. What was lost before that doesn't count.
     pub fn begin(&mut self) {
+        self.bpf.iter().for_each(|bpf| bpf.resolver.prepare());
         // A timer for each CPU costs a thread nothing when it sleeps, as a timer of its own would.
         if let Some((samples, filter)) = self.samples.as_mut().zip(self.bpf.as_ref().and_then(Bpf::sample_filter))
             && let Err(error) = samples.watch_machine(filter)
@@ -236,13 +237,16 @@ impl Kernel {
     /// Returns whether some were lost.
     fn drain_samples(&mut self, batch: &mut Batch, mut unwind: impl FnMut(UserStack<'_>, &mut Vec<Frame>)) -> bool {
         let (Some(samples), Some(period)) = (&mut self.samples, self.settings.period) else { return false };
-        let symbols = self.bpf.as_ref().map(|bpf| &bpf.symbols);
+        let mut resolver = self.bpf.as_mut().map(|bpf| &mut bpf.resolver);
         samples.drain(|_, record| match record {
             Record::Sample(sample) => {
-                let mut stack = symbols.map(|symbols| symbols.frames(sample.kernel_addresses())).unwrap_or_default();
+                let mut stack = Vec::with_capacity(sample.kernel.len() + USUAL_DEPTH);
+                let is_in_fault = resolver
+                    .as_mut()
+                    .is_some_and(|resolver| resolver.add_frames(sample.kernel_addresses(), &mut stack));
                 let (mode, weight) = match sample.is_in_kernel {
                     _ if sample.is_fault => (Mode::Fault, Nanos(0)),
-                    true if symbols.is_some_and(|symbols| symbols.is_in_fault(&stack)) => (Mode::Faulting, period),
+                    true if is_in_fault => (Mode::Faulting, period),
                     true => (Mode::Kernel, period),
                     false => (Mode::User, period),
                 };

@@ -2,6 +2,7 @@
 
 use std::io::{BufRead, BufReader};
 use std::ops::Range;
+use std::sync::{Arc, LazyLock};
 
 use crate::format::{Frame, ModuleId};
 
@@ -9,52 +10,86 @@ use crate::format::{Frame, ModuleId};
 const FAULT_ENTRY: &str = "asm_exc_page_fault";
 /// An address this far behind the last symbol is in something that has none.
 const MAX_FUNCTION: u64 = 1 << 16;
+const REMEMBERED: usize = 1024;
 
 #[derive(Default)]
-pub struct Symbols {
+struct Table {
     /// By address: where each starts, and where its name is.
     functions: Vec<(u64, Range<u32>)>,
     names: String,
 }
 
-impl Symbols {
-    /// Empty if the kernel hides its addresses.
-    pub fn read() -> Self {
-        let mut symbols = Self::default();
-        let lines = std::fs::File::open("/proc/kallsyms")
-            .into_iter()
-            .flat_map(|file| BufReader::with_capacity(1 << 16, file).lines());
-        for line in lines.map_while(Result::ok) {
-            let mut words = line.split_ascii_whitespace();
-            let address = words.next().and_then(|word| u64::from_str_radix(word, 16).ok());
-            if let (Some(address @ 1..), Some("t" | "T" | "w" | "W"), Some(name)) =
-                (address, words.next(), words.next())
-                && !name.starts_with("__pfx_")
-            {
-                let start = symbols.names.len() as u32;
-                symbols.names += name.split('.').next().unwrap_or_default();
-                symbols.functions.push((address, start..symbols.names.len() as u32));
-            }
+/// Reading it takes a tenth of a second. It is empty if the kernel hides its addresses.
+#[derive(Clone)]
+pub struct Symbols(Arc<LazyLock<Table>>);
+
+fn read() -> Table {
+    let mut table = Table::default();
+    let lines = std::fs::File::open("/proc/kallsyms")
+        .into_iter()
+        .flat_map(|file| BufReader::with_capacity(1 << 16, file).lines());
+    for line in lines.map_while(Result::ok) {
+        let mut words = line.split_ascii_whitespace();
+        let address = words.next().and_then(|word| u64::from_str_radix(word, 16).ok());
+        if let (Some(address @ 1..), Some("t" | "T" | "w" | "W"), Some(name)) = (address, words.next(), words.next())
+            && !name.starts_with("__pfx_")
+        {
+            let start = table.names.len() as u32;
+            table.names += name.split('.').next().unwrap_or_default();
+            table.functions.push((address, start..table.names.len() as u32));
         }
-        symbols.functions.sort_by_key(|(address, _)| *address);
-        symbols
     }
+    table.functions.sort_by_key(|(address, _)| *address);
+    table
+}
 
-    pub fn frames(&self, addresses: impl Iterator<Item = u64>) -> Vec<Frame> {
-        let frame = |address: u64| {
-            let number = self.functions.partition_point(|(start, _)| *start <= address).checked_sub(1)?;
-            (address - self.functions[number].0 < MAX_FUNCTION)
-                .then_some(Frame { module: ModuleId::KERNEL, address: number as u64 })
-        };
-        addresses.filter_map(frame).collect()
-    }
-
+impl Symbols {
     pub fn name(&self, frame: Frame) -> Option<&str> {
-        let (_, name) = self.functions.get(frame.address as usize)?;
-        Some(&self.names[name.start as usize..name.end as usize])
+        let (_, name) = self.0.functions.get(frame.address as usize)?;
+        Some(&self.0.names[name.start as usize..name.end as usize])
     }
 
-    pub fn is_in_fault(&self, stack: &[Frame]) -> bool {
-        stack.iter().any(|&frame| self.name(frame) == Some(FAULT_ENTRY))
+    fn find(&self, address: u64) -> Option<Frame> {
+        let number = self.0.functions.partition_point(|(start, _)| *start <= address).checked_sub(1)?;
+        (address - self.0.functions[number].0 < MAX_FUNCTION)
+            .then_some(Frame { module: ModuleId::KERNEL, address: number as u64 })
+    }
+}
+
+/// Turns addresses into frames. The same few come again and again.
+pub struct Resolver {
+    pub symbols: Symbols,
+    /// Each address with its function's number, and whether that is the entry for page faults.
+    recent: Vec<(u64, Option<u32>, bool)>,
+}
+
+impl Resolver {
+    pub fn new() -> Self {
+        Self { symbols: Symbols(Arc::new(LazyLock::new(read))), recent: vec![Default::default(); REMEMBERED] }
+    }
+
+    /// Has the symbols read on another thread.
+    pub fn prepare(&self) {
+        let Symbols(table) = self.symbols.clone();
+        let _ = std::thread::Builder::new().spawn(move || _ = LazyLock::force(&table));
+    }
+
+    /// Returns whether the frames are those of a page fault.
+    pub fn add_frames(&mut self, addresses: impl Iterator<Item = u64>, frames: &mut Vec<Frame>) -> bool {
+        let mut is_in_fault = false;
+        for address in addresses {
+            let entry = &mut self.recent[(address ^ address >> 10) as usize % REMEMBERED];
+            if entry.0 != address {
+                let frame = self.symbols.find(address);
+                *entry = (
+                    address,
+                    frame.map(|frame| frame.address as u32),
+                    frame.and_then(|frame| self.symbols.name(frame)) == Some(FAULT_ENTRY),
+                );
+            }
+            frames.extend(entry.1.map(|number| Frame { module: ModuleId::KERNEL, address: number.into() }));
+            is_in_fault |= entry.2;
+        }
+        is_in_fault
     }
 }

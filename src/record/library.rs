@@ -95,7 +95,7 @@ pub struct Library {
     /// By id.
     pub binaries: Vec<Arc<Binary>>,
     functions: u32,
-    pub kernel: Option<Arc<Symbols>>,
+    pub kernel: Option<Symbols>,
 }
 
 impl Library {

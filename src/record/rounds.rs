@@ -13,6 +13,8 @@ use crate::process::signals::Signals;
 
 const MIN_SLEEP: Duration = Duration::from_micros(50);
 const MAX_SLEEP: Duration = Duration::from_millis(10);
+/// A flight recorder has no rings to drain, and waking up is most of what it costs.
+const MAX_FLIGHT_SLEEP: Duration = Duration::from_millis(30);
 const SECOND: Duration = Duration::from_secs(1);
 const CLOCK_POINT_EVERY: Duration = Duration::from_secs(10);
 
@@ -29,6 +31,7 @@ pub fn run(
     let (mut sweep, mut govern) = (Chore::after(MAX_SLEEP), Chore::after(SECOND / 10));
     let (mut flush, mut clock_point) = (Chore::after(Duration::ZERO), Chore::after(Duration::ZERO));
     let (mut sleep, mut last_retirement) = (MIN_SLEEP, began);
+    let max_sleep = if matches!(keeping, Keeping::Outliers(_)) { MAX_FLIGHT_SLEEP } else { MAX_SLEEP };
     let (mut was_asked, mut is_outliving) = (false, false);
     while !tracer.sink.has_failed() && end.is_none_or(|end| Instant::now() < end) {
         let served = tracer.serve_gates();
@@ -36,7 +39,7 @@ pub fn run(
             0.25.. => Duration::ZERO,
             _ if served => MIN_SLEEP,
             0.05.. => sleep / 2,
-            _ => (sleep + sleep / 4 + MIN_SLEEP / 10).min(MAX_SLEEP),
+            _ => (sleep + sleep / 4 + MIN_SLEEP / 10).min(max_sleep),
         };
         if sweep.is_due() || tracer.is_short_of_stacks() {
             sweep = Chore::after(tracer.sweep());

@@ -42,10 +42,11 @@ fn repeat(work: &Work, goes_on: impl Fn(u64) -> bool) -> u64 {
             .functions
             .iter_mut()
             .zip(&sample.summary.functions)
-            .filter(|(_, (_, once))| rounds > 0 && once.calls() > 1);
+            .filter(|(_, (_, once))| rounds > 0 && once.histogram.count() != 1);
         tallies.for_each(|((_, sum), (_, once))| sum.merge(once));
         rounds += 1;
     }
+    summary.time_ns = sample.start.time_ns + Nanos(rounds * span.0);
     writer.summary(&summary).unwrap();
     writer.finish().unwrap();
     rounds * calls.len() as u64

@@ -126,7 +126,9 @@ impl Explanation {
 }
 
 pub fn explain(recording: &Recording, rows: &Rows, focus: Focus<'_>) -> Explanation {
-    let (timeline, places, mut habits) = (recording.timeline(), Places::new(recording, rows), Habits::new(rows));
+    let (timeline, places) = (recording.timeline(), Places::new(recording, rows));
+    let since = recording.start.flight.as_ref().map_or(recording.start.time_ns, |flight| flight.wanted_ns);
+    let mut habits = Habits::new(rows, recording.summary.time_ns - since);
     let survey = |calls: &[Call]| {
         habits.learn(calls);
         recording.start.flight.is_some() || calls.iter().any(|call| stalls::matters(call, &habits))

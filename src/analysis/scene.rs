@@ -141,12 +141,11 @@ pub fn visit(
         };
         let mut calls: Vec<Call> = late_calls.overlapping(from, to).copied().filter(is_shown).copied().collect();
         let chunks = call_chunks.overlapping(from, to).filter(|&&(_, first, last)| all.overlaps(first, last));
-        let mut finger = all.finger();
-        tree.timely(&Vec::from_iter(chunks.map(|&(chunk, ..)| chunk)), |call| {
-            if finger.overlaps(call.start, call.ended()) && is_shown(&call) {
-                calls.push(*call);
-            }
-        });
+        let filter = || {
+            let mut finger = all.finger();
+            move |call: &Call| finger.overlaps(call.start, call.ended()) && is_shown(&call)
+        };
+        tree.collect(chunks.map(|&(chunk, ..)| chunk), filter, &mut calls);
         let mut tracks: HashMap<ThreadId, Track> = HashMap::new();
         calls.sort_by_key(|call| (call.thread, tree::order(call)));
         calls

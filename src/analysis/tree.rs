@@ -59,21 +59,27 @@ impl<'a> Tree<'a> {
     /// Shows `survey` each chunk's calls as they were written. It returns whether a walk will want any.
     pub fn surveyed(recording: &'a Recording, timeline: &'a Timeline, mut survey: impl FnMut(&[Call]) -> bool) -> Self {
         let mut tree = Self { recording, timeline, reached: Vec::new(), late: Vec::new(), chunks: Vec::new() };
-        let _ = read(recording, timeline, (0..timeline.call_chunks()).map(Some), |calls| {
-            let latest = calls.iter().map(|call| call.start).max();
-            let passed = tree.passed_before(tree.reached.len());
-            tree.reached.push(latest.max(tree.reached.last().copied().flatten()));
-            let mut span = (Nanos(u64::MAX), Nanos(0), survey(calls));
-            for call in calls {
-                if Some(call.start) <= passed {
-                    tree.late.push(*call);
-                } else {
-                    span = (span.0.min(call.start), span.1.max(call.ended()), span.2);
+        let _ = read(
+            recording,
+            timeline,
+            (0..timeline.call_chunks()).map(Some),
+            |_| |_: &Call| true,
+            |calls| {
+                let latest = calls.iter().map(|call| call.start).max();
+                let passed = tree.passed_before(tree.reached.len());
+                tree.reached.push(latest.max(tree.reached.last().copied().flatten()));
+                let mut span = (Nanos(u64::MAX), Nanos(0), survey(calls));
+                for call in calls {
+                    if Some(call.start) <= passed {
+                        tree.late.push(*call);
+                    } else {
+                        span = (span.0.min(call.start), span.1.max(call.ended()), span.2);
+                    }
                 }
-            }
-            tree.chunks.push(span);
-            ControlFlow::Continue(())
-        });
+                tree.chunks.push(span);
+                ControlFlow::Continue(())
+            },
+        );
         tree.late.sort_by_key(order);
         tree
     }
@@ -84,14 +90,29 @@ impl<'a> Tree<'a> {
         (Sweep::new(chunks), Sweep::new(self.late.iter().map(|call| (call.start, call.ended(), call))))
     }
 
-    /// Shows `visit` the calls of these chunks that aren't late.
-    pub(super) fn timely(&self, chunks: &[usize], mut visit: impl FnMut(&Call)) {
-        let mut passed = chunks.iter().map(|&chunk| self.passed_before(chunk));
-        let _ = read(self.recording, self.timeline, chunks.iter().copied().map(Some), |calls| {
-            let passed = passed.next().flatten();
-            calls.iter().filter(|call| Some(call.start) > passed).for_each(&mut visit);
-            ControlFlow::Continue(())
-        });
+    /// Adds the calls of these chunks that aren't late, and that pass a filter which is made for each chunk.
+    pub(super) fn collect<F: FnMut(&Call) -> bool>(
+        &self,
+        chunks: impl Iterator<Item = usize>,
+        filter: impl Fn() -> F + Sync,
+        into: &mut Vec<Call>,
+    ) {
+        let _ = read(
+            self.recording,
+            self.timeline,
+            chunks.map(Some),
+            |chunk| self.timely(chunk, filter()),
+            |calls| {
+                into.extend(calls);
+                ControlFlow::Continue(())
+            },
+        );
+    }
+
+    /// Narrows a filter to the chunk's calls that aren't late.
+    fn timely<F: FnMut(&Call) -> bool>(&self, chunk: usize, mut filter: F) -> impl FnMut(&Call) -> bool + use<F> {
+        let passed = self.passed_before(chunk);
+        move |call| filter(call) && Some(call.start) > passed
     }
 
     /// The latest start that is passed on before this chunk is read.
@@ -100,23 +121,27 @@ impl<'a> Tree<'a> {
     }
 
     /// Shows the visitor the calls for which `wanted` holds, nested as if there were no others.
-    pub fn walk<V: Visitor>(&self, wanted: impl Fn(&Call) -> bool, visitor: &mut V) {
+    pub fn walk<V: Visitor>(&self, wanted: impl Fn(&Call) -> bool + Sync, visitor: &mut V) {
         let mut stacks = Stacks { by_thread: HashMap::new(), current: (ThreadId::default(), Vec::new()), seen: 0 };
         let (mut waiting, mut ready, mut late, mut chunk) = (Vec::<Call>::new(), Vec::new(), self.late.as_slice(), 0);
         let needed = self.chunks.iter().enumerate().map(|(chunk, &(.., is_needed))| is_needed.then_some(chunk));
-        let walked = read(self.recording, self.timeline, needed, |calls| {
-            let passed = self.passed_before(chunk);
-            waiting.extend(calls.iter().filter(|call| Some(call.start) > passed && wanted(call)));
-
-            chunk += 1;
-            let until = if chunk == self.chunks.len() { Some(Nanos(u64::MAX)) } else { self.passed_before(chunk) };
-            let due;
-            (due, late) = late.split_at(late.partition_point(|call| Some(call.start) <= until));
-            ready.extend(due.iter().filter(|call| wanted(call)));
-            ready.extend(waiting.extract_if(.., |call| Some(call.start) <= until));
-            ready.sort_by_key(order);
-            ready.drain(..).try_for_each(|call| stacks.enter(call, visitor))
-        });
+        let walked = read(
+            self.recording,
+            self.timeline,
+            needed,
+            |chunk| self.timely(chunk, &wanted),
+            |calls| {
+                waiting.extend(calls);
+                chunk += 1;
+                let until = if chunk == self.chunks.len() { Some(Nanos(u64::MAX)) } else { self.passed_before(chunk) };
+                let due;
+                (due, late) = late.split_at(late.partition_point(|call| Some(call.start) <= until));
+                ready.extend(due.iter().filter(|call| wanted(call)));
+                ready.extend(waiting.extract_if(.., |call| Some(call.start) <= until));
+                ready.sort_by_key(order);
+                ready.drain(..).try_for_each(|call| stacks.enter(call, visitor))
+            },
+        );
         if walked.is_continue() {
             stacks.close_before(None, visitor);
         }
@@ -124,17 +149,18 @@ impl<'a> Tree<'a> {
 }
 
 /// Shows `visit` each chunk's calls in turn, or no calls for None. A few chunks are decoded side by side.
-fn read(
+fn read<F: FnMut(&Call) -> bool>(
     recording: &Recording,
     timeline: &Timeline,
     chunks: impl Iterator<Item = Option<usize>>,
+    filter_for: impl Fn(usize) -> F + Sync,
     mut visit: impl FnMut(&[Call]) -> ControlFlow<()>,
 ) -> ControlFlow<()> {
     let mut rooms: [Vec<Call>; AT_ONCE] = Default::default();
     Vec::from_iter(chunks).chunks(AT_ONCE).try_for_each(|group| {
         rooms.par_iter_mut().zip(group).for_each(|(room, chunk)| {
             room.clear();
-            chunk.iter().for_each(|&chunk| recording.read_calls(timeline, chunk, room));
+            chunk.iter().for_each(|&chunk| recording.read_wanted_calls(timeline, chunk, filter_for(chunk), room));
         });
         rooms[..group.len()].iter().try_for_each(|calls| visit(calls))
     })

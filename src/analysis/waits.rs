@@ -48,8 +48,10 @@ pub struct Habits<'a> {
     readers: Vec<bool>,
     /// Whether the C library's helper for conditions is told from its wait for a mutex. Early recordings don't.
     knows_helper: bool,
-    /// For each function: how many of its kept calls have each wait within them.
-    containing: Vec<Vec<(RowId, u64)>>,
+    /// For each function: how many of its kept calls have each wait within them, and their time.
+    containing: Vec<Vec<(RowId, u64, Nanos)>>,
+    /// How long the recording is.
+    span: Nanos,
     /// For each wait, how many of its calls were kept.
     kept: Vec<u64>,
     /// The long calls of rarely called functions that made many calls themselves.
@@ -58,7 +60,7 @@ pub struct Habits<'a> {
 }
 
 impl<'a> Habits<'a> {
-    pub fn new(rows: &'a Rows) -> Self {
+    pub fn new(rows: &'a Rows, span: Nanos) -> Self {
         let waits: Vec<_> = rows.iter().map(|row| row.wait).collect();
         let (containing, kept) = (vec![Vec::new(); waits.len()], vec![0; waits.len()]);
         let knows_helper = waits.contains(&Some(Wait::Futex));
@@ -71,6 +73,7 @@ impl<'a> Habits<'a> {
             waits,
             knows_helper,
             containing,
+            span,
             kept,
             busy: HashSet::new(),
             trails: HashMap::new(),
@@ -85,9 +88,9 @@ impl<'a> Habits<'a> {
                 let function = self.rows.id(call.function);
                 let counts = &mut self.containing[function.0 as usize];
                 for &(_, wait) in trail.waits.iter().rev().take_while(|&&(start, _)| start >= call.start) {
-                    match counts.iter_mut().find(|(other, _)| *other == wait) {
-                        Some((_, count)) => *count += 1,
-                        None => counts.push((wait, 1)),
+                    match counts.iter_mut().find(|(other, ..)| *other == wait) {
+                        Some((_, count, time)) => (*count, *time) = (*count + 1, *time + call.duration),
+                        None => counts.push((wait, 1, call.duration)),
                     }
                 }
                 if self.waits[function.0 as usize].is_some_and(Wait::is_for_event) {
@@ -142,13 +145,15 @@ impl<'a> Habits<'a> {
     /// The waits that were too short to keep are known only by their number, so all of them are assumed to
     /// be its own. `fewest_calls` is that of the least called function on the path between the two.
     pub fn is_usual(&self, function: RowId, wait: Option<RowId>, fewest_calls: u64) -> bool {
-        let made = |wait: RowId| {
-            let unkept = self.rows[wait].tally.calls().saturating_sub(self.kept[wait.0 as usize]);
-            let containing = self.containing[function.0 as usize].iter().find(|(other, _)| *other == wait);
-            containing.map_or(0, |&(_, count)| count).saturating_add(unkept)
-        };
-        wait == Some(function)
-            || wait.map_or(u64::MAX, made).min(fewest_calls) >= self.rows[function].tally.calls().div_ceil(2)
+        let calls = self.rows[function].tally.calls();
+        let Some(wait) = wait else { return fewest_calls >= calls.div_ceil(2) };
+        let unkept = self.rows[wait].tally.calls().saturating_sub(self.kept[wait.0 as usize]);
+        let containing = self.containing[function.0 as usize].iter().find(|(other, ..)| *other == wait);
+        let (count, time) = containing.map_or((0, Nanos(0)), |&(_, count, time)| (count, time));
+        // A background thread may go round a few times between two sleeps, and yet do little but sleep.
+        let is_its_life = time.0 >= self.span.0 / 5 * 4 && self.span.0 > 0;
+        wait == function
+            || count.saturating_add(unkept).min(fewest_calls) >= calls.div_ceil(if is_its_life { 8 } else { 2 })
     }
 }
 

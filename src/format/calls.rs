@@ -61,8 +61,8 @@ impl Encoder {
     }
 }
 
-/// Appends the chunk's calls. None if the bytes are malformed, and then some may have been appended.
-pub fn decode(mut bytes: &[u8], calls: &mut Vec<Call>) -> Option<()> {
+/// Appends the chunk's wanted calls. None if the bytes are malformed, and then some may have been appended.
+pub fn decode(mut bytes: &[u8], mut is_wanted: impl FnMut(&Call) -> bool, calls: &mut Vec<Call>) -> Option<()> {
     let count = get(&mut bytes).filter(|&count| count <= MAX_CALLS)?;
     let thread_count = get(&mut bytes).filter(|&threads| threads <= count)?;
     let mut id = || u32::try_from(get(&mut bytes)?).ok();
@@ -76,7 +76,6 @@ pub fn decode(mut bytes: &[u8], calls: &mut Vec<Call>) -> Option<()> {
 
     let [mut numbers, mut functions, mut ends, mut durations, mut depths] = columns;
     let (mut end, mut depth) = (0u64, 0u64);
-    calls.reserve(count as usize);
     for _ in 0..count {
         let thread = *threads.get(get(&mut numbers)? as usize)?;
         let function = get_varied(&mut functions).filter(|&id| id < MAX_FUNCTIONS.into())?;
@@ -84,14 +83,17 @@ pub fn decode(mut bytes: &[u8], calls: &mut Vec<Call>) -> Option<()> {
         let duration = get_varied(&mut durations)?;
         let shape = get(&mut depths)?;
         depth = depth.wrapping_add(unzigzag(shape >> 2));
-        calls.push(Call {
+        let call = Call {
             thread,
             function: FunctionId(function as u32),
             start: Nanos(end.checked_sub(duration)?),
             duration: Nanos(duration),
             depth: depth as u32,
             end: ENDS[shape as usize & 3],
-        });
+        };
+        if is_wanted(&call) {
+            calls.push(call);
+        }
     }
     Some(())
 }
@@ -176,15 +178,15 @@ mod tests {
             let mut encoder = Encoder::default();
             calls.iter().for_each(|call| encoder.push(call));
             let (bytes, mut decoded) = (encoder.take().concat(), Vec::new());
-            prop_assert!(decode(&bytes, &mut decoded).is_some());
+            prop_assert!(decode(&bytes, |_| true, &mut decoded).is_some());
             prop_assert_eq!(decoded, calls);
-            prop_assert!(decode(&bytes[..bytes.len() - 1], &mut Vec::new()).is_none());
+            prop_assert!(decode(&bytes[..bytes.len() - 1], |_| true, &mut Vec::new()).is_none());
         }
 
         #[test]
         fn any_bytes_yield_no_more_calls_than_bytes(bytes in prop::collection::vec(prop_oneof![0..4u8, any::<u8>()], 0..60)) {
             let mut calls = Vec::new();
-            decode(&bytes, &mut calls);
+            decode(&bytes, |_| true, &mut calls);
             prop_assert!(calls.len() <= bytes.len());
         }
     }

@@ -151,7 +151,17 @@ impl Recording {
 
     /// Appends the calls of one of the timeline's chunks, in the order in which they were written.
     pub fn read_calls(&self, timeline: &Timeline, chunk: usize, calls: &mut Vec<Call>) {
-        self.append_calls(timeline.calls[chunk], calls);
+        self.read_wanted_calls(timeline, chunk, |_| true, calls);
+    }
+
+    pub fn read_wanted_calls(
+        &self,
+        timeline: &Timeline,
+        chunk: usize,
+        is_wanted: impl FnMut(&Call) -> bool,
+        calls: &mut Vec<Call>,
+    ) {
+        self.append_calls(timeline.calls[chunk], is_wanted, calls);
     }
 
     /// The wanted ones of one of the timeline's chunks.
@@ -162,9 +172,9 @@ impl Recording {
         self.noting_damage(read).map(|()| events).unwrap_or_default()
     }
 
-    fn append_calls(&self, chunk: Chunk, calls: &mut Vec<Call>) {
+    fn append_calls(&self, chunk: Chunk, is_wanted: impl FnMut(&Call) -> bool, calls: &mut Vec<Call>) {
         let before = calls.len();
-        if self.payload(chunk).and_then(|bytes| calls::decode(&bytes, calls)).is_none() {
+        if self.payload(chunk).and_then(|bytes| calls::decode(&bytes, is_wanted, calls)).is_none() {
             calls.truncate(before);
             self.damaged.store(true, Relaxed);
         }
@@ -187,7 +197,7 @@ impl Recording {
         let mut tallies: BTreeMap<_, _> = summary.functions.drain(..).filter(|(id, _)| id.0 < MAX_FUNCTIONS).collect();
         let mut calls = Vec::new();
         for chunk in of_kind(Kind::CALLS).filter(|chunk| chunk.offset > summary_offset) {
-            self.append_calls(chunk, &mut calls);
+            self.append_calls(chunk, |_| true, &mut calls);
             for call in calls.drain(..) {
                 let tally = tallies.entry(call.function).or_default();
                 let was_open = call.start <= summary.time_ns;

@@ -20,6 +20,7 @@ struct Script {
     pauses: Vec<Pause>,
     events: Vec<Event>,
     now: u64,
+    end: u64,
     depth: u32,
 }
 
@@ -41,7 +42,7 @@ impl Script {
             depth: self.depth,
             end: End::Return,
         });
-        self.depth -= 1;
+        (self.depth, self.end) = (self.depth - 1, self.now);
     }
 
     fn leaf(&mut self, name: &'static str, time: u64) {
@@ -121,7 +122,13 @@ impl Script {
             }
         }
         self.events.iter().for_each(|event| writer.push_event(event));
-        writer.summary(&Summary { functions: tallies.into_iter().collect(), ..Summary::default() }).unwrap();
+        writer
+            .summary(&Summary {
+                functions: tallies.into_iter().collect(),
+                time_ns: Nanos(self.end * 1000),
+                ..Summary::default()
+            })
+            .unwrap();
         let work = Work::new();
         work.write("slowcall.data", writer.finish().unwrap());
         work.ok(&format!("TZ=UTC slowcall explain {options} 2>&1 || true"))
@@ -212,6 +219,22 @@ fn a_read_that_polls_only_when_it_finds_nothing_is_waiting_for_work() {
         });
     }
     assert!(script.explain("").starts_with("No stall"));
+}
+
+#[test]
+fn a_thread_that_does_little_but_sleep_has_no_stall_though_it_sleeps_only_every_few_turns() {
+    let script = |turns_awake: u64| {
+        let mut script = Script::default();
+        for turn in 0..100 {
+            script.call("tidy_up", 10, |script| {
+                if turn % turns_awake == 0 {
+                    script.leaf("pthread_cond_wait", 100 * MS)
+                }
+            });
+        }
+        script.explain("")
+    };
+    assert!(script(4).starts_with("No stall") && script(50).starts_with("tidy_up took"));
 }
 
 fn ready(time: u64) -> Off {

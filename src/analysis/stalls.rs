@@ -324,11 +324,9 @@ impl Visitor for Finder<'_> {
                 time: call.duration - open.working,
             });
         }
-        for waited in open
-            .waited
-            .iter_mut()
-            .filter(|waited| !waited.is_for_input && self.habits.awaits_input(function, waited.wait))
-        {
+        for waited in open.waited.iter_mut().filter(|waited| {
+            !waited.is_for_input && waited.fewest_calls >= MIN_CALLS && self.habits.awaits_input(function, waited.wait)
+        }) {
             (waited.fewest_calls, waited.is_for_input) = (u64::MAX, true);
         }
         let fired = self.fired(call, function);

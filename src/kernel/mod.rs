@@ -188,7 +188,7 @@ impl Kernel {
         {
             (self.samples, self.refusals.1) = (None, Some(error.to_string()));
         }
-        self.lost_before = self.lost();
+        (self.lost_before, self.thinning) = (self.lost(), Thinning::new(self.settings.budget));
     }
 
     /// Is told now and then which threads live.
@@ -220,12 +220,14 @@ impl Kernel {
 
     /// Takes the events since the last time. `unwind` adds the frames of a user's stack.
     pub fn drain(&mut self, batch: &mut Batch, unwind: impl FnMut(UserStack<'_>, &mut Vec<Frame>)) {
-        let (now, mut cover) = (Nanos::now(), self.cover());
-        let start = std::mem::replace(&mut self.drained_at, now);
-        if self.drain_samples(batch, unwind) {
-            cover.period = Nanos(0);
-        }
+        let (mut now, mut cover) = (Nanos::now(), self.cover());
+        let has_lost_samples = self.drain_samples(batch, unwind);
         let has_lost = self.drain_switches(batch);
+        // The recorder can be held up anywhere, so a loss may be later than `now`.
+        if has_lost || has_lost_samples {
+            (now, cover.period) = (Nanos::now(), Nanos(0));
+        }
+        let start = std::mem::replace(&mut self.drained_at, now);
         if !cover.switches {
             self.poll_counters(batch);
         }

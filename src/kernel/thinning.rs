@@ -48,17 +48,19 @@ impl Thinning {
         Nanos(self.spent)
     }
 
-    /// The events get the budget's share of the processes' CPU time, or of a third of a core if that is more.
+    /// The events get the budget's share of the processes' CPU time, or of half a core if that is more.
     /// `cover` is what has been on since the last time.
     pub fn decide(&mut self, now: Nanos, cpu: Nanos, cover: Cover) -> Detail {
         let (turns, samples) = (std::mem::take(&mut self.turns), std::mem::take(&mut self.samples));
         let each = u64::from(cover.switches) * RECORDS_COST + u64::from(cover.period.0 > 0) * TIMER_COST;
         self.spent += turns * each + samples * SAMPLE_COST;
+        // The first turns are mostly those of being patched.
+        let turns = if self.window.is_some() { turns } else { 0 };
         let (began, cpu_before, all_turns) = self.window.get_or_insert((now, cpu, 0));
         *all_turns += turns;
         let Some(Share(budget)) = self.budget.filter(|_| now - *began >= WINDOW) else { return self.detail };
 
-        let allowed = ((now - *began).0 / 3).max((cpu - *cpu_before).0) as f64 * budget;
+        let allowed = ((now - *began).0 / 2).max((cpu - *cpu_before).0) as f64 * budget;
         let fits = |detail: Detail, each: u64| {
             (*all_turns * each) as f64 <= allowed * if detail > self.detail { MARGIN } else { 1.0 }
         };
@@ -82,7 +84,7 @@ mod tests {
         let (mut thinning, mut now) = (Thinning::new(Some(Share(0.02))), Nanos(0));
         let cover = Cover { switches: true, period: Nanos(0), sees_kernel: false };
         thinning.decide(now, now, cover);
-        let [samples, switches] = [RECORDS_COST + TIMER_COST, RECORDS_COST].map(|each| WINDOW.0 / 150 / each);
+        let [samples, switches] = [RECORDS_COST + TIMER_COST, RECORDS_COST].map(|each| WINDOW.0 / 100 / each);
         let details = [samples - 1, samples + 1, switches + 1, switches - 1, switches / 2, 1].map(|turns| {
             let windows = (0..CALM.0 / WINDOW.0).map(|_| {
                 (thinning.turns, now) = (turns, now + WINDOW);

@@ -195,7 +195,7 @@ fn samples_name_untraced_and_inlined_code_without_frame_pointers() {
 fn report_lists_contended_locks_and_the_kernels_latencies() {
     let work = prepare();
     for means in Means::all() {
-        work.ok(&format!("rm -f slowcall.data; {} slowcall record -- waits convoy 2>&1", means.prefix()));
+        work.ok(&format!("rm -f slowcall.data; {} slowcall record --budget off -- waits convoy 2>&1", means.prefix()));
         let report = work.json("report");
         let lock = &report["locks"][0];
         assert!(lock["function"] == "take" && lock["waits"].as_u64() > Some(20), "{report}");

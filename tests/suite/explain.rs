@@ -209,7 +209,7 @@ fn a_stall_is_headed_by_a_name_and_by_the_rare_call_that_it_was_for() {
 #[test]
 fn a_read_that_polls_only_when_it_finds_nothing_is_waiting_for_work() {
     let mut script = Script::default();
-    for round in 0..100 {
+    for round in 0..300 {
         script.call("next_byte", 5, |script| {
             script.call("read_more", 5, |script| {
                 if round % 10 == 0 {

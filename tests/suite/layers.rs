@@ -29,7 +29,8 @@ const LAYERS: [(&str, &[&str]); 15] = [
 fn code_under(path: &Path) -> String {
     match std::fs::read_dir(path) {
         Ok(entries) => entries.map(|entry| code_under(&entry.unwrap().path())).collect(),
-        Err(_) => std::fs::read_to_string(path).unwrap(),
+        Err(_) if path.extension() == Some("rs".as_ref()) => std::fs::read_to_string(path).unwrap(),
+        Err(_) => String::new(),
     }
 }
 

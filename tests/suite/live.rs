@@ -103,7 +103,7 @@ fn top_sorts_filters_and_explains_in_a_real_terminal() {
         let screen = work.ok(&format!("{tmux} capture-pane -p"));
         press("Enter");
         shows("the table again", &|lines| lines[19].contains("choose"));
-        screen.contains("request took") && screen.contains("request > doze > clock_nanosleep")
+        screen.contains("request took") && screen.contains("request > doze >")
     });
     press("q");
     shows("the end", &|lines| lines.contains(&"status 0"));

@@ -12,7 +12,7 @@ mod support;
 
 use std::time::{Duration, Instant};
 
-const BENCHMARKS: [(&str, fn()); 15] = [
+const BENCHMARKS: [(&str, fn()); 16] = [
     ("probe", probes::cycles),
     ("perl", probes::perl),
     ("start", attaching::start),
@@ -27,6 +27,7 @@ const BENCHMARKS: [(&str, fn()); 15] = [
     ("sleeps", probes::sleeps),
     ("explain", reading::explain),
     ("redis", servers::redis),
+    ("unprivileged", servers::redis_without_root),
     ("postgresql", servers::postgresql),
 ];
 

@@ -70,8 +70,16 @@ fn compare(mut servers: [Server; 2], turn: impl Fn(&Server) -> f64 + Sync) {
 }
 
 pub fn redis() {
-    for (user, clients) in [("", 1), ("", 50), (support::AS_NOBODY, 1), (support::AS_NOBODY, 50)] {
-        println!(" {clients} clients, {}", if user.is_empty() { "as root" } else { "as an ordinary user" });
+    redis_traced_by("");
+}
+
+pub fn redis_without_root() {
+    redis_traced_by(support::AS_NOBODY);
+}
+
+fn redis_traced_by(user: &str) {
+    for clients in [50, 1] {
+        println!(" clients: {clients}");
         let requests = if clients == 1 { 10_000 } else { 40_000 };
         let command = |_: &Work, port| format!("taskset -c 0 redis-server --bind 127.0.0.1 --port {port} --save ''");
         let ping = |port| format!("redis-cli -h 127.0.0.1 -p {port} ping");

@@ -160,7 +160,28 @@ pub fn explain(recording: &Recording, rows: &Rows, focus: Focus<'_>) -> Explanat
         }
         shapes.entry(shape).and_modify(|known| (known.count, known.excess.1) = (count, total));
     });
-    Explanation::rank(shapes.into_values().collect(), slowest(rows, |id| focus.chooses(id)))
+    Explanation::rank(without_holders(shapes.into_values().collect()), slowest(rows, |id| focus.chooses(id)))
+}
+
+/// Leaves out a stall that has no typical time and is already told of as the holder of another's lock.
+fn without_holders(mut stalls: Vec<Stall>) -> Vec<Stall> {
+    let mut holding: HashMap<ThreadId, Vec<(Nanos, Nanos)>> = HashMap::new();
+    for stall in stalls.iter().filter(|stall| stall.typical_ns.0 > 0) {
+        let first =
+            stall.causes.first().filter(|part| part.cause == Cause::Lock).and_then(|part| part.other.as_deref());
+        for holder in std::iter::successors(first, |holder| holder.other.as_deref()) {
+            holding.entry(holder.id).or_default().push((stall.start_ns, stall.start_ns + stall.duration_ns));
+        }
+    }
+    stalls.retain(|stall| {
+        let is_mostly = |&(start, end): &(Nanos, Nanos)| {
+            (end.min(stall.start_ns + stall.duration_ns) - start.max(stall.start_ns)).0 > (end - start).0 / 2
+        };
+        stall.typical_ns.0 > 0
+            || stall.count > 1
+            || !holding.get(&stall.id).is_some_and(|times| times.iter().any(is_mostly))
+    });
+    stalls
 }
 
 fn slowest(rows: &Rows, is_chosen: impl Fn(RowId) -> bool) -> Vec<(String, Nanos, Nanos)> {

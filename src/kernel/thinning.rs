@@ -4,10 +4,11 @@ use crate::base::units::{Nanos, Share};
 use crate::format::Cover;
 
 /// In nanoseconds, for each time that a thread sleeps: BPF, perf's switch records, and what a perf timer
-/// adds to those. Then for each sample. `cargo bench -- sleeps` measures them.
+/// adds to those. Then for each sample. They are rough: `cargo bench -- sleeps` gives a lower bound for the
+/// first three, since a switch between two processes costs more than one between two threads.
 const BPF_COST: u64 = 400;
-const RECORDS_COST: u64 = 1400;
-const TIMER_COST: u64 = 3000;
+const RECORDS_COST: u64 = 2500;
+const TIMER_COST: u64 = 1900;
 const SAMPLE_COST: u64 = 5000;
 
 const WINDOW: Nanos = Nanos(100_000_000);

@@ -106,7 +106,7 @@ impl Family {
 
     /// Admits the process if it has our memory. A `vfork` child only borrows its parent's.
     fn admit(&mut self, pid: u32) -> std::io::Result<()> {
-        if self.members.iter().any(|member| member.process.pid == pid) {
+        if self.is_member(pid) {
             return Ok(());
         }
         let process = Process::open(pid)?;
@@ -119,10 +119,19 @@ impl Family {
         Ok(())
     }
 
+    /// A thread's ids come from shared memory, so only a member's may lead to a look at its process.
+    pub fn is_member(&self, pid: u32) -> bool {
+        self.members.iter().any(|member| member.process.pid == pid)
+    }
+
     /// Whether the process is a member, or was until lately.
     pub fn has_had(&self, pid: u32) -> bool {
-        self.members.iter().any(|member| member.process.pid == pid)
-            || self.threads.values().any(|thread| thread.id.pid == pid)
+        self.is_member(pid) || self.threads.values().any(|thread| thread.id.pid == pid)
+    }
+
+    pub fn members_threads(&self) -> impl Iterator<Item = ThreadId> {
+        let pids: HashSet<u32> = self.members.iter().map(|member| member.process.pid).collect();
+        self.threads.values().map(|thread| thread.id).filter(move |id| pids.contains(&id.pid))
     }
 
     /// Returns whether the process is a member now.

@@ -137,6 +137,7 @@ impl Notes {
             let (start, duration) = (clock.time(Ticks(start)), clock.nanos(note.duration));
             let (kind, value) = match (kind, note.argument) {
                 (Argument::Syscall, 0) => continue,
+                (Argument::Descriptor, _) if !image.family.is_member(thread.pid) => continue,
                 (Argument::Syscall, address) if address & WAKES != 0 => (Argument::Waking, address - WAKES),
                 (Argument::Descriptor | Argument::Closed, descriptor) => (kind, descriptor & u64::from(u32::MAX)),
                 (Argument::Signalled, pid) => match image.family.outer_pid(Owner(pid << 32)) {

@@ -160,9 +160,7 @@ impl Tracer {
             }
         }
         if let Some(causes) = &mut self.causes {
-            causes.kernel.follow(
-                self.images.iter().flat_map(|image| image.family.threads.values()).map(|thread| thread.id).collect(),
-            );
+            causes.kernel.follow(self.images.iter().flat_map(|image| image.family.members_threads()).collect());
         }
         for Image { spaces: (_, later), family, .. } in &mut self.images {
             later.retain(|&pid, _| family.has_had(pid));

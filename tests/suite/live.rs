@@ -1,6 +1,7 @@
 //! The figures of a running recorder, as Prometheus and a terminal show them.
 
 use serde_json::Value;
+use slowcall::process::procfs;
 
 use crate::support::{Report, Work, code, eventually, free_port, source, text};
 
@@ -107,5 +108,17 @@ fn top_sorts_filters_and_explains_in_a_real_terminal() {
     });
     press("q");
     shows("the end", &|lines| lines.contains(&"status 0"));
-    assert_eq!((code(server.pid()), work.ok("ls -A tmp; ls")), (before, "outliers\nslowcall\nsocket\ntmp\n".into()));
+    assert_eq!(
+        (code(server.pid()), work.ok("ls -A tmp; ls")),
+        (before.clone(), "outliers\nslowcall\nsocket\ntmp\n".into())
+    );
+
+    // It also ends when its terminal goes, even without a signal.
+    let top = format!("trap \"\" HUP; echo $$ >pid; exec ./slowcall top -p {}", server.pid());
+    work.ok(&format!("{tmux} new-session -d -s again '{top}'"));
+    eventually("it traces again", || work.ok(&format!("{tmux} capture-pane -p -t again")).contains("▾max"));
+    work.ok(&format!("{tmux} kill-session -t again"));
+    let top = procfs::process_dir(work.read("pid").trim().parse().unwrap());
+    eventually("it has ended", || procfs::live_state(&top).is_none());
+    assert_eq!(code(server.pid()), before);
 }

@@ -24,6 +24,15 @@ fn version_1_opens_whole() {
 }
 
 #[test]
+fn a_snapshot_of_version_1_opens_with_its_events() {
+    let snapshot = source("tests/recordings/version-1-snapshot.data");
+    let readers = "explain $0; slowcall report $0 | tail -12; slowcall report --samples $0";
+    insta::assert_snapshot!(
+        Work::new().ok(&format!("TZ=UTC sh -c 'slowcall {readers}' '{}' 2>&1", snapshot.display()))
+    );
+}
+
+#[test]
 fn no_cut_and_no_flipped_bit_goes_unnoticed() {
     let (work, clean) = with_sample();
     let answers = READERS.map(|reader| work.ok(&format!("slowcall {reader} --json")));

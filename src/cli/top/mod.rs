@@ -4,9 +4,12 @@ mod screen;
 mod table;
 
 use std::io::{self, IsTerminal};
+use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyEvent, KeyModifiers};
 
@@ -38,19 +41,19 @@ pub fn run(arguments: Arguments, debug: Search) -> Result<u8> {
     }
     let every_call = "* > 0".parse().map_err(|why: String| anyhow!(why))?;
     let options = arguments.tracing.options(Default::default(), Keep::Champions, vec![every_call], debug.clone());
-    let mut shown = None;
+    let (tell, shown) = std::sync::mpsc::channel();
     let outcome = record::record(options, &Target::Process(arguments.pid), |live| {
-        shown = Some(std::thread::spawn(move || {
+        std::thread::spawn(move || {
             let result = holding_notes(|| {
                 let result =
                     ratatui::try_init().and_then(|mut terminal| show(&mut terminal, &live, arguments.pid, &debug));
                 ratatui::try_restore().and(result)
             });
             live.stop();
-            result
-        }));
+            tell.send(result)
+        });
     })?;
-    shown.and_then(|thread| thread.join().ok()).transpose().context("can't use the terminal")?;
+    shown.recv_timeout(3 * REFRESH).ok().transpose().context("can't use the terminal")?;
     Ok(u8::from(!outcome.is_restored))
 }
 
@@ -63,7 +66,7 @@ fn show(terminal: &mut DefaultTerminal, live: &Live, pid: u32, debug: &Search) -
         screen.table.update(figures, refreshed);
         loop {
             terminal.draw(|frame| screen.draw(frame))?;
-            if !event::poll(period.saturating_sub(refreshed.elapsed()))? {
+            if !has_event(period.saturating_sub(refreshed.elapsed()))? {
                 break;
             }
             if let Event::Key(key) = event::read()?
@@ -74,6 +77,25 @@ fn show(terminal: &mut DefaultTerminal, live: &Live, pid: u32, debug: &Search) -
         }
     }
     Ok(())
+}
+
+/// crossterm would spin for ever on a terminal that has hung up, so it isn't left to do the waiting.
+fn has_event(patience: Duration) -> io::Result<bool> {
+    let input = io::stdin();
+    for patience in [Duration::ZERO, patience] {
+        let mut terminal = [PollFd::new(input.as_fd(), PollFlags::POLLIN)];
+        match poll(&mut terminal, PollTimeout::try_from(patience).unwrap_or(PollTimeout::ZERO)) {
+            Ok(_) | Err(Errno::EINTR) => {}
+            Err(error) => return Err(error.into()),
+        }
+        if terminal[0].revents().is_some_and(|events| events.intersects(PollFlags::POLLHUP | PollFlags::POLLERR)) {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        if event::poll(Duration::ZERO)? {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 /// Returns whether to go on.

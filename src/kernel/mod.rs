@@ -295,6 +295,8 @@ impl Kernel {
         });
         self.thinning.turns += switches.iter().filter(|switch| switch.is_out).count() as u64;
         if has_lost {
+            // The kernel tells how many only if that CPU's ring is written to again.
+            self.other_lost += 1;
             self.switches.retain(|_| false);
             self.schedstat.retain(|_| false);
         } else {

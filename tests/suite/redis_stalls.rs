@@ -11,13 +11,15 @@ struct Redis<'a> {
     server: Running,
     cli: String,
     port: u16,
+    /// Whether the stall may fail to come about on this machine, so that it need only be among the others.
+    may_be_slight: bool,
 }
 
 impl<'a> Redis<'a> {
     fn start(work: &'a Work, options: &str) -> Self {
         let port = free_port();
         let (server, cli) = work.redis(port, &format!("--enable-debug-command local {options}"));
-        Self { work, server, cli, port }
+        Self { work, server, cli, port, may_be_slight: false }
     }
 
     fn run(&self, command: &str) -> String {
@@ -37,8 +39,11 @@ impl<'a> Redis<'a> {
             std::thread::sleep(Duration::from_secs(2));
             plant();
             recorder.interrupt();
-            let stall = &self.work.json("explain")["stalls"][0];
-            if holds(chief_part(stall), path_of(chief_part(stall))) {
+            let stalls = self.work.json("explain")["stalls"].as_array().unwrap().clone();
+            let all = stalls.iter().flat_map(|stall| stall["causes"].as_array().unwrap());
+            let mut parts =
+                stalls.first().map(chief_part).into_iter().chain(all.filter(|_| attempt == 0 && self.may_be_slight));
+            if parts.any(|part| holds(part, path_of(part))) {
                 return;
             }
             assert!(attempt > 0, "{}", self.work.ok("slowcall explain"));
@@ -60,7 +65,8 @@ fn deleting_a_big_set() {
 #[test]
 fn syncing_every_write_beside_a_heavy_writer() {
     let work = Work::alone();
-    let redis = Redis::start(&work, "--appendonly yes --appendfsync always");
+    // A writer can't hold up every disk.
+    let redis = Redis { may_be_slight: true, ..Redis::start(&work, "--appendonly yes --appendfsync always") };
     redis.expect(
         || {},
         || drop(work.ok("dd if=/dev/zero of=ballast bs=1M count=1000 conv=fsync && rm ballast")),

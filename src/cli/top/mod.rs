@@ -45,8 +45,11 @@ pub fn run(arguments: Arguments, debug: Search) -> Result<u8> {
     let outcome = record::record(options, &Target::Process(arguments.pid), |live| {
         std::thread::spawn(move || {
             let result = holding_notes(|| {
-                let result =
-                    ratatui::try_init().and_then(|mut terminal| show(&mut terminal, &live, arguments.pid, &debug));
+                let result = ratatui::try_init().and_then(|terminal| {
+                    // Dropping it would abort slowcall, with the process still patched, if the terminal has gone.
+                    let mut terminal = std::mem::ManuallyDrop::new(terminal);
+                    show(&mut terminal, &live, arguments.pid, &debug).and(terminal.show_cursor())
+                });
                 ratatui::try_restore().and(result)
             });
             live.stop();

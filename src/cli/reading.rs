@@ -145,7 +145,7 @@ pub fn warn(path: &Path, recording: &Recording) {
     }
     if let lost @ 1.. = recording.summary.lost_events {
         note(format!(
-            "{} lacks {} that came too fast; what they would have told is unknown",
+            "{} lacks at least {} that came too fast; what they would have told is unknown",
             path.display(),
             counted(lost, "kernel event")
         ));

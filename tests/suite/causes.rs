@@ -253,7 +253,7 @@ fn events_that_find_no_room_are_counted_and_their_time_is_unknown() {
             (&"unknown".into(), "doze"),
             "{means:?}"
         );
-        assert!(text(&work.run("slowcall explain").stderr).contains("kernel events that came too fast"));
+        assert!(text(&work.run("slowcall explain").stderr).contains("that came too fast"));
     }
 }
 

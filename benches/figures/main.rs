@@ -6,13 +6,14 @@ mod flight;
 mod probes;
 mod reading;
 mod servers;
+mod showing;
 #[allow(dead_code)]
 #[path = "../../tests/suite/support.rs"]
 mod support;
 
 use std::time::{Duration, Instant};
 
-const BENCHMARKS: [(&str, fn()); 16] = [
+const BENCHMARKS: [(&str, fn()); 18] = [
     ("probe", probes::cycles),
     ("perl", probes::perl),
     ("start", attaching::start),
@@ -26,6 +27,8 @@ const BENCHMARKS: [(&str, fn()); 16] = [
     ("storm", flight::storm),
     ("sleeps", probes::sleeps),
     ("explain", reading::explain),
+    ("view", showing::view),
+    ("export", showing::exports),
     ("redis", servers::redis),
     ("unprivileged", servers::redis_without_root),
     ("postgresql", servers::postgresql),

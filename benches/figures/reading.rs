@@ -11,7 +11,7 @@ use crate::{milliseconds, timed};
 const SIZE: u64 = 1 << 30;
 
 /// Plays `sample.data` again and again into `slowcall.data`, and returns the number of calls.
-fn repeat(work: &Work, goes_on: impl Fn(u64) -> bool) -> u64 {
+pub fn repeat(work: &Work, goes_on: impl Fn(u64) -> bool) -> u64 {
     let sample = Recording::open(&work.path("sample.data")).unwrap();
     let (timeline, mut calls) = (sample.timeline(), Vec::new());
     (0..timeline.call_chunks()).for_each(|chunk| sample.read_calls(&timeline, chunk, &mut calls));
@@ -53,14 +53,14 @@ fn repeat(work: &Work, goes_on: impl Fn(u64) -> bool) -> u64 {
 }
 
 /// In MiB.
-fn peak(work: &Work, command: &str) -> f64 {
+pub fn peak(work: &Work, command: &str) -> f64 {
     let measure = "import os, sys; print(os.wait4(os.posix_spawnp(sys.argv[1], sys.argv[1:], os.environ), 0)[2].ru_maxrss, file=sys.stderr)";
     let kilobytes = work.ok(&format!("/usr/bin/python3 -S -c '{measure}' {command} 2>&1 >/dev/null | tail -1"));
     kilobytes.trim().parse::<f64>().unwrap() / 1024.0
 }
 
-/// Loaded Redis, with a stall in each repetition beside those that the machine gives it.
-pub fn explain() {
+/// Makes `sample.data` of loaded Redis, with a stall beside those that the machine gives it.
+pub fn sample_of_redis() -> Work {
     let (work, port) = (Work::new(), free_port());
     let (server, cli) = work.redis(port, "--enable-debug-command local");
     let mut recorder = work.attach(server.pid(), "-o sample.data");
@@ -68,6 +68,11 @@ pub fn explain() {
         "(sleep 1; {cli} debug sleep 0.05) & redis-benchmark -h 127.0.0.1 -p {port} -q -n 200000 -t set,get; wait"
     ));
     recorder.interrupt();
+    work
+}
+
+pub fn explain() {
+    let work = sample_of_redis();
     let [small, large] = [10_000_000, 100_000_000].map(|least| {
         let count = repeat(&work, |count| count < least);
         let time = milliseconds(|| {

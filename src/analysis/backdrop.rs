@@ -4,8 +4,8 @@
 use std::cmp::Reverse;
 use std::collections::HashMap;
 
+use super::intervals::{Intervals, Lives, Spans};
 use super::stalls::{MAX_STALLS, MIN_EXCESS, MIN_READY};
-use super::sweep::{Spans, Sweep};
 use crate::base::units::Nanos;
 use crate::format::{Cover, Event, Glimpse, Object, Recording, ThreadId, Timeline, What};
 
@@ -36,18 +36,21 @@ pub struct Backdrop {
     pub ready: Vec<(ThreadId, Nanos, Nanos)>,
     /// When each thread waited long for a file.
     pub on_files: HashMap<ThreadId, Spans>,
-    pub chunks: Sweep<usize>,
-    pub long: Sweep<Event>,
+    pub chunks: Intervals<usize>,
+    pub long: Intervals<Event>,
+    pub lives: Lives,
 }
 
 impl Backdrop {
     pub fn survey(recording: &Recording, timeline: &Timeline) -> Self {
         let (mut covered, mut ready, mut files, mut chunks, mut long) =
             (Vec::new(), Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        let mut lives = Lives::default();
         for chunk in 0..timeline.event_chunks() {
             let (mut first, mut last) = (Nanos(u64::MAX), Nanos(0));
             let is_wanted = |event: Glimpse| {
                 let duration = event.end - event.start;
+                lives.note(event.thread, event.start, event.end);
                 if !event.is_cover() && duration <= LONG {
                     (first, last) = (first.min(event.start), last.max(event.end));
                 }
@@ -93,6 +96,13 @@ impl Backdrop {
             last.1 = if goes_on { last.1.max(next.1) } else { last.1 };
             goes_on
         });
-        Self { coverage: Coverage(covered), ready, on_files, chunks: Sweep::new(chunks), long: Sweep::new(long) }
+        Self {
+            coverage: Coverage(covered),
+            ready,
+            on_files,
+            chunks: Intervals::new(chunks),
+            long: Intervals::new(long),
+            lives,
+        }
     }
 }

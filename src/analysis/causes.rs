@@ -16,7 +16,7 @@ use crate::format::{Call, Event, Frame, Mode, Object, ThreadId, Waited, What};
 /// How far up the path a name can say that a wait is for a lock.
 const NEAR: usize = 6;
 /// How long before the end of a sleep a signal may have been sent, and still be what ended it.
-const DELIVERY: Nanos = Nanos(5_000_000);
+pub const DELIVERY: Nanos = Nanos(5_000_000);
 /// By how much the time when a throttled thread ran again may differ from when its cgroup's counter rose.
 const THROTTLE_SLACK: Nanos = Nanos(10_000_000);
 const LONGEST_INTERRUPT: Nanos = Nanos(200_000);
@@ -148,7 +148,7 @@ impl<'a> Judge<'a, '_> {
         found.reduce(|(group, sum), (_, lost)| (group, sum + lost))
     }
 
-    fn ready(&self, thread: ThreadId, piece: &Piece<'a>) -> Share<'a> {
+    pub fn ready(&self, thread: ThreadId, piece: &Piece<'a>) -> Share<'a> {
         let (throttle, off) = (self.throttle(thread, piece), piece.off.map(|(_, off)| off));
         let is_measured = off.is_some_and(|off| off.is_throttled);
         let is_suspected = piece.cover.is_some_and(|cover| !cover.sees_kernel)
@@ -168,7 +168,7 @@ impl<'a> Judge<'a, '_> {
         Share { other, ..share(Cause::Preempted, piece.time, piece.call, piece.is_inferred) }
     }
 
-    fn asleep(&self, thread: ThreadId, track: &'a Track, piece: &Piece<'a>) -> Share<'a> {
+    pub fn asleep(&self, thread: ThreadId, track: &'a Track, piece: &Piece<'a>) -> Share<'a> {
         let (wait, off) = (self.wait_of(track, piece.call), piece.off.map(|(_, off)| off));
         // Newer kernels take a throttled thread off the run queue, so that without BPF it seems to sleep.
         if let Some((group, lost)) =

@@ -5,15 +5,14 @@ use std::collections::{BTreeMap, HashMap};
 
 use serde::Serialize;
 
-use super::backdrop::Backdrop;
 pub use super::causes::Cause;
 use super::causes::{Involved, Judge, Share};
 use super::parts::{self, Gathered};
-use super::places::{Places, Step};
+use super::places::Step;
+pub use super::rows::MIN_CALLS;
 use super::rows::{RowId, Rows};
-pub use super::stalls::{FACTOR, Focus, MIN_CALLS, MIN_EXCESS};
-use super::tree::Tree;
-use super::waits::Habits;
+pub use super::stalls::{FACTOR, Focus, MIN_EXCESS};
+use super::survey::Survey;
 use super::{scene, stalls};
 use crate::base::units::Nanos;
 use crate::format::{Call, End, ModuleId, Recording, ThreadId, Timeline};
@@ -57,6 +56,8 @@ pub struct Stall {
     pub callers: Vec<Frame>,
     /// The longest first. They add up to the duration.
     pub causes: Vec<Part>,
+    #[serde(skip)]
+    pub call: Option<Call>,
     #[serde(skip)]
     shape: Shape,
     /// Its own, and that of all of its shape.
@@ -126,23 +127,13 @@ impl Explanation {
 }
 
 pub fn explain(recording: &Recording, rows: &Rows, focus: Focus<'_>) -> Explanation {
-    let (timeline, places) = (recording.timeline(), Places::new(recording, rows));
-    let since = recording.start.flight.as_ref().map_or(recording.start.time_ns, |flight| flight.wanted_ns);
-    let mut habits = Habits::new(rows, recording.summary.time_ns - since);
-    let survey = |calls: &[Call]| {
-        habits.learn(calls);
-        recording.start.flight.is_some() || calls.iter().any(|call| stalls::matters(call, &habits))
-    };
-    let (tree, backdrop) =
-        rayon::join(|| Tree::surveyed(recording, &timeline, survey), || Backdrop::survey(recording, &timeline));
-    let stalls = stalls::find(recording, &tree, rows, &habits, &backdrop, focus);
+    explain_surveyed(&Survey::new(recording, rows, &recording.timeline()), focus)
+}
 
+pub fn explain_surveyed(survey: &Survey<'_>, focus: Focus<'_>) -> Explanation {
     let mut shapes: HashMap<Shape, Stall> = HashMap::new();
-    scene::visit(recording, &timeline, &tree, backdrop, stalls, |scene, stall| {
-        let teller = Teller {
-            judge: Judge { scene, rows, places: &places, recorder: recording.start.pid },
-            timeline: &timeline,
-        };
+    scene::visit(survey, stalls::find(survey, focus), |scene, stall| {
+        let teller = Teller { judge: survey.judge(scene), timeline: survey.timeline };
         let (track, head) = (scene.track(stall.thread), stall.call.as_ref());
         let shares = teller.judge.shares(stall.thread, stall.start, stall.ended());
         // What slowcall itself did is told, and doesn't outrank what the program would have met anyway.
@@ -160,7 +151,7 @@ pub fn explain(recording: &Recording, rows: &Rows, focus: Focus<'_>) -> Explanat
         }
         shapes.entry(shape).and_modify(|known| (known.count, known.excess.1) = (count, total));
     });
-    Explanation::rank(without_holders(shapes.into_values().collect()), slowest(rows, |id| focus.chooses(id)))
+    Explanation::rank(without_holders(shapes.into_values().collect()), slowest(survey.rows, |id| focus.chooses(id)))
 }
 
 /// Leaves out a stall that has no typical time and is already told of as the holder of another's lock.
@@ -232,8 +223,7 @@ impl<'a> Teller<'a, '_> {
             .map(|(_, call)| call)
             .skip_while(|call| call.key() != head.key());
         let is_job = |caller: &Call| {
-            let is_rare = rows[rows.id(caller.function)].tally.histogram.count() < MIN_CALLS;
-            is_rare && caller.end != End::Open && caller.duration.0 / FACTOR < head.duration.0
+            rows.of(caller).is_rare() && caller.end != End::Open && caller.duration.0 / FACTOR < head.duration.0
         };
         let caller = if rows.id(head.function) == typical_of { outwards.nth(1) } else { outwards.next() };
         rows[typical_of].wait.is_some() && stall.typical.0 > 0 && !stall.is_asked_for && caller.is_some_and(is_job)
@@ -255,6 +245,7 @@ impl<'a> Teller<'a, '_> {
             end: stall.call.map_or(End::Return, |call| call.end),
             callers: self.callers(stall, parts).iter().map(|step| self.frame(step)).collect(),
             causes: parts.iter().map(|part| self.part(part, &mut vec![stall.thread])).collect(),
+            call: stall.call,
             shape,
             excess: (stall.excess, stall.excess),
         }

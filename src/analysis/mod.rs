@@ -1,9 +1,15 @@
 //! What can be learnt from a recording. All of it is a pure function of the recording's bytes.
 
 mod backdrop;
+pub mod bars;
 mod causes;
+pub mod changes;
+pub mod contrast;
 pub mod explain;
+pub mod heat;
+mod intervals;
 mod parts;
+pub mod paths;
 mod places;
 pub mod profile;
 pub mod report;
@@ -11,6 +17,8 @@ pub mod rows;
 mod scene;
 mod stalls;
 mod states;
-mod sweep;
+pub mod stretches;
+pub mod survey;
 pub mod tree;
 mod waits;
+pub mod wording;

@@ -5,8 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
+use super::changes::Change;
 use super::profile::Sampled;
 use super::rows::Rows;
+use crate::base::histogram::{Histogram, bounds};
 use crate::base::units::Nanos;
 use crate::format::{Recording, Summary, Tally};
 
@@ -43,6 +45,9 @@ pub struct Report {
     /// The CPU profile, if it was asked for.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub samples: Option<Vec<Sampled>>,
+    /// Against a baseline, if one was given.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub changes: Option<Vec<Change>>,
     pub lost_calls: u64,
     pub lost_events: u64,
     pub complete: bool,
@@ -68,6 +73,42 @@ pub struct Function {
     pub p999_ns: Nanos,
     pub max_ns: Nanos,
     pub retired: bool,
+    /// The buckets that aren't empty, if they were asked for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub histogram: Option<Vec<Bucket>>,
+    #[serde(skip)]
+    pub buckets: Histogram,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Bucket {
+    pub min_ns: Nanos,
+    pub max_ns: Nanos,
+    pub calls: u64,
+}
+
+impl Function {
+    pub fn new(name: String, module: String, tally: Tally) -> Self {
+        Self {
+            name,
+            module,
+            calls: tally.calls(),
+            timed_calls: tally.histogram.count(),
+            total_ns: tally.total_ns,
+            p50_ns: tally.quantile(0.5).unwrap_or_default(),
+            p99_ns: tally.quantile(0.99).unwrap_or_default(),
+            p999_ns: tally.quantile(0.999).unwrap_or_default(),
+            max_ns: tally.max().unwrap_or_default(),
+            retired: tally.retired,
+            histogram: None,
+            buckets: tally.histogram,
+        }
+    }
+
+    pub fn list_buckets(&self) -> Vec<Bucket> {
+        let buckets = self.buckets.buckets().iter().map(|&(bucket, calls)| (bounds(bucket), calls));
+        buckets.map(|((min_ns, max_ns), calls)| Bucket { min_ns, max_ns, calls }).collect()
+    }
 }
 
 #[derive(Debug, Serialize)]
@@ -141,18 +182,7 @@ impl Merger {
 
     pub fn finish(self) -> Report {
         let untimed_calls = self.functions.values().map(|tally| tally.untimed).fold(0, u64::saturating_add);
-        let row = |((module, name), tally): ((String, String), Tally)| Function {
-            name,
-            module,
-            calls: tally.calls(),
-            timed_calls: tally.histogram.count(),
-            total_ns: tally.total_ns,
-            p50_ns: tally.quantile(0.5).unwrap_or_default(),
-            p99_ns: tally.quantile(0.99).unwrap_or_default(),
-            p999_ns: tally.quantile(0.999).unwrap_or_default(),
-            max_ns: tally.max().unwrap_or_default(),
-            retired: tally.retired,
-        };
+        let row = |((module, name), tally): ((String, String), Tally)| Function::new(name, module, tally);
         let mut functions: Vec<Function> = self.functions.into_iter().map(row).collect();
         functions.sort_by_key(|function| Reverse(function.total_ns));
         Report {
@@ -167,6 +197,7 @@ impl Merger {
                 .collect(),
             locks: self.locks,
             samples: None,
+            changes: None,
             lost_calls: self.lost_calls,
             lost_events: self.lost_events,
             complete: !self.incomplete,

@@ -4,8 +4,9 @@
 use std::collections::HashMap;
 
 use crate::base::text::unnamed;
+use crate::base::units::Nanos;
 use crate::base::wait::Wait;
-use crate::format::{FunctionId, Recording, Tally};
+use crate::format::{Call, FunctionId, Recording, Tally};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RowId(pub u32);
@@ -21,6 +22,20 @@ pub struct Row {
     pub wait: Option<Wait>,
     pub skipped: Option<String>,
     pub tally: Tally,
+}
+
+/// A function has a typical time once this many of its calls have ended.
+pub const MIN_CALLS: u64 = 20;
+
+impl Row {
+    pub fn is_rare(&self) -> bool {
+        self.tally.histogram.count() < MIN_CALLS
+    }
+
+    /// The median, unless the function is rare.
+    pub fn typical(&self) -> Option<Nanos> {
+        self.tally.quantile(0.5).filter(|_| !self.is_rare())
+    }
 }
 
 pub struct Rows {
@@ -66,6 +81,14 @@ impl Rows {
 
     pub fn id(&self, function: FunctionId) -> RowId {
         self.by_function.get(function.0 as usize).copied().unwrap_or(LOST)
+    }
+
+    pub fn of(&self, call: &Call) -> &Row {
+        &self[self.id(call.function)]
+    }
+
+    pub fn get(&self, id: RowId) -> Option<&Row> {
+        self.rows.get(id.0 as usize)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Row> {

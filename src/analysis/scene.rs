@@ -1,16 +1,20 @@
-//! The calls and events of all threads during some stalls, held in memory. The longer a stall, the
-//! coarser its calls, so that the memory stays bounded.
+//! The calls and events of all threads at some times, held in memory. The longer a stall, the coarser
+//! its calls, so that the memory stays bounded.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use super::backdrop::{self, Backdrop, Coverage};
+use rayon::prelude::*;
+
+use super::backdrop::{self, Coverage};
+use super::causes::DELIVERY;
+use super::intervals::Spans;
 use super::stalls::Stall;
 use super::states::THROTTLE_LAG;
-use super::sweep::{Spans, Sweep};
-use super::tree::{self, Tree};
+use super::survey::Survey;
+use super::tree;
 use crate::base::units::Nanos;
-use crate::format::{Call, Event, Glimpse, Pause, Recording, ThreadId, Timeline, What};
+use crate::format::{Call, Event, Glimpse, Pause, ThreadId, What};
 
 /// A call is left out if it is shorter than this part of the stall: on the stalled thread, and on others.
 const FINEST: u64 = 2048;
@@ -34,10 +38,10 @@ pub struct Track {
 }
 
 impl Track {
-    fn nest(&mut self, calls: Vec<Call>) {
+    fn nest(&mut self, calls: &[Call]) {
         let mut open: Option<usize> = None;
         self.innermost.push((Nanos(0), None));
-        for call in calls.into_iter().map(Some).chain([None]) {
+        for call in calls.iter().copied().map(Some).chain([None]) {
             while let Some(&(last, caller)) = open
                 .map(|index| &self.calls[index])
                 .filter(|(last, _)| call.is_none_or(|call| !tree::contains(last, &call)))
@@ -76,7 +80,54 @@ pub struct Scene<'a> {
     pub pauses: Vec<Pause>,
 }
 
-impl Scene<'_> {
+impl<'a> Scene<'a> {
+    /// With the events of these times.
+    pub fn new(survey: &'a Survey<'_>, mut calls: Vec<Call>, times: &Spans) -> Self {
+        let mut tracks: HashMap<ThreadId, Track> = HashMap::new();
+        calls.sort_by_key(|call| (call.thread, tree::order(call)));
+        calls.chunk_by(|a, b| a.thread == b.thread).for_each(|run| tracks.entry(run[0].thread).or_default().nest(run));
+        let (from, to) = times.bounds();
+        let pauses = survey.pauses.overlapping(from, to).map(|&(.., pause)| pause).collect();
+        let mut scene = Self { tracks, empty: Track::default(), coverage: &survey.backdrop.coverage, pauses };
+        scene.add(survey.backdrop.long.overlapping(from, to).map(|(.., event)| event.clone()).chain(short_events(
+            survey,
+            times,
+            |_| true,
+        )));
+        scene
+    }
+
+    /// Adds the events that tell how the sleeps ended that last beyond `to`.
+    pub fn follow_sleeps(&mut self, survey: &Survey<'_>, to: Nanos) {
+        let offs = self.tracks.values().filter_map(|track| track.offs.last());
+        let mut ends: Vec<Nanos> = offs
+            .map(|off| off.time_ready().map_or(off.ended(), |(woken, _)| woken))
+            .filter(|&woken| woken > to)
+            .collect();
+        ends.sort_unstable();
+        let mut times = Spans::default();
+        ends.into_iter().for_each(|woken| times.push(woken - DELIVERY, woken));
+        self.add(short_events(survey, &times, |event| event.is_wake() && event.start > to));
+    }
+
+    fn add(&mut self, events: impl Iterator<Item = Event>) {
+        for event in events {
+            let track = self.tracks.entry(event.thread).or_default();
+            match event.what {
+                What::Covered(_) => {}
+                What::Off(_) => track.offs.push(event),
+                What::Brief { .. } | What::Counted { .. } | What::Throttle { .. } => track.sums.push(event),
+                _ => track.events.push(event),
+            }
+        }
+        for track in self.tracks.values_mut() {
+            track.offs.sort_by_key(|off| (off.start, Reverse(off.duration)));
+            track.offs.dedup_by(|next, last| next.start < last.ended());
+            track.events.sort_by_key(Event::ended);
+            track.sums.sort_by_key(Event::ended);
+        }
+    }
+
     pub fn track(&self, thread: ThreadId) -> &Track {
         self.tracks.get(&thread).unwrap_or(&self.empty)
     }
@@ -85,6 +136,25 @@ impl Scene<'_> {
     pub fn process(&self, thread: ThreadId) -> &Track {
         self.track(ThreadId { tid: 0, ..thread })
     }
+}
+
+/// A cgroup's counter is read some time after the wait that it tells of.
+fn short_events(
+    survey: &Survey<'_>,
+    times: &Spans,
+    is_wanted: impl Fn(Glimpse) -> bool + Sync,
+) -> impl Iterator<Item = Event> {
+    let chunks = times.iter().flat_map(|(from, to)| survey.backdrop.chunks.overlapping(from, to + THROTTLE_LAG));
+    let chunks: BTreeSet<usize> = chunks.map(|&(.., chunk)| chunk).collect();
+    let read = |chunk: usize| {
+        let mut finger = times.finger();
+        survey.recording.read_events(survey.timeline, chunk, |event| {
+            event.end - event.start <= backdrop::LONG
+                && (event.is_throttle() || finger.overlaps(event.start, event.end))
+                && is_wanted(event)
+        })
+    };
+    chunks.into_par_iter().map(read).collect::<Vec<_>>().into_iter().flatten()
 }
 
 /// The times of stalls, by the power of two below their length.
@@ -103,19 +173,8 @@ impl Lens {
 }
 
 /// Shows each stall within a scene.
-pub fn visit(
-    recording: &Recording,
-    timeline: &Timeline,
-    tree: &Tree<'_>,
-    backdrop: Backdrop,
-    mut stalls: Vec<Stall>,
-    mut visit: impl FnMut(&Scene<'_>, &Stall),
-) {
-    let Backdrop { coverage, chunks: mut event_chunks, long: mut long_events, .. } = backdrop;
-    let (mut call_chunks, mut late_calls) = tree.sweeps();
-    let mut pauses =
-        Sweep::new(timeline.pauses.iter().map(|pause| (pause.start_ns, pause.start_ns + pause.duration_ns, *pause)));
-    let shortest = recording.start.min_duration_ns.0.max(50);
+pub fn visit(survey: &Survey<'_>, mut stalls: Vec<Stall>, mut visit: impl FnMut(&Scene<'_>, &Stall)) {
+    let (tree, shortest) = (&survey.tree, survey.recording.start.min_duration_ns.0.max(50));
     stalls.sort_by_key(|stall| stall.start);
     let mut rest = stalls.as_mut_slice();
     while let Some(from) = rest.first().map(|stall| stall.start) {
@@ -139,50 +198,14 @@ pub fn visit(
                 && (lens.shows(call, FINEST_ELSEWHERE)
                     || own.get(&call.thread).is_some_and(|own| own.shows(call, FINEST)))
         };
-        let mut calls: Vec<Call> = late_calls.overlapping(from, to).copied().filter(is_shown).copied().collect();
-        let chunks = call_chunks.overlapping(from, to).filter(|&&(_, first, last)| all.overlaps(first, last));
+        let mut calls: Vec<Call> = tree.late_in(from, to).filter(is_shown).copied().collect();
+        let chunks = tree.chunks_in(from, to).into_iter().filter(|&(first, last, _)| all.overlaps(first, last));
         let filter = || {
             let mut finger = all.finger();
             move |call: &Call| finger.overlaps(call.start, call.ended()) && is_shown(&call)
         };
-        tree.collect(chunks.map(|&(chunk, ..)| chunk), filter, &mut calls);
-        let mut tracks: HashMap<ThreadId, Track> = HashMap::new();
-        calls.sort_by_key(|call| (call.thread, tree::order(call)));
-        calls
-            .chunk_by(|a, b| a.thread == b.thread)
-            .for_each(|run| tracks.entry(run[0].thread).or_default().nest(run.to_vec()));
-
-        // A cgroup's counter is read some time after the wait that it tells of.
-        let mut finger = all.finger();
-        let mut is_wanted = |event: Glimpse| {
-            event.end - event.start <= backdrop::LONG
-                && (event.is_throttle() || finger.overlaps(event.start, event.end))
-        };
-        let short = event_chunks
-            .overlapping(from, to + THROTTLE_LAG)
-            .flat_map(|&chunk| recording.read_events(timeline, chunk, &mut is_wanted));
-        for event in short.chain(long_events.overlapping(from, to).cloned()) {
-            let track = tracks.entry(event.thread).or_default();
-            match event.what {
-                What::Covered(_) => {}
-                What::Off(_) => track.offs.push(event),
-                What::Brief { .. } | What::Counted { .. } | What::Throttle { .. } => track.sums.push(event),
-                _ => track.events.push(event),
-            }
-        }
-        for track in tracks.values_mut() {
-            track.offs.sort_by_key(|off| (off.start, Reverse(off.duration)));
-            track.offs.dedup_by(|next, last| next.start < last.ended());
-            track.events.sort_by_key(Event::ended);
-            track.sums.sort_by_key(Event::ended);
-        }
-
-        let scene = Scene {
-            tracks,
-            empty: Track::default(),
-            coverage: &coverage,
-            pauses: pauses.overlapping(from, to).copied().collect(),
-        };
+        tree.collect(chunks.map(|(.., chunk)| chunk), filter, &mut calls);
+        let scene = Scene::new(survey, calls, &all);
         batch.sort_by_key(|stall| Reverse(stall.excess));
         batch.iter().for_each(|stall| visit(&scene, stall));
     }

@@ -5,17 +5,15 @@ use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::ops::ControlFlow;
 
-use super::backdrop::Backdrop;
-use super::rows::{RowId, Rows};
-use super::sweep::Spans;
-use super::tree::{Tree, Visitor};
+use super::intervals::Spans;
+use super::rows::{MIN_CALLS, RowId, Rows};
+use super::survey::Survey;
+use super::tree::Visitor;
 use super::waits::{Habits, is_about_a_lock};
 use crate::base::units::Nanos;
 use crate::base::wait::Wait;
-use crate::format::{Call, Outlier, Recording, ThreadId};
+use crate::format::{Call, Outlier, ThreadId};
 
-/// A function has a typical time once this many of its calls have ended.
-pub const MIN_CALLS: u64 = 20;
 /// A stall lasts at least this many times the median,
 pub const FACTOR: u64 = 10;
 /// and at least this much longer, which a timer interrupt or a page fault doesn't reach.
@@ -86,6 +84,8 @@ pub enum Focus<'a> {
 }
 
 impl Focus<'_> {
+    pub const EVERYWHERE: Self = Self::Functions { is_chosen: None, is_told: &|_, _| false };
+
     pub(super) fn chooses(&self, function: RowId) -> bool {
         matches!(self, Self::Functions { is_chosen, .. } if is_chosen.is_none_or(|is_chosen| is_chosen(function)))
     }
@@ -133,8 +133,7 @@ struct Finder<'a> {
 /// A call that the user has asked about.
 fn asked_for(call: &Call, rows: &Rows) -> Stall {
     let function = rows.id(call.function);
-    let tally = &rows[function].tally;
-    let typical = tally.quantile(0.5).filter(|_| tally.histogram.count() >= MIN_CALLS).unwrap_or_default();
+    let typical = rows[function].typical().unwrap_or_default();
     Stall { is_asked_for: true, ..Stall::of(call, typical, function, call.duration - typical) }
 }
 
@@ -151,28 +150,20 @@ fn prune(stalls: &mut Vec<Stall>) {
 }
 
 /// None lies within another.
-pub fn find(
-    recording: &Recording,
-    tree: &Tree<'_>,
-    rows: &Rows,
-    habits: &Habits<'_>,
-    backdrop: &Backdrop,
-    focus: Focus<'_>,
-) -> Vec<Stall> {
+pub fn find(survey: &Survey<'_>, focus: Focus<'_>) -> Vec<Stall> {
+    let Survey { recording, tree, rows, habits, backdrop, .. } = survey;
     let (is_narrowed, is_told) = match focus {
         Focus::Functions { is_chosen, is_told } => (is_chosen.is_some(), is_told),
         Focus::Call(call) => return vec![asked_for(&call, rows)],
     };
     let outlier = recording.start.flight.as_ref().and_then(|flight| flight.outlier.as_ref());
     let is_chosen: Vec<bool> = (0..).map(RowId).zip(rows.iter()).map(|(id, _)| focus.chooses(id)).collect();
-    let typical = rows.iter().zip(&is_chosen).map(|(row, &is_chosen)| {
-        row.tally.quantile(0.5).filter(|_| is_chosen && row.tally.histogram.count() >= MIN_CALLS)
-    });
+    let typical = rows.iter().zip(&is_chosen).map(|(row, &is_chosen)| row.typical().filter(|_| is_chosen));
     let turns = rows.iter().any(|row| row.tally.retired).then(HashMap::new);
     let (typical, on_files) = (typical.collect(), &backdrop.on_files);
     let mut finder = Finder { rows, habits, on_files, typical, is_chosen, outlier, turns, stalls: Vec::new() };
     let is_outlier = |call: &Call| outlier.is_some_and(|outlier| outlier.start_ns == call.start);
-    tree.walk(|call| matters(call, habits) || is_outlier(call), &mut finder);
+    tree.walk_notable(|call| matters(call, habits) || is_outlier(call), &mut finder);
 
     let mut stalls = finder.stalls;
     if !is_narrowed {
@@ -233,7 +224,7 @@ impl Finder<'_> {
         let row = &self.rows[function];
         let inner = open.stalls.iter().max_by_key(|stall| stall.duration)?;
         let is_all = (call.duration - inner.duration).0 <= call.duration.0 / 100;
-        let is_rare = row.tally.histogram.count() < MIN_CALLS && self.is_chosen[function.0 as usize];
+        let is_rare = row.is_rare() && self.is_chosen[function.0 as usize];
         (is_all && is_rare && row.has_name && !self.habits.is_busy(call)).then_some(Stall {
             start: call.start,
             duration: call.duration,
@@ -262,8 +253,7 @@ impl Finder<'_> {
     /// A wait for a lock is never waiting for work, so a long one needs no typical time to be a stall.
     fn rare_lock_wait(&self, call: &Call, function: RowId, open: &Open) -> Option<Stall> {
         let row = &self.rows[function];
-        let is_candidate =
-            call.duration >= MIN_RARE && row.tally.histogram.count() < MIN_CALLS && open.stalls.is_empty();
+        let is_candidate = call.duration >= MIN_RARE && row.is_rare() && open.stalls.is_empty();
         // A program's own kind of lock waits in one of these. A sleep or a condition could be for anything.
         let is_own_wait = |waited: &&Waited| {
             ["epoll_", "poll", "ppoll", "syscall"].iter().any(|stem| self.rows[waited.wait].name.starts_with(stem))
@@ -288,10 +278,7 @@ impl Visitor for Finder<'_> {
         let is_on_a_file =
             || self.on_files.get(&call.thread).is_some_and(|spans| spans.overlaps(call.start, call.ended()));
         let is_waiting = self.habits.is_event(function, caller) && !is_on_a_file();
-        let median = |call: &Call| {
-            let tally = &self.rows[self.rows.id(call.function)].tally;
-            (tally.histogram.count() >= MIN_CALLS).then(|| tally.quantile(0.5))?
-        };
+        let median = |call: &Call| self.rows.of(call).typical();
         if let Some(turns) = self.turns.as_mut().filter(|_| is_waiting) {
             *turns.entry(call.thread).or_default() += 1;
         }

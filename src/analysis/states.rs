@@ -39,6 +39,16 @@ pub struct Piece<'a> {
     pub cover: Option<Cover>,
 }
 
+impl Piece<'_> {
+    /// The whole of the sleep, or of the wait for a CPU, that this is a piece of.
+    pub fn whole(&self) -> Self {
+        let Some((event, off)) = self.off else { return *self };
+        let woken = (event.ended() - off.ready).max(event.start);
+        let (start, end) = if self.state == State::Asleep { (event.start, woken) } else { (woken, event.ended()) };
+        Self { start, end, time: end - start, ..*self }
+    }
+}
+
 /// The pieces add up to the whole time.
 pub fn pieces<'a>(scene: &'a Scene<'_>, rows: &Rows, thread: ThreadId, from: Nanos, to: Nanos) -> Vec<Piece<'a>> {
     let (track, mut pieces, mut now) = (scene.track(thread), Vec::new(), from);

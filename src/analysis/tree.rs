@@ -9,7 +9,7 @@ use std::ops::ControlFlow;
 
 use rayon::prelude::*;
 
-use super::sweep::Sweep;
+use super::intervals::{Intervals, Lives};
 use crate::base::units::Nanos;
 use crate::format::{Call, Recording, ThreadId, Timeline};
 
@@ -37,8 +37,11 @@ pub struct Tree<'a> {
     reached: Vec<Option<Nanos>>,
     /// The calls that begin before what has been passed on by the time their chunk is read.
     late: Vec<Call>,
-    /// For each chunk: the time that its other calls span, and whether a walk needs any of them.
+    /// For each chunk: the time that its other calls span, and whether any of them is notable.
     chunks: Vec<(Nanos, Nanos, bool)>,
+    chunks_by_time: Intervals<usize>,
+    late_by_time: Intervals<usize>,
+    pub(super) lives: Lives,
 }
 
 pub(super) fn order(call: &Call) -> (Nanos, u32, Nanos) {
@@ -56,9 +59,18 @@ impl<'a> Tree<'a> {
         Self::surveyed(recording, timeline, |_| true)
     }
 
-    /// Shows `survey` each chunk's calls as they were written. It returns whether a walk will want any.
+    /// Shows `survey` each chunk's calls as they were written. It returns whether any is notable.
     pub fn surveyed(recording: &'a Recording, timeline: &'a Timeline, mut survey: impl FnMut(&[Call]) -> bool) -> Self {
-        let mut tree = Self { recording, timeline, reached: Vec::new(), late: Vec::new(), chunks: Vec::new() };
+        let mut tree = Self {
+            recording,
+            timeline,
+            reached: Vec::new(),
+            late: Vec::new(),
+            chunks: Vec::new(),
+            chunks_by_time: Intervals::new([]),
+            late_by_time: Intervals::new([]),
+            lives: Lives::default(),
+        };
         let _ = read(
             recording,
             timeline,
@@ -69,25 +81,52 @@ impl<'a> Tree<'a> {
                 let passed = tree.passed_before(tree.reached.len());
                 tree.reached.push(latest.max(tree.reached.last().copied().flatten()));
                 let mut span = (Nanos(u64::MAX), Nanos(0), survey(calls));
-                for call in calls {
-                    if Some(call.start) <= passed {
-                        tree.late.push(*call);
-                    } else {
-                        span = (span.0.min(call.start), span.1.max(call.ended()), span.2);
+                for run in calls.chunk_by(|a, b| a.thread == b.thread) {
+                    let (mut first, mut last) = (Nanos(u64::MAX), Nanos(0));
+                    for call in run {
+                        if Some(call.start) <= passed {
+                            tree.late.push(*call);
+                        } else {
+                            (first, last) = (first.min(call.start), last.max(call.ended()));
+                        }
                     }
+                    tree.lives.note(run[0].thread, first, last);
+                    span = (span.0.min(first), span.1.max(last), span.2);
                 }
                 tree.chunks.push(span);
                 ControlFlow::Continue(())
             },
         );
         tree.late.sort_by_key(order);
+        tree.late.iter().for_each(|call| tree.lives.note(call.thread, call.start, call.ended()));
+        tree.chunks_by_time =
+            Intervals::new(tree.chunks.iter().zip(0..).map(|(&(start, end, _), chunk)| (start, end, chunk)));
+        tree.late_by_time =
+            Intervals::new(tree.late.iter().zip(0..).map(|(call, index)| (call.start, call.ended(), index)));
         tree
     }
 
-    /// The chunks, each with its span, and the late calls, by time.
-    pub(super) fn sweeps(&self) -> (Sweep<(usize, Nanos, Nanos)>, Sweep<&Call>) {
-        let chunks = self.chunks.iter().enumerate().map(|(chunk, &(start, end, _))| (start, end, (chunk, start, end)));
-        (Sweep::new(chunks), Sweep::new(self.late.iter().map(|call| (call.start, call.ended(), call))))
+    /// The chunks that touch this time, each after the span of its calls that aren't late.
+    pub(super) fn chunks_in(&self, from: Nanos, to: Nanos) -> Vec<(Nanos, Nanos, usize)> {
+        let mut chunks: Vec<_> = self.chunks_by_time.overlapping(from, to).copied().collect();
+        chunks.sort_by_key(|&(.., chunk)| chunk);
+        chunks
+    }
+
+    pub(super) fn late_in(&self, from: Nanos, to: Nanos) -> impl Iterator<Item = &Call> {
+        self.late_by_time.overlapping(from, to).map(|&(.., index)| &self.late[index])
+    }
+
+    /// Shows `see` a chunk's calls that aren't late, as they were written.
+    pub(super) fn scan(&self, chunk: usize, mut see: impl FnMut(&Call)) {
+        let passed = self.passed_before(chunk);
+        let look = |call: &Call| {
+            if Some(call.start) > passed {
+                see(call);
+            }
+            false
+        };
+        self.recording.read_wanted_calls(self.timeline, chunk, look, &mut Vec::new());
     }
 
     /// Adds the calls of these chunks that aren't late, and that pass a filter which is made for each chunk.
@@ -121,10 +160,31 @@ impl<'a> Tree<'a> {
     }
 
     /// Shows the visitor the calls for which `wanted` holds, nested as if there were no others.
-    pub fn walk<V: Visitor>(&self, wanted: impl Fn(&Call) -> bool + Sync, visitor: &mut V) {
+    pub fn walk(&self, wanted: impl Fn(&Call) -> bool + Sync, visitor: &mut impl Visitor) {
+        self.walk_chunks(|_| true, wanted, visitor);
+    }
+
+    /// Passes over the chunks that have nothing notable.
+    pub(super) fn walk_notable(&self, wanted: impl Fn(&Call) -> bool + Sync, visitor: &mut impl Visitor) {
+        self.walk_chunks(|(.., is_notable)| is_notable, wanted, visitor);
+    }
+
+    /// Shows the visitor this call and those within it.
+    pub(super) fn walk_under(&self, head: &Call, visitor: &mut impl Visitor) {
+        let is_under = |call: &Call| call.thread == head.thread && call.start >= head.start && contains(head, call);
+        let is_near = |(start, end, _)| start <= head.ended() && end >= head.start;
+        self.walk_chunks(is_near, |call| call == head || is_under(call), visitor);
+    }
+
+    fn walk_chunks(
+        &self,
+        is_needed: impl Fn((Nanos, Nanos, bool)) -> bool,
+        wanted: impl Fn(&Call) -> bool + Sync,
+        visitor: &mut impl Visitor,
+    ) {
         let mut stacks = Stacks { by_thread: HashMap::new(), current: (ThreadId::default(), Vec::new()), seen: 0 };
         let (mut waiting, mut ready, mut late, mut chunk) = (Vec::<Call>::new(), Vec::new(), self.late.as_slice(), 0);
-        let needed = self.chunks.iter().enumerate().map(|(chunk, &(.., is_needed))| is_needed.then_some(chunk));
+        let needed = self.chunks.iter().enumerate().map(|(chunk, &span)| is_needed(span).then_some(chunk));
         let walked = read(
             self.recording,
             self.timeline,

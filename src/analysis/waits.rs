@@ -4,8 +4,8 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::rows::{Row, RowId, Rows};
-use super::stalls::{MIN_CALLS, MIN_EXCESS};
+use super::rows::{MIN_CALLS, Row, RowId, Rows};
+use super::stalls::MIN_EXCESS;
 use crate::base::units::Nanos;
 use crate::base::wait::Wait;
 use crate::format::{Call, ThreadId};

@@ -69,13 +69,18 @@ impl Histogram {
 
     /// The duration that `share` of the calls did not exceed. None if there are no calls.
     pub fn quantile(&self, share: f64) -> Option<Nanos> {
+        self.bucket_at(share).map(middle)
+    }
+
+    /// The bucket that has that duration.
+    pub fn bucket_at(&self, share: f64) -> Option<u16> {
         let rank = (self.count() as f64 * share).ceil() as u64;
         let mut seen = 0u64;
         let reached = self.0.iter().find(|&&(_, count)| {
             seen = seen.saturating_add(count);
             seen >= rank
         });
-        reached.or(self.0.last()).map(|&(bucket, _)| middle(bucket))
+        reached.or(self.0.last()).map(|&(bucket, _)| bucket)
     }
 }
 

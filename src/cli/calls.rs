@@ -52,7 +52,7 @@ struct Printer<'a> {
 
 pub fn run(arguments: &Arguments, debug: &Search) -> Result<()> {
     let (mut first_start, mut printed, mut needs_heading) = (None, 0, !arguments.json);
-    reading::each(&arguments.file, debug, |recording, told| {
+    reading::each(std::slice::from_ref(&arguments.file), debug, |_, recording, told| {
         let (rows, timeline) = (Rows::new(recording), recording.timeline());
         let tree = Tree::new(recording, &timeline);
         print(|out| {
@@ -69,7 +69,7 @@ pub fn run(arguments: &Arguments, debug: &Search) -> Result<()> {
 
 impl Printer<'_> {
     fn print(&mut self, call: &Call, callers: &[(Call, u64)]) -> io::Result<()> {
-        let function = &self.rows[self.rows.id(call.function)].name;
+        let function = &self.rows.of(call).name;
         if self.json {
             let parent = callers.last().map(|&(_, id)| id);
             let (pid, tid) = (call.thread.pid, call.thread.tid);

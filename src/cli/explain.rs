@@ -33,7 +33,7 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments, debug: &Search) -> Result<()> {
     let (mut explanation, mut called) = (Explanation::default(), BTreeSet::new());
     let mut is_any_chosen = arguments.function.is_none();
-    reading::each(&arguments.file, debug, |recording, told| {
+    reading::each(std::slice::from_ref(&arguments.file), debug, |_, recording, told| {
         let rows = Rows::new(recording);
         let is_chosen = |row: &Row| {
             row.tally.calls() > 0

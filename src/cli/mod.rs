@@ -5,13 +5,16 @@ mod demo;
 mod detach;
 mod doctor;
 mod explain;
+mod export;
 mod functions;
+mod output;
 mod reading;
 mod record;
 mod report;
 mod snapshot;
 mod telling;
 mod top;
+mod view;
 
 use std::io::{self, BufWriter, StdoutLock, Write};
 use std::path::PathBuf;
@@ -42,6 +45,8 @@ enum Command {
     Explain(explain::Arguments),
     Report(report::Arguments),
     Calls(calls::Arguments),
+    View(view::Arguments),
+    Export(export::Arguments),
     Top(top::Arguments),
     Snapshot(snapshot::Arguments),
     Functions(functions::Arguments),
@@ -79,6 +84,8 @@ pub fn main() -> ExitCode {
         Command::Explain(arguments) => explain::run(&arguments, &debug).map(|()| 0),
         Command::Report(arguments) => report::run(&arguments, &debug).map(|()| 0),
         Command::Calls(arguments) => calls::run(&arguments, &debug).map(|()| 0),
+        Command::View(arguments) => view::run(&arguments, &debug).map(|()| 0),
+        Command::Export(arguments) => export::run(&arguments, &debug).map(|()| 0),
         Command::Functions(arguments) => functions::run(&arguments, &debug).map(|()| 0),
         Command::Top(arguments) => top::run(arguments, debug),
         Command::Snapshot(arguments) => snapshot::run(&arguments).map(|()| 0),

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow, bail};
 
 use crate::base::address::FileAddress;
 use crate::base::source;
-use crate::base::text::{counted, note};
+use crate::base::text::note;
 use crate::base::units::Nanos;
 use crate::binary::debug::{Lines, Names, Search};
 use crate::binary::names;
@@ -62,22 +62,37 @@ fn latest_in(folder: &Path) -> Result<PathBuf> {
 pub struct Told(Option<(Nanos, Nanos)>);
 
 impl Told {
+    pub fn until(&self) -> Nanos {
+        self.0.map_or(Nanos(0), |(_, to)| to)
+    }
+
     pub fn has(&self, start: Nanos, end: Nanos) -> bool {
         self.0.is_some_and(|(from, to)| from <= start && end < to)
     }
 }
 
-/// Visits a recording, or the snapshots in a folder from the oldest on. One of several that can't be read
-/// is named and passed over.
-pub fn each(path: &Path, debug: &Search, mut visit: impl FnMut(&Recording, &Told) -> Result<()>) -> Result<()> {
-    let mut files = if path.is_dir() { snapshots(path)? } else { vec![path.into()] };
-    if files.is_empty() {
-        files.push(path.join(folder::SUMMARY));
-    }
-    let (mut last, mut is_any_read): (Option<Start>, bool) = (None, false);
-    for file in &files {
-        let recording = match open(file, debug) {
-            Err(error) if files.len() > 1 => {
+/// The recordings, and the snapshots in each folder from the oldest on.
+pub fn files(paths: &[PathBuf]) -> Vec<Result<PathBuf>> {
+    let of_path = |path: &PathBuf| match path.is_dir().then(|| snapshots(path)) {
+        None => vec![Ok(path.clone())],
+        Some(Ok(found)) if found.is_empty() => vec![Ok(path.join(folder::SUMMARY))],
+        Some(Ok(found)) => found.into_iter().map(Ok).collect(),
+        Some(Err(error)) => vec![Err(error)],
+    };
+    paths.iter().flat_map(of_path).collect()
+}
+
+/// Visits each of those files. One of several that can't be read is named and passed over.
+pub fn each(
+    paths: &[PathBuf],
+    debug: &Search,
+    mut visit: impl FnMut(&Path, &Recording, &Told) -> Result<()>,
+) -> Result<()> {
+    let files = files(paths);
+    let (mut last, is_alone): (Option<Start>, bool) = (None, files.len() == 1);
+    for file in files {
+        let (recording, file) = match file.and_then(|file| Ok((open(&file, debug)?, file))) {
+            Err(error) if !is_alone => {
                 note(format!("{error:#}"));
                 continue;
             }
@@ -85,17 +100,22 @@ pub fn each(path: &Path, debug: &Search, mut visit: impl FnMut(&Recording, &Told
         };
         let same_run =
             last.filter(|last| (&last.host, last.time_ns) == (&recording.start.host, recording.start.time_ns));
-        let result =
-            visit(&recording, &Told(same_run.and_then(|last| last.flight).map(|last| (last.whole_ns, last.taken_ns))));
-        warn(file, &recording);
+        let result = visit(
+            &file,
+            &recording,
+            &Told(same_run.and_then(|last| last.flight).map(|last| (last.whole_ns, last.taken_ns))),
+        );
+        warn(&file, &recording);
         if let Some(shortfall) = recording.start.flight.as_ref().and_then(shortfall) {
             note(format!("{}: {shortfall}", file.display()));
         }
         result?;
-        (last, is_any_read) = (Some(recording.start), true);
+        last = Some(recording.start);
     }
-    if !is_any_read {
-        bail!("none of the snapshots in {} can be read", path.display());
+    match paths {
+        _ if last.is_some() => {}
+        [path] => bail!("none of the snapshots in {} can be read", path.display()),
+        _ => bail!("none of the recordings can be read"),
     }
     Ok(())
 }
@@ -140,21 +160,5 @@ pub fn open(path: &Path, debug: &Search) -> Result<Recording> {
 
 /// Says what is missing from the parts that were read.
 pub fn warn(path: &Path, recording: &Recording) {
-    if let Some(flaw) = recording.flaw() {
-        note(format!("{} {flaw}", path.display()));
-    }
-    if let lost @ 1.. = recording.summary.lost_events {
-        note(format!(
-            "{} lacks at least {} that came too fast; what they would have told is unknown",
-            path.display(),
-            counted(lost, "kernel event")
-        ));
-    }
-    if let lost @ 1.. = recording.summary.lost_calls {
-        note(format!(
-            "{} lacks {} that found no room in the rings; the histograms still count them",
-            path.display(),
-            counted(lost, "call")
-        ));
-    }
+    recording.warnings().iter().for_each(|warning| note(format!("{} {warning}", path.display())));
 }

@@ -1,12 +1,12 @@
 //! An explanation in words.
 
 use std::io::{self, Write};
-use std::path::Path;
 
 use crate::analysis::explain::{Cause, Explanation, FACTOR, Frame, MIN_CALLS, MIN_EXCESS, Other, Part, Stall};
+use crate::analysis::wording;
 use crate::base::text::{Plain, counted, grouped, local_time};
 use crate::base::units::Nanos;
-use crate::format::{End, ThreadId};
+use crate::format::ThreadId;
 
 const STALLS_SHOWN: usize = 3;
 /// A longer path is wrapped.
@@ -41,7 +41,7 @@ pub fn tell(out: &mut impl Write, explanation: &Explanation) -> io::Result<()> {
         let width = shown
             .iter()
             .filter(|part| part.cause != Cause::Tracer)
-            .map(|part| label(part.cause).len())
+            .map(|part| part.cause.label().len())
             .max()
             .unwrap_or(0);
         for (index, part) in shown.iter().enumerate() {
@@ -51,7 +51,7 @@ pub fn tell(out: &mut impl Write, explanation: &Explanation) -> io::Result<()> {
             }
         }
         if !rest.is_empty() {
-            let labels: Vec<_> = rest.iter().map(|part| label(part.cause)).collect();
+            let labels: Vec<_> = rest.iter().map(|part| part.cause.label()).collect();
             writeln!(out, "{:>9}  {}", rest.iter().map(|part| part.ns).sum::<Nanos>(), labels.join(", "))?;
         }
     }
@@ -62,35 +62,7 @@ pub fn tell(out: &mut impl Write, explanation: &Explanation) -> io::Result<()> {
 }
 
 fn headline(out: &mut impl Write, stall: &Stall, has_rivals: bool) -> io::Result<()> {
-    let took = match stall.end {
-        End::Return | End::Tail => "took",
-        End::Unwound => "was unwound within",
-        End::Open => "had not ended after",
-    };
-    match &stall.function {
-        Some(function) => write!(out, "{} {took} {}, ", Plain(function), stall.duration_ns)?,
-        None => write!(out, "A thread was held up for {}, ", stall.duration_ns)?,
-    }
-    if stall.function.is_none() {
-        writeln!(out, "outside any slow call")?;
-    } else if stall.typical_ns.0 == 0 {
-        writeln!(out, "and has too few calls to have a typical time")?;
-    } else if stall.duration_ns.0 < stall.typical_ns.0.saturating_mul(2) {
-        writeln!(out, "and typically takes {}", stall.typical_ns)?;
-    } else if stall.function.as_ref() == Some(&stall.typical_of) {
-        // The typical time is known to a few percent, so the ratio gets two digits.
-        let ratio = stall.duration_ns.0 / stall.typical_ns.0.max(1);
-        let unit = 10u64.pow(ratio.max(10).ilog10() - 1);
-        writeln!(
-            out,
-            "{} times its typical {}",
-            grouped(ratio.saturating_add(unit / 2) / unit * unit),
-            stall.typical_ns
-        )?;
-    } else {
-        writeln!(out, "nearly all in {}, which typically takes {}", Plain(&stall.typical_of), stall.typical_ns)?;
-    }
-
+    writeln!(out, "{}", Plain(stall.headline()))?;
     write!(out, "  thread {}", stall.id.tid)?;
     if !stall.thread.is_empty() {
         write!(out, " ({})", Plain(&stall.thread))?;
@@ -112,35 +84,8 @@ fn headline(out: &mut impl Write, stall: &Stall, has_rivals: bool) -> io::Result
     writeln!(out, "\n")
 }
 
-fn label(cause: Cause) -> &'static str {
-    match cause {
-        Cause::Cpu => "running",
-        Cause::Kernel => "in the kernel",
-        Cause::PageFaults => "in page faults",
-        Cause::Preempted => "waiting for a CPU",
-        Cause::Throttled => "out of CPU quota",
-        Cause::Lock => "waiting for a lock",
-        Cause::Disk => "waiting for the disk",
-        Cause::Network => "waiting for the network",
-        Cause::Sleep => "sleeping",
-        Cause::Blocked => "blocked",
-        Cause::Unknown => "cause unknown",
-        Cause::Tracer => "paused by slowcall",
-    }
-}
-
-/// The line in the user's own code, which is what they can look up.
 fn place(path: &[Frame]) -> String {
-    let is_own =
-        |frame: &&Frame| frame.module == path[0].module && !frame.file.as_ref().is_some_and(|file| is_library(file));
-    let Some((file, line)) = path.iter().rfind(is_own).and_then(|frame| frame.file.as_ref().zip(frame.line)) else {
-        return String::new();
-    };
-    format!("  ({}:{line})", Plain(Path::new(file).file_name().unwrap_or_default().to_string_lossy()))
-}
-
-fn is_library(file: &str) -> bool {
-    ["/usr/include/", "/rustc/", "library/"].iter().any(|start| file.starts_with(start))
+    wording::place(path).map(|place| format!("  ({})", Plain(place))).unwrap_or_default()
 }
 
 fn wrapped<'a>(names: impl Iterator<Item = &'a str>, indent: usize) -> String {
@@ -162,26 +107,21 @@ fn tail<'a>(names: impl Iterator<Item = &'a String>, first: usize) -> impl Itera
 
 fn cause(out: &mut impl Write, part: &Part, width: usize, earlier: &[Part]) -> io::Result<()> {
     if part.cause == Cause::Tracer || part.path.is_empty() {
-        writeln!(out, "{:>9}  {}", part.ns, label(part.cause))?;
+        writeln!(out, "{:>9}  {}", part.ns, part.cause.label())?;
     } else {
         // A path is shown from where it leaves those above it.
         let shared =
             |other: &Part| part.path.iter().zip(&other.path).take_while(|(a, b)| a.function == b.function).count();
         let elided = earlier.iter().map(shared).max().filter(|&shared| shared > 2).map_or(0, |shared| shared - 1);
         let path = wrapped(tail(part.path.iter().map(|frame| &frame.function), elided), INDENT.len() + width + 4);
-        writeln!(out, "{:>9}  {:width$}  {path}{}", part.ns, label(part.cause), place(&part.path))?;
+        writeln!(out, "{:>9}  {:width$}  {path}{}", part.ns, part.cause.label(), place(&part.path))?;
     }
     Ok(())
 }
 
 fn details(out: &mut impl Write, stall: &Stall, part: &Part) -> io::Result<()> {
     if let Some(resource) = &part.resource {
-        let word = match part.cause {
-            Cause::Throttled => "of the cgroup",
-            Cause::Network => "with",
-            _ => "on",
-        };
-        writeln!(out, "{INDENT}{word} {}", Plain(resource))?;
+        writeln!(out, "{INDENT}{} {}", wording::preposition(part.cause), Plain(resource))?;
     }
     if matches!(part.cause, Cause::Kernel | Cause::Disk | Cause::Blocked) && !part.kernel_path.is_empty() {
         let names = tail(part.kernel_path.iter(), part.kernel_path.len().saturating_sub(INNERMOST));
@@ -201,17 +141,7 @@ fn details(out: &mut impl Write, stall: &Stall, part: &Part) -> io::Result<()> {
 
 /// `chain` has the threads that have been told of so far.
 fn involved(out: &mut impl Write, cause: Cause, path: &[Frame], other: &Other, chain: &[ThreadId]) -> io::Result<()> {
-    let is_condition = || {
-        path.iter()
-            .rev()
-            .take(INNERMOST)
-            .any(|frame| ["cond_", "Condvar", "sem_"].iter().any(|word| frame.function.contains(word)))
-    };
-    let verb = match cause {
-        Cause::Preempted => "taken",
-        Cause::Lock if !is_condition() => "held",
-        _ => "woken",
-    };
+    let verb = wording::verb(cause, path);
     let kind = if other.id.pid == chain[0].pid { "thread" } else { "process" };
     write!(out, "{INDENT}{verb} by {kind} {}", if other.id.pid == chain[0].pid { other.id.tid } else { other.id.pid })?;
     if !other.thread.is_empty() {
@@ -221,7 +151,7 @@ fn involved(out: &mut impl Write, cause: Cause, path: &[Frame], other: &Other, c
         return writeln!(out, "{}", if cause == Cause::Lock { ", so they wait for each other" } else { "" });
     }
     if other.cause != Cause::Unknown && !other.path.is_empty() {
-        write!(out, ", which was {}", label(other.cause))?;
+        write!(out, ", which was {}", other.cause.label())?;
         other.resource.iter().try_for_each(|resource| write!(out, " ({})", Plain(resource)))?;
     }
     if !other.path.is_empty() {

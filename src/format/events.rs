@@ -174,6 +174,7 @@ impl Encoder {
 /// What is known of an event before the rest of it is decoded.
 #[derive(Clone, Copy)]
 pub struct Glimpse {
+    pub thread: ThreadId,
     pub start: Nanos,
     pub end: Nanos,
     kind: u8,
@@ -182,6 +183,10 @@ pub struct Glimpse {
 impl Glimpse {
     pub fn is_cover(self) -> bool {
         self.kind == 0
+    }
+
+    pub fn is_wake(self) -> bool {
+        self.kind == 5
     }
 
     pub fn is_sample(self) -> bool {
@@ -203,7 +208,7 @@ pub fn decode(mut bytes: &[u8], mut is_wanted: impl FnMut(Glimpse) -> bool, even
         let ((thread, step, duration, what), rest): (Row<'_>, _) = postcard::take_from_bytes(bytes).ok()?;
         (bytes, end) = (rest, end.wrapping_add_signed(step));
         let start = Nanos(end.checked_sub(duration)?);
-        if is_wanted(Glimpse { start, end: Nanos(end), kind: *what.first()? }) {
+        if is_wanted(Glimpse { thread, start, end: Nanos(end), kind: *what.first()? }) {
             events.extend(postcard::from_bytes(what).map(|what| Event {
                 thread,
                 start,
@@ -237,9 +242,15 @@ mod tests {
     fn a_glimpse_tells_the_kind() {
         let cover = What::Covered(Cover { switches: true, period: Nanos(0), sees_kernel: true });
         let sample = What::Sample { mode: Mode::User, weight: Nanos(1), stack: Vec::new() };
-        let tests = [Glimpse::is_cover, Glimpse::is_sample, Glimpse::is_throttle];
-        for (what, is_it) in
-            [cover, sample, What::Throttle { lost: Nanos(1), group: "/".into() }].into_iter().zip(tests)
+        let tests = [Glimpse::is_cover, Glimpse::is_wake, Glimpse::is_sample, Glimpse::is_throttle];
+        for (what, is_it) in [
+            cover,
+            What::Woken { by: ThreadId::default() },
+            sample,
+            What::Throttle { lost: Nanos(1), group: "/".into() },
+        ]
+        .into_iter()
+        .zip(tests)
         {
             let (mut encoder, mut read) = (Encoder::default(), Vec::new());
             encoder.push(&Event { thread: ThreadId::default(), start: Nanos(0), duration: Nanos(0), what });

@@ -39,7 +39,7 @@ pub struct ThreadId {
     pub tid: u32,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum End {
     Return,
@@ -51,8 +51,15 @@ pub enum End {
     Open,
 }
 
+impl End {
+    /// As JSON has it.
+    pub fn name(self) -> &'static str {
+        ["return", "tail", "unwound", "open"][self as usize]
+    }
+}
+
 /// A call that was kept one by one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Call {
     pub thread: ThreadId,
     pub function: FunctionId,

@@ -12,6 +12,7 @@ use serde::de::DeserializeOwned;
 use super::chunk::{self, Header, Kind};
 use super::{Call, Catalog, ClockPoint, Context, Function, FunctionId, Index, MAX_FUNCTIONS, Module, ModuleId};
 use super::{Event, Frame, Glimpse, Pause, Place, Start, Summary, ThreadId, calls, events};
+use crate::base::text::counted;
 use crate::base::units::Nanos;
 
 /// Each message follows the file's name.
@@ -127,6 +128,18 @@ impl Recording {
             (_, true) => Some("is incomplete: it was cut short, or is still being written"),
             _ => None,
         }
+    }
+
+    /// That flaw, and what the recorder could not keep. Each follows the file's name.
+    pub fn warnings(&self) -> Vec<String> {
+        let lacks = |lost: u64, noun, words: fn(String) -> String| (lost > 0).then(|| words(counted(lost, noun)));
+        let events = lacks(self.summary.lost_events, "kernel event", |events| {
+            format!("lacks at least {events} that came too fast; what they would have told is unknown")
+        });
+        let calls = lacks(self.summary.lost_calls, "call", |calls| {
+            format!("lacks {calls} that found no room in the rings; the histograms still count them")
+        });
+        [self.flaw().map(Into::into), events, calls].into_iter().flatten().collect()
     }
 
     pub fn timeline(&self) -> Timeline {

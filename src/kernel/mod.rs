@@ -274,7 +274,8 @@ impl Kernel {
         if let Some(bpf) = &mut self.bpf {
             // A full table of threads loses events without filling the ring, and goes on doing so.
             let may_have_lost = bpf.drain(batch) || self.is_losing;
-            self.is_losing = may_have_lost && bpf.lost() > std::mem::replace(&mut self.bpf_lost, bpf.lost());
+            let lost = if may_have_lost { bpf.lost() } else { self.bpf_lost };
+            self.is_losing = lost > std::mem::replace(&mut self.bpf_lost, lost);
             return self.is_losing;
         }
         let mut switches = Vec::new();

@@ -2,20 +2,18 @@
 
 mod families;
 
-use std::io::{self, Read, Write};
-use std::net::{TcpListener, TcpStream};
-use std::sync::{Arc, Mutex};
+use std::io;
+use std::net::TcpListener;
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use prometheus_client::encoding::{prometheus_text, text};
 use prometheus_client::registry::Registry;
 
+use crate::http::{self, Request, Response};
 use crate::record::Live;
 use families::{Families, Shown};
 
-const MAX_CLIENTS: usize = 16;
-const MAX_REQUEST: usize = 1 << 14;
-const PATIENCE: Duration = Duration::from_secs(10);
 /// Each scrape is work for the recorder, so they come no closer than this.
 const SPACING: Duration = Duration::from_millis(100);
 const OPEN_METRICS: &str = "application/openmetrics-text";
@@ -27,54 +25,20 @@ struct Server {
 }
 
 pub fn serve(listener: TcpListener, live: Live) -> io::Result<()> {
-    let server = Arc::new(Server { live, state: Mutex::default() });
-    let accept = move || {
-        for stream in listener.incoming() {
-            let (Ok(stream), true) = (stream, Arc::strong_count(&server) <= MAX_CLIENTS) else {
-                std::thread::sleep(SPACING);
-                continue;
-            };
-            let server = server.clone();
-            let _ = std::thread::Builder::new().spawn(move || server.answer(stream));
-        }
-    };
-    std::thread::Builder::new().name("metrics".into()).spawn(accept).map(drop)
+    let server = Server { live, state: Mutex::default() };
+    let serve = move || http::serve(&listener, |request| server.respond(request));
+    std::thread::Builder::new().name("metrics".into()).spawn(serve).map(drop)
 }
 
 impl Server {
-    fn answer(&self, mut stream: TcpStream) -> io::Result<()> {
-        stream.set_write_timeout(Some(PATIENCE))?;
-        let (began, mut bytes, mut length) = (Instant::now(), vec![0; MAX_REQUEST], 0);
-        let plain = |status, body: &str| (status, "text/plain", format!("{body}\n"));
-        let mut has_body = true;
-        let (status, kind, body) = loop {
-            stream.set_read_timeout(Some(PATIENCE.saturating_sub(began.elapsed())))?;
-            let read = stream.read(&mut bytes[length..])?;
-            length += read;
-            let mut headers = [httparse::EMPTY_HEADER; 100];
-            let mut request = httparse::Request::new(&mut headers);
-            match request.parse(&bytes[..length]) {
-                Ok(httparse::Status::Partial) if read > 0 => continue,
-                Ok(httparse::Status::Complete(_)) => has_body = request.method != Some("HEAD"),
-                _ => break plain("400 Bad Request", "this is not an HTTP request of up to 16 KiB"),
-            }
-            let accepts = request.headers.iter().filter(|header| header.name.eq_ignore_ascii_case("accept"));
-            let is_open =
-                accepts.into_iter().any(|header| String::from_utf8_lossy(header.value).contains(OPEN_METRICS));
-            break match (request.method, request.path.and_then(|path| path.split('?').next())) {
-                (Some("GET" | "HEAD"), Some("/" | "/metrics")) => match self.scrape(is_open) {
-                    Some((kind, body)) => ("200 OK", kind, body),
-                    None => plain("503 Service Unavailable", "tracing has stopped"),
-                },
-                (Some("GET" | "HEAD"), _) => plain("404 Not Found", "the metrics are at /metrics"),
-                _ => plain("405 Method Not Allowed", "use GET"),
-            };
-        };
-        let length = body.len();
-        let head = format!(
-            "HTTP/1.1 {status}\r\nContent-Type: {kind}\r\nContent-Length: {length}\r\nConnection: close\r\n\r\n"
-        );
-        stream.write_all((head + if has_body { &body } else { "" }).as_bytes())
+    fn respond(&self, request: &Request<'_>) -> Response {
+        if !matches!(request.path, "/" | "/metrics") {
+            return Response::refusal("404 Not Found", "the metrics are at /metrics");
+        }
+        match self.scrape(request.header("accept").any(|kinds| kinds.contains(OPEN_METRICS))) {
+            Some((kind, body)) => Response::ok(kind, body),
+            None => Response::refusal("503 Service Unavailable", "tracing has stopped"),
+        }
     }
 
     /// The content type and the text.

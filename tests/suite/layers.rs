@@ -5,11 +5,14 @@ use std::path::Path;
 use crate::support::source;
 
 /// Each module, and those that it may use beside `base`.
-const LAYERS: [(&str, &[&str]); 15] = [
+const LAYERS: [(&str, &[&str]); 18] = [
     ("base", &[]),
     ("demo", &[]),
     ("format", &[]),
     ("analysis", &["format"]),
+    ("export", &["analysis", "format"]),
+    ("http", &[]),
+    ("view", &["analysis", "format", "http"]),
     ("binary", &[]),
     ("patch", &["binary"]),
     ("shm", &[]),
@@ -19,10 +22,13 @@ const LAYERS: [(&str, &[&str]); 15] = [
     ("kernel", &["format", "process"]),
     ("record", &["binary", "format", "kernel", "patch", "process", "resident", "shm", "x86_64"]),
     ("doctor", &["binary", "process", "record", "resident"]),
-    ("metrics", &["format", "record"]),
+    ("metrics", &["format", "http", "record"]),
     (
         "cli",
-        &["analysis", "binary", "demo", "doctor", "format", "metrics", "patch", "process", "record", "resident", "shm"],
+        &[
+            "analysis", "binary", "demo", "doctor", "export", "format", "metrics", "patch", "process", "record",
+            "resident", "shm", "view",
+        ],
     ),
 ];
 

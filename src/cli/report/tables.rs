@@ -1,74 +1,17 @@
-//! `slowcall report`.
+//! A report's tables, for people.
 
 use std::io::{self, Write};
-use std::path::PathBuf;
 
-use anyhow::{Result, bail};
-
-use super::{DEFAULT_RECORDING, print, print_json, reading};
+use crate::analysis::changes::{Change, FACTOR, PERCENTILES};
 use crate::analysis::profile::Profile;
-use crate::analysis::report::{Function, Merger, Report};
-use crate::base::text::{Plain, counted, grouped, note, with_module};
-use crate::binary::debug::Search;
+use crate::analysis::report::{Function, Report};
+use crate::base::text::{Plain, counted, grouped, with_module};
 
 const LOCKS_SHOWN: usize = 5;
+/// Of the functions that only one side of a comparison called.
+const ONE_SIDED_SHOWN: usize = 5;
 
-/// Show each function's calls and latencies, merged over the recordings
-#[derive(clap::Args)]
-#[command(after_help = "Example:\n  slowcall report | head -20")]
-pub struct Arguments {
-    /// Recordings, or flight recorders' folders
-    #[arg(value_name = "FILE", default_value = DEFAULT_RECORDING)]
-    files: Vec<PathBuf>,
-    /// Show the CPU profile that the timer samples make, instead of the calls
-    #[arg(long)]
-    samples: bool,
-    /// Print JSON, which also lists the modules and the skipped functions
-    #[arg(long)]
-    json: bool,
-}
-
-pub fn run(arguments: &Arguments, debug: &Search) -> Result<()> {
-    let mut profile = Profile::default();
-    for path in arguments.files.iter().filter(|_| arguments.samples) {
-        reading::each(path, debug, |recording, told| {
-            profile.add(recording, |time| told.has(time, time));
-            Ok(())
-        })?;
-    }
-    if arguments.samples && !arguments.json {
-        return print(|out| samples(out, profile));
-    }
-    let mut merger = Merger::default();
-    let mut is_any_read = false;
-    for path in reading::summaries(&arguments.files) {
-        match path.and_then(|path| Ok((reading::open(&path, debug)?, path))) {
-            Ok((recording, path)) => {
-                merger.add(&recording);
-                reading::warn(&path, &recording);
-                is_any_read = true;
-            }
-            Err(error) if arguments.files.len() == 1 => return Err(error),
-            Err(error) => {
-                merger.miss();
-                note(format!("{error:#}"));
-            }
-        }
-    }
-    if !is_any_read {
-        bail!("none of the recordings can be read");
-    }
-    let report = Report { samples: arguments.samples.then(|| profile.functions()), ..merger.finish() };
-    if report.untimed_calls > 0 {
-        note(format!(
-            "{} were counted and not timed: the probes had no room for so many threads, frames or functions",
-            counted(report.untimed_calls, "call")
-        ));
-    }
-    if arguments.json { print_json(&report) } else { print(|out| table(out, &report)) }
-}
-
-fn samples(out: &mut impl Write, profile: Profile) -> io::Result<()> {
+pub fn samples(out: &mut impl Write, profile: Profile) -> io::Result<()> {
     let (count, time) = (profile.samples, profile.time);
     if count == 0 {
         return writeln!(out, "No samples: the program hardly ran, or they were off or not allowed.");
@@ -98,7 +41,7 @@ fn rows(
     Ok(())
 }
 
-fn table(out: &mut impl Write, report: &Report) -> io::Result<()> {
+pub fn table(out: &mut impl Write, report: &Report) -> io::Result<()> {
     rows(out, ["calls", "function"], &report.functions, |row| with_module(&row.name, &row.module))?;
     if !report.latencies.is_empty() {
         writeln!(out)?;
@@ -135,6 +78,59 @@ fn table(out: &mut impl Write, report: &Report) -> io::Result<()> {
     }
     if !report.skipped.is_empty() {
         writeln!(out, "{} skipped; --json says which and why.", counted(report.skipped.len() as u64, "function"))?;
+    }
+    Ok(())
+}
+
+pub fn changes(out: &mut impl Write, changes: &[Change]) -> io::Result<()> {
+    let mut both = changes.iter().filter_map(|change| Some((change, change.old?, change.new?))).peekable();
+    if both.peek().is_none() {
+        writeln!(
+            out,
+            "No function's median or tail has changed by a factor of {FACTOR} and by more than chance explains."
+        )?;
+    } else {
+        writeln!(out, "{:>5} {:>9} {:>9} {:>15}  function", "", "before", "after", "change")?;
+    }
+    for (change, old, new) in both {
+        let mut name = Some(with_module(&change.name, &change.module));
+        for ((before, after), (key, share)) in old.percentiles().into_iter().zip(new.percentiles()).zip(PERCENTILES) {
+            if change.changed.contains(&key) {
+                let factor = before.max(after).0 as f64 / before.min(after).0.max(1) as f64;
+                let how = format!(
+                    "{factor:.*}× {}",
+                    usize::from(factor < 100.0),
+                    if after > before { "slower" } else { "faster" }
+                );
+                let line = format!(
+                    "{:>5} {before:>9} {after:>9} {how:>15}  {}",
+                    format!("p{}", 100.0 * share),
+                    name.take().unwrap_or_default()
+                );
+                writeln!(out, "{}", line.trim_end())?;
+            }
+        }
+    }
+    for (when, is_new) in [("now", true), ("before", false)] {
+        let only: Vec<&Change> =
+            changes.iter().filter(|change| if is_new { change.old } else { change.new }.is_none()).collect();
+        if !only.is_empty() {
+            writeln!(out, "\n{:>15} {:>9}  called only {when}", "calls", "total")?;
+        }
+        for (change, figures) in
+            only.iter().take(ONE_SIDED_SHOWN).filter_map(|change| Some((change, change.old.or(change.new)?)))
+        {
+            writeln!(
+                out,
+                "{:>15} {:>9}  {}",
+                grouped(figures.calls),
+                figures.total_ns,
+                with_module(&change.name, &change.module)
+            )?;
+        }
+        if let more @ 1.. = only.len().saturating_sub(ONE_SIDED_SHOWN) {
+            writeln!(out, "{:27}and {} more, which --json lists", "", grouped(more as u64))?;
+        }
     }
     Ok(())
 }

@@ -1,0 +1,88 @@
+//! One pass over a recording, after which any stretch of its time can be looked at without the rest.
+
+use std::collections::BTreeMap;
+
+use super::backdrop::Backdrop;
+use super::causes::Judge;
+use super::intervals::Intervals;
+use super::places::Places;
+use super::rows::Rows;
+use super::scene::Scene;
+use super::stalls;
+use super::tree::Tree;
+use super::waits::Habits;
+use crate::base::units::Nanos;
+use crate::format::{Call, Pause, Recording, ThreadId, Timeline};
+
+pub struct Survey<'a> {
+    pub recording: &'a Recording,
+    pub rows: &'a Rows,
+    pub timeline: &'a Timeline,
+    pub tree: Tree<'a>,
+    /// The traced threads, each with its first and its last sign of life.
+    pub lives: BTreeMap<ThreadId, (Nanos, Nanos)>,
+    pub(super) places: Places,
+    pub(super) habits: Habits<'a>,
+    pub(super) backdrop: Backdrop,
+    pub(super) pauses: Intervals<Pause>,
+}
+
+impl<'a> Survey<'a> {
+    pub fn new(recording: &'a Recording, rows: &'a Rows, timeline: &'a Timeline) -> Self {
+        let since = recording.start.flight.as_ref().map_or(recording.start.time_ns, |flight| flight.wanted_ns);
+        let mut habits = Habits::new(rows, recording.summary.time_ns - since);
+        let is_notable = |calls: &[Call]| {
+            habits.learn(calls);
+            recording.start.flight.is_some() || calls.iter().any(|call| stalls::matters(call, &habits))
+        };
+        let (mut tree, backdrop) =
+            rayon::join(|| Tree::surveyed(recording, timeline, is_notable), || Backdrop::survey(recording, timeline));
+        let mut lives = std::mem::take(&mut tree.lives);
+        for (&thread, &(start, end)) in &backdrop.lives.0 {
+            if lives.0.contains_key(&thread) || timeline.threads.contains_key(&thread) {
+                lives.note(thread, start, end);
+            }
+        }
+        let pauses = timeline.pauses.iter().map(|pause| (pause.start_ns, pause.start_ns + pause.duration_ns, *pause));
+        Self {
+            recording,
+            rows,
+            timeline,
+            tree,
+            lives: lives.0.into_iter().collect(),
+            places: Places::new(recording, rows),
+            habits,
+            backdrop,
+            pauses: Intervals::new(pauses),
+        }
+    }
+
+    /// The time for which it has all the calls that were kept. Those of a snapshot that began earlier lack their callees.
+    pub fn span(&self) -> (Nanos, Nanos) {
+        let first = self.lives.values().map(|life| life.0).min().unwrap_or(self.recording.start.time_ns);
+        let first = first.max(self.recording.start.flight.as_ref().map_or(first, |flight| flight.whole_ns));
+        (first, self.lives.values().map(|life| life.1).fold(first, Nanos::max))
+    }
+
+    /// How many chunks of calls touch this time.
+    pub fn chunks_in(&self, from: Nanos, to: Nanos) -> usize {
+        self.tree.chunks_in(from, to).len()
+    }
+
+    /// Empty if it isn't known.
+    pub fn thread_name(&self, thread: ThreadId) -> &'a str {
+        self.timeline.threads.get(&thread).map_or("", String::as_str)
+    }
+
+    /// The kept call that has this key.
+    pub fn call(&self, key: (ThreadId, Nanos, u32)) -> Option<Call> {
+        let mut found: Vec<Call> = self.tree.late_in(key.1, key.1).filter(|call| call.key() == key).copied().collect();
+        let chunks = self.tree.chunks_in(key.1, key.1).into_iter().map(|(.., chunk)| chunk);
+        self.tree.collect(chunks, || |call: &Call| call.key() == key, &mut found);
+        found.into_iter().max_by_key(|call| call.duration)
+    }
+
+    pub(super) fn judge<'s, 'b>(&'s self, scene: &'s Scene<'b>) -> Judge<'s, 'b> {
+        Judge { scene, rows: self.rows, places: &self.places, recorder: self.recording.start.pid }
+    }
+}

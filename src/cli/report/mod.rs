@@ -1,0 +1,132 @@
+//! `slowcall report`.
+
+mod histogram;
+mod tables;
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+
+use super::{DEFAULT_RECORDING, Out, print, print_json, reading};
+use crate::analysis::changes;
+use crate::analysis::profile::Profile;
+use crate::analysis::report::{Function, Merger, Report};
+use crate::base::pattern::Pattern;
+use crate::base::text::{counted, note};
+use crate::binary::debug::Search;
+
+/// Show each function's calls and latencies, merged over the recordings
+#[derive(clap::Args)]
+#[command(
+    after_help = "Examples:\n  slowcall report | head -20\n  slowcall report --baseline slowcall.data.old --function handle_request"
+)]
+pub struct Arguments {
+    /// Recordings, or flight recorders' folders
+    #[arg(value_name = "FILE", default_value = DEFAULT_RECORDING)]
+    files: Vec<PathBuf>,
+    /// Draw the histograms of the functions that match GLOB or GLOB@MODULE
+    #[arg(long, value_name = "GLOB", conflicts_with = "samples")]
+    function: Option<Pattern>,
+    /// Show which functions' median and tail have changed since this recording or folder; repeatable
+    #[arg(long, value_name = "FILE", conflicts_with = "samples")]
+    baseline: Vec<PathBuf>,
+    /// Show the CPU profile that the timer samples make, instead of the calls
+    #[arg(long)]
+    samples: bool,
+    /// Print JSON, which also lists the modules and the skipped functions
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(arguments: &Arguments, debug: &Search) -> Result<()> {
+    let mut profile = Profile::default();
+    if arguments.samples {
+        reading::each(&arguments.files, debug, |_, recording, told| {
+            profile.add(recording, |time| told.has(time, time));
+            Ok(())
+        })?;
+    }
+    if arguments.samples && !arguments.json {
+        return print(|out| tables::samples(out, profile));
+    }
+    let mut report =
+        Report { samples: arguments.samples.then(|| profile.functions()), ..merged(&arguments.files, debug)? };
+    let mut baseline = (!arguments.baseline.is_empty()).then(|| merged(&arguments.baseline, debug)).transpose()?;
+    if let Some(pattern) = &arguments.function {
+        choose(pattern, [&mut report].into_iter().chain(&mut baseline).collect())?;
+    }
+    if let Some(baseline) = &baseline {
+        report.changes = Some(changes::changes(baseline, &report));
+        report.complete &= baseline.complete;
+    }
+    match (&arguments.function, &report.changes) {
+        _ if arguments.json => print_json(&report),
+        (Some(_), _) => print(|out| histograms(out, baseline.as_ref(), &report)),
+        (None, Some(changes)) => print(|out| tables::changes(out, changes)),
+        (None, None) => print(|out| tables::table(out, &report)),
+    }
+}
+
+fn merged(paths: &[PathBuf], debug: &Search) -> Result<Report> {
+    let mut merger = Merger::default();
+    let mut is_any_read = false;
+    for path in reading::summaries(paths) {
+        match path.and_then(|path| Ok((reading::open(&path, debug)?, path))) {
+            Ok((recording, path)) => {
+                merger.add(&recording);
+                reading::warn(&path, &recording);
+                is_any_read = true;
+            }
+            Err(error) if paths.len() == 1 => return Err(error),
+            Err(error) => {
+                merger.miss();
+                note(format!("{error:#}"));
+            }
+        }
+    }
+    if !is_any_read {
+        bail!("none of the recordings can be read");
+    }
+    let report = merger.finish();
+    if report.untimed_calls > 0 {
+        note(format!(
+            "{} were counted and not timed: the probes had no room for so many threads, frames or functions",
+            counted(report.untimed_calls, "call")
+        ));
+    }
+    Ok(report)
+}
+
+/// Leaves only the rows that match, and lists their buckets.
+fn choose(pattern: &Pattern, reports: Vec<&mut Report>) -> Result<()> {
+    let matches = |row: &Function| pattern.matches(&row.name, &row.module);
+    let all = || reports.iter().flat_map(|report| report.functions.iter().chain(&report.latencies));
+    if !all().any(matches) {
+        bail!("of those that were called, {}", pattern.no_match(all().map(|row| &row.name)));
+    }
+    for rows in reports.into_iter().flat_map(|report| [&mut report.functions, &mut report.latencies]) {
+        rows.retain(matches);
+        rows.iter_mut().for_each(|row| row.histogram = Some(row.list_buckets()));
+    }
+    Ok(())
+}
+
+fn histograms(out: &mut Out, baseline: Option<&Report>, report: &Report) -> io::Result<()> {
+    let drawings: Vec<Vec<(&str, &Function)>> = match baseline {
+        Some(baseline) => {
+            let pairs = changes::pairs(baseline, report).into_iter();
+            pairs
+                .map(|(old, new)| {
+                    old.map(|old| ("before: ", old)).into_iter().chain(new.map(|new| ("after:  ", new))).collect()
+                })
+                .collect()
+        }
+        None => report.functions.iter().chain(&report.latencies).map(|row| vec![("", row)]).collect(),
+    };
+    for sides in drawings {
+        histogram::draw(out, &sides)?;
+        writeln!(out)?;
+    }
+    writeln!(out, "A row has the calls from its time up. A bar's length is the logarithm of their number.")
+}

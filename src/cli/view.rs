@@ -1,0 +1,84 @@
+//! `slowcall view`.
+
+use std::io::Write;
+use std::net::{Ipv4Addr, TcpListener};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+
+use super::{DEFAULT_RECORDING, output, print, reading};
+use crate::base::text::note;
+use crate::binary::debug::Search;
+use crate::format::folder;
+use crate::record::shortfall;
+use crate::view::{self, Opened, View};
+
+/// Of a folder's snapshots, the latest this many are shown.
+const MAX_SNAPSHOTS: usize = 200;
+
+/// Show the stalls, the functions and the timeline in a browser
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  slowcall view\n  slowcall view --html stall.html")]
+pub struct Arguments {
+    /// A recording, or a flight recorder's folder
+    #[arg(default_value = DEFAULT_RECORDING)]
+    file: PathBuf,
+    /// The port on 127.0.0.1; 0 takes a free one
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    port: u16,
+    /// Write the view as one file of at most 16 MiB, instead of serving it
+    #[arg(long, value_name = "OUT", conflicts_with = "port")]
+    html: Option<PathBuf>,
+}
+
+pub fn run(arguments: &Arguments, debug: &Search) -> Result<()> {
+    let (files, notes) = open_all(&arguments.file, debug)?;
+    notes.iter().for_each(note);
+    let view = View::new(&arguments.file.display().to_string(), &files, notes);
+    if let Some(path) = &arguments.html {
+        let (page, left_out) = view::standalone(&view)?;
+        output::file(path, |mut out| Ok(out.write_all(page.as_bytes()).and_then(|()| out.flush())?))?;
+        note(format!("{}: {left_out}", path.display()));
+        return Ok(());
+    }
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, arguments.port))
+        .with_context(|| format!("can't listen on port {}; --port 0 takes a free one", arguments.port))?;
+    let server = view::Server::new(listener)?;
+    print(|out| writeln!(out, "{}", server.url))?;
+    note("open that address in a browser; Ctrl-C ends the server");
+    server.run(&view);
+    Ok(())
+}
+
+/// Also returns what could not be opened.
+fn open_all(path: &Path, debug: &Search) -> Result<(Vec<Opened>, Vec<String>)> {
+    let mut paths = reading::files(&[path.into()]).into_iter().collect::<Result<Vec<_>>>()?;
+    let (mut files, mut notes) = (Vec::new(), Vec::new());
+    if paths.len() > MAX_SNAPSHOTS {
+        notes.push(format!(
+            "only the latest {MAX_SNAPSHOTS} of {} snapshots are shown; name an earlier one to see it",
+            paths.len()
+        ));
+        paths.drain(..paths.len() - MAX_SNAPSHOTS);
+    }
+    let summary = path.join(folder::SUMMARY);
+    if summary.exists() && !paths.contains(&summary) {
+        paths.push(summary);
+    }
+    for file in &paths {
+        match reading::open(file, debug) {
+            Ok(recording) => {
+                let shortfall = recording.start.flight.as_ref().and_then(shortfall);
+                let opened = Opened::new(&file.file_name().unwrap_or_default().to_string_lossy(), recording, shortfall);
+                reading::warn(file, &opened.recording);
+                files.push(opened);
+            }
+            Err(error) if paths.len() == 1 => return Err(error),
+            Err(error) => notes.push(format!("{error:#}")),
+        }
+    }
+    if files.is_empty() {
+        bail!("none of the snapshots in {} can be read: {}", path.display(), notes.join("; "));
+    }
+    Ok((files, notes))
+}

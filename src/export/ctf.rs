@@ -1,0 +1,136 @@
+//! The Common Trace Format, version 1.8: a folder with the metadata and a stream for each recording. Events
+//! and contexts have the names that LTTng's function tracing gives them.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use super::roster::{Cast, Roster};
+use super::{Edge, Exporter, Source, walk};
+use crate::base::units::Nanos;
+use crate::format::Call;
+
+const MAGIC: u32 = 0xc1fc_1fc1;
+const PACKET_SIZE: usize = 1 << 20;
+/// The packet's header and context.
+const HEAD_SIZE: usize = 4 + 4 * 8;
+
+pub struct Ctf {
+    folder: PathBuf,
+    roster: Roster,
+    streams: usize,
+    /// The wall-clock time at which the shared clock was zero.
+    epoch: Option<i64>,
+}
+
+impl Ctf {
+    pub const METADATA: &str = "metadata";
+    const STREAM: &str = "stream_";
+
+    /// The folder is there, and is empty.
+    pub fn new(folder: &Path) -> Self {
+        Self { folder: folder.into(), roster: Roster::default(), streams: 0, epoch: None }
+    }
+
+    /// Whether an export makes a file of this name.
+    pub fn makes(name: &str) -> bool {
+        name == Self::METADATA || name.starts_with(Self::STREAM)
+    }
+
+    fn create(&self, name: &str) -> io::Result<File> {
+        File::options().write(true).create_new(true).mode(0o600).open(self.folder.join(name))
+    }
+}
+
+struct Stream<'a> {
+    file: File,
+    source: &'a Source<'a>,
+    cast: Cast,
+    /// For each row, the address of one of its functions.
+    addresses: Vec<u64>,
+    events: Vec<u8>,
+    times: (Nanos, Nanos),
+}
+
+impl Stream<'_> {
+    fn event(&mut self, call: &Call, is_exit: bool) -> io::Result<()> {
+        let time = if is_exit { call.ended() } else { call.start } + self.source.shift;
+        self.times = (if self.events.is_empty() { time } else { self.times.0 }, time);
+        let (rows, events) = (self.source.survey.rows, &mut self.events);
+        let (id, thread) = self.cast.threads.get(&call.thread).map_or((call.thread, ""), |(id, name)| (*id, name));
+        let string = |events: &mut Vec<u8>, text: &str| {
+            events.extend(text.split('\0').next().unwrap_or_default().as_bytes());
+            events.push(0);
+        };
+        events.push(is_exit.into());
+        events.extend(time.0.to_le_bytes());
+        events.extend([id.pid, id.tid].map(u32::to_le_bytes).as_flattened());
+        string(events, thread);
+        events.extend(self.addresses[rows.id(call.function).0 as usize].to_le_bytes());
+        string(events, &rows.of(call).name);
+        if is_exit {
+            events.extend(call.duration.0.to_le_bytes());
+            events.push(call.end as u8);
+        }
+        if events.len() >= PACKET_SIZE { self.flush() } else { Ok(()) }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        if !self.events.is_empty() {
+            let bits = 8 * (HEAD_SIZE + self.events.len()) as u64;
+            let context = [self.times.0.0, self.times.1.0, bits, bits].map(u64::to_le_bytes);
+            self.file.write_all(&[&MAGIC.to_le_bytes(), context.as_flattened()].concat())?;
+            self.file.write_all(&self.events)?;
+            self.events.clear();
+        }
+        Ok(())
+    }
+}
+
+impl Exporter for Ctf {
+    fn add(&mut self, source: &Source<'_>) -> io::Result<()> {
+        let survey = source.survey;
+        let start = survey.span().0;
+        self.epoch = self
+            .epoch
+            .or(survey.timeline.unix_ns(start).map(|unix| unix.wrapping_sub((start + source.shift).0 as i64)));
+        let mut addresses = vec![0; survey.rows.iter().count()];
+        survey
+            .recording
+            .functions
+            .values()
+            .for_each(|function| addresses[survey.rows.id(function.id).0 as usize] = function.address);
+        let (file, cast) = (self.create(&format!("{}{}", Self::STREAM, self.streams))?, self.roster.admit(source)?);
+        self.streams += 1;
+        let mut stream = Stream { file, source, cast, addresses, events: Vec::new(), times: Default::default() };
+
+        // A stream is in order of time over all threads. Of the calls that end at once, the last begun is first.
+        let (mut open, mut begun) = (BinaryHeap::<(Reverse<Nanos>, u64, Call)>::new(), 0);
+        walk(source, |edge| {
+            let Edge::Begin(call, callers) = edge else { return Ok(()) };
+            let is_over = |other: &Call| {
+                other.ended() < call.start
+                    || (other.ended() == call.start && callers.iter().all(|(caller, ())| caller != other))
+            };
+            while let Some((.., ended)) = open.peek().copied().filter(|(.., other)| is_over(other)) {
+                open.pop();
+                stream.event(&ended, true)?;
+            }
+            begun += 1;
+            open.push((Reverse(call.ended()), begun, *call));
+            stream.event(call, false)
+        })?;
+        std::iter::from_fn(|| open.pop()).try_for_each(|(.., call)| stream.event(&call, true))?;
+        stream.flush()
+    }
+
+    fn finish(self: Box<Self>) -> io::Result<()> {
+        let epoch = self.epoch.unwrap_or(0);
+        let (seconds, rest) = (epoch.div_euclid(1_000_000_000), epoch.rem_euclid(1_000_000_000));
+        let text = format!(include_str!("ctf.tsdl"), seconds = seconds, rest = rest);
+        self.create(Self::METADATA)?.write_all(text.as_bytes())
+    }
+}

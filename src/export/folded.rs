@@ -1,0 +1,19 @@
+//! Folded stacks, which flame graphs are drawn from: a line for each path, with its own nanoseconds.
+
+use std::io::{self, Write};
+
+use super::profile::Profile;
+use crate::base::text::Plain;
+
+pub fn write(profile: &Profile, out: &mut impl Write) -> io::Result<()> {
+    // The format has no way to escape its separator.
+    let names: Vec<String> =
+        profile.functions.iter().map(|row| Plain(&row.name).to_string().replace(';', r"\u{3b}")).collect();
+    for path in profile.paths.all.iter().filter(|path| path.own.0 > 0) {
+        let mut stack: Vec<&str> =
+            profile.paths.functions(path).map(|function| names[function as usize].as_str()).collect();
+        stack.reverse();
+        writeln!(out, "{} {}", stack.join(";"), path.own.0)?;
+    }
+    Ok(())
+}

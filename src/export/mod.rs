@@ -1,0 +1,83 @@
+//! Writes recordings in the formats of other tools. Each takes one recording at a time, and streams.
+
+mod chrome;
+mod ctf;
+mod dot;
+mod folded;
+mod perfetto;
+mod pprof;
+mod profile;
+mod roster;
+
+use std::io::{self, Write};
+use std::ops::ControlFlow;
+
+pub use chrome::Chrome;
+pub use ctf::Ctf;
+pub use perfetto::Perfetto;
+use profile::Profile;
+
+use crate::analysis::survey::Survey;
+use crate::analysis::tree::Visitor;
+use crate::base::units::Nanos;
+use crate::format::Call;
+
+pub struct Source<'a> {
+    pub survey: &'a Survey<'a>,
+    /// What tells it from the other recordings. Empty if there are none.
+    pub label: &'a str,
+    /// What puts its times on the clock that all the recordings share.
+    pub shift: Nanos,
+    /// Sums leave out the time before this, which a snapshot lacks or an earlier one has.
+    pub since: Nanos,
+}
+
+pub trait Exporter {
+    fn add(&mut self, source: &Source<'_>) -> io::Result<()>;
+
+    fn finish(self: Box<Self>) -> io::Result<()>;
+}
+
+pub fn folded<'a>(out: impl Write + 'a) -> Box<dyn Exporter + 'a> {
+    Profile::written_by(out, folded::write)
+}
+
+pub fn pprof<'a>(out: impl Write + 'a) -> Box<dyn Exporter + 'a> {
+    Profile::written_by(out, pprof::write)
+}
+
+pub fn dot<'a>(out: impl Write + 'a) -> Box<dyn Exporter + 'a> {
+    Profile::written_by(out, dot::write)
+}
+
+enum Edge<'a> {
+    /// With its callers, the outermost first.
+    Begin(&'a Call, &'a [(Call, ())]),
+    End(&'a Call),
+}
+
+/// Shows `write` the calls in the order in which they began, and each thread's ends in between, until it fails.
+fn walk(source: &Source<'_>, write: impl FnMut(Edge<'_>) -> io::Result<()>) -> io::Result<()> {
+    struct Writing<F>(F, io::Result<()>);
+
+    impl<F: FnMut(Edge<'_>) -> io::Result<()>> Visitor for Writing<F> {
+        type Open = ();
+
+        fn enter(&mut self, call: &Call, callers: &mut [(Call, ())]) -> ControlFlow<()> {
+            if self.1.is_ok() {
+                self.1 = self.0(Edge::Begin(call, callers));
+            }
+            if self.1.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        }
+
+        fn leave(&mut self, call: &Call, (): (), _: &mut [(Call, ())]) {
+            if self.1.is_ok() {
+                self.1 = self.0(Edge::End(call));
+            }
+        }
+    }
+
+    let mut writing = Writing(write, Ok(()));
+    source.survey.tree.walk(|_| true, &mut writing);
+    writing.1
+}

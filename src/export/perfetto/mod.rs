@@ -1,0 +1,219 @@
+//! Perfetto's own format. Each thread has a track of calls, and beside it one of states, one of the
+//! wake-ups that it made, and one of its worst stalls. A flow leads from a wake-up to the woken thread.
+
+mod messages;
+
+use std::collections::{BTreeMap, HashMap};
+use std::io::{self, Write};
+
+use messages::*;
+use prost::Message;
+
+use super::roster::Roster;
+use super::{Edge, Exporter, Source, walk};
+use crate::analysis::explain::{self, Cause, Focus};
+use crate::analysis::stretches::{self, Doing, Stretch};
+use crate::base::units::Nanos;
+use crate::format::{End, ThreadId};
+
+/// States that are shorter are told by their majority.
+const GRAIN: Nanos = Nanos(10_000);
+
+pub struct Perfetto<W> {
+    out: W,
+    roster: Roster,
+    /// Each recording is a sequence of its own, with its own names.
+    sequence: u32,
+    shift: Nanos,
+    /// The last number that a track or a flow was given.
+    last_id: u64,
+    /// The recording's, by thread and name. That of the calls has none.
+    tracks: BTreeMap<(ThreadId, &'static str), u64>,
+    buffer: Vec<u8>,
+}
+
+fn annotation(name: &str, value: impl ToString) -> Annotation {
+    Annotation { name: name.into(), string_value: value.to_string() }
+}
+
+impl<W: Write> Perfetto<W> {
+    pub fn new(out: W) -> Self {
+        Self {
+            out,
+            roster: Roster::default(),
+            sequence: 0,
+            shift: Nanos(0),
+            last_id: 0,
+            tracks: BTreeMap::new(),
+            buffer: Vec::new(),
+        }
+    }
+
+    fn packet(&mut self, packet: Packet) -> io::Result<()> {
+        self.buffer.clear();
+        Trace { packet: Packet { trusted_packet_sequence_id: self.sequence, ..packet } }.encode(&mut self.buffer)?;
+        self.out.write_all(&self.buffer)
+    }
+
+    fn event(&mut self, time: Nanos, track_uuid: u64, kind: i32, event: TrackEvent) -> io::Result<()> {
+        self.packet(Packet {
+            timestamp: Some((time + self.shift).0),
+            sequence_flags: if event.name_iid == 0 { 0 } else { NEEDS_STATE },
+            track_event: Some(TrackEvent { track_uuid, kind, ..event }),
+            ..Packet::default()
+        })
+    }
+
+    fn slice(&mut self, (start, end): (Nanos, Nanos), track: u64, event: TrackEvent) -> io::Result<()> {
+        self.event(start, track, BEGIN, event)?;
+        self.event(end, track, END, TrackEvent::default())
+    }
+
+    fn new_id(&mut self) -> u64 {
+        self.last_id += 1;
+        self.last_id
+    }
+
+    fn describe(&mut self, track: TrackDescriptor) -> io::Result<u64> {
+        let uuid = self.new_id();
+        self.packet(Packet { track_descriptor: Some(TrackDescriptor { uuid, ..track }.into()), ..Packet::default() })?;
+        Ok(uuid)
+    }
+
+    fn track(&mut self, thread: ThreadId, name: &'static str) -> io::Result<u64> {
+        if let Some(&track) = self.tracks.get(&(thread, name)) {
+            return Ok(track);
+        }
+        let parent_uuid = self.tracks.get(&(thread, "")).copied().unwrap_or_default();
+        let track = self.describe(TrackDescriptor { name: name.into(), parent_uuid, ..TrackDescriptor::default() })?;
+        self.tracks.insert((thread, name), track);
+        Ok(track)
+    }
+
+    fn begin(&mut self, source: &Source<'_>) -> io::Result<()> {
+        (self.sequence, self.shift) = (self.sequence + 1, source.shift);
+        self.tracks.clear();
+        self.packet(Packet { sequence_flags: STATE_CLEARED, ..Packet::default() })?;
+        let cast = self.roster.admit(source)?;
+        for (pid, process_name) in cast.processes {
+            self.describe(TrackDescriptor {
+                process: Some(ProcessDescriptor { pid, process_name }),
+                ..TrackDescriptor::default()
+            })?;
+        }
+        for (id, (ThreadId { pid, tid }, thread_name)) in cast.threads {
+            let thread = Some(ThreadDescriptor { pid, tid, thread_name });
+            let track = self.describe(TrackDescriptor { thread, ..TrackDescriptor::default() })?;
+            self.tracks.insert((id, ""), track);
+        }
+        Ok(())
+    }
+
+    fn calls(&mut self, source: &Source<'_>) -> io::Result<()> {
+        let rows = source.survey.rows;
+        let mut is_interned = vec![false; rows.iter().count()];
+        walk(source, |edge| match edge {
+            Edge::Begin(call, _) => {
+                let (row, track) = (rows.id(call.function), self.track(call.thread, "")?);
+                let name_iid = u64::from(row.0) + 1;
+                if !std::mem::replace(&mut is_interned[row.0 as usize], true) {
+                    let name = InternedData { event_name: EventName { iid: name_iid, name: rows[row].name.clone() } };
+                    self.packet(Packet {
+                        interned_data: Some(name.into()),
+                        sequence_flags: NEEDS_STATE,
+                        ..Packet::default()
+                    })?;
+                }
+                let debug_annotations =
+                    Vec::from_iter((call.end != End::Return).then(|| annotation("end", call.end.name())));
+                self.event(
+                    call.start,
+                    track,
+                    BEGIN,
+                    TrackEvent { name_iid, debug_annotations, ..TrackEvent::default() },
+                )
+            }
+            Edge::End(call) => {
+                let track = self.track(call.thread, "")?;
+                self.event(call.ended(), track, END, TrackEvent::default())
+            }
+        })
+    }
+
+    fn states(&mut self, source: &Source<'_>) -> io::Result<()> {
+        // Each thread's latest stretch, which may go on in the next window, and the flow that ends in it.
+        let mut latest: HashMap<ThreadId, (Stretch, Option<u64>)> = HashMap::new();
+        for window in stretches::windows(source.survey, GRAIN) {
+            for &thread in source.survey.lives.keys() {
+                for stretch in window.stretches(thread) {
+                    if latest.get_mut(&thread).is_some_and(|(last, _)| last.absorbs(&stretch)) {
+                        continue;
+                    }
+                    let mut flow = None;
+                    if let Some((last, ending)) = latest.remove(&thread) {
+                        flow = self.wake(source, thread, &last)?;
+                        self.state(thread, last, ending)?;
+                    }
+                    latest.insert(thread, (stretch, flow));
+                }
+            }
+        }
+        BTreeMap::from_iter(latest).into_iter().try_for_each(|(thread, (last, flow))| self.state(thread, last, flow))
+    }
+
+    /// Marks the end of a wait on the traced thread that ended it, and returns the flow that begins there.
+    fn wake(&mut self, source: &Source<'_>, thread: ThreadId, wait: &Stretch) -> io::Result<Option<u64>> {
+        let is_waker = |other: &&stretches::Link| {
+            other.time == wait.end
+                && wait.doing != Doing::Known(Cause::Preempted)
+                && source.survey.lives.contains_key(&other.thread)
+        };
+        let Some(waker) = wait.other.as_ref().filter(is_waker) else { return Ok(None) };
+        let (flow, track) = (self.new_id(), self.track(waker.thread, "wake-ups")?);
+        let event = TrackEvent { name: format!("wakes {}", thread.tid), flow_ids: vec![flow], ..TrackEvent::default() };
+        self.event(wait.end, track, INSTANT, event).map(|()| Some(flow))
+    }
+
+    fn state(&mut self, thread: ThreadId, stretch: Stretch, flow: Option<u64>) -> io::Result<()> {
+        let notes = [
+            stretch.resource.map(|resource| annotation("resource", resource)),
+            stretch.other.map(|other| annotation("other", format!("{} ({})", other.thread.tid, other.name))),
+            stretch.is_rough.then(|| annotation("rough", "inferred, or only most of the time")),
+        ];
+        let event = TrackEvent {
+            name: stretch.doing.label().into(),
+            debug_annotations: notes.into_iter().flatten().collect(),
+            terminating_flow_ids: flow.into_iter().collect(),
+            ..TrackEvent::default()
+        };
+        let track = self.track(thread, "state")?;
+        self.slice((stretch.start, stretch.end), track, event)
+    }
+
+    fn stalls(&mut self, source: &Source<'_>) -> io::Result<()> {
+        let mut stalls = explain::explain_surveyed(source.survey, Focus::EVERYWHERE).stalls;
+        stalls.sort_by_key(|stall| stall.start_ns);
+        for stall in stalls {
+            let causes =
+                stall.causes.iter().zip(1..).map(|(part, rank)| annotation(&format!("cause {rank}"), part.summary()));
+            let event =
+                TrackEvent { name: stall.headline(), debug_annotations: causes.collect(), ..TrackEvent::default() };
+            let track = self.track(stall.id, "stalls")?;
+            self.slice((stall.start_ns, stall.start_ns + stall.duration_ns), track, event)?;
+        }
+        Ok(())
+    }
+}
+
+impl<W: Write> Exporter for Perfetto<W> {
+    fn add(&mut self, source: &Source<'_>) -> io::Result<()> {
+        self.begin(source)?;
+        self.calls(source)?;
+        self.states(source)?;
+        self.stalls(source)
+    }
+
+    fn finish(mut self: Box<Self>) -> io::Result<()> {
+        self.out.flush()
+    }
+}

@@ -1,0 +1,123 @@
+//! The profile that pprof reads: a sample for each path, with its calls and its own nanoseconds.
+
+use std::collections::{BTreeSet, HashMap};
+use std::io::{self, Write};
+
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use prost::Message;
+
+use super::profile::Profile;
+use crate::base::text::Plain;
+
+/// Messages that follow one another are read as one, so a profile is written in parts.
+#[derive(Message)]
+struct Part {
+    #[prost(message, repeated, tag = "1")]
+    sample_type: Vec<ValueType>,
+    #[prost(message, optional, tag = "2")]
+    sample: Option<Sample>,
+    #[prost(message, repeated, tag = "3")]
+    mapping: Vec<Mapping>,
+    #[prost(message, repeated, tag = "4")]
+    location: Vec<Location>,
+    #[prost(message, repeated, tag = "5")]
+    function: Vec<Function>,
+    #[prost(string, repeated, tag = "6")]
+    string_table: Vec<String>,
+}
+
+#[derive(Message)]
+struct ValueType {
+    #[prost(uint64, tag = "1")]
+    kind: u64,
+    #[prost(uint64, tag = "2")]
+    unit: u64,
+}
+
+#[derive(Message)]
+struct Sample {
+    /// The innermost first.
+    #[prost(uint64, repeated, tag = "1")]
+    location_id: Vec<u64>,
+    #[prost(uint64, repeated, tag = "2")]
+    value: Vec<u64>,
+}
+
+#[derive(Message)]
+struct Mapping {
+    #[prost(uint64, tag = "1")]
+    id: u64,
+    #[prost(uint64, tag = "5")]
+    filename: u64,
+    /// So that pprof doesn't look for the binary.
+    #[prost(bool, tag = "7")]
+    has_functions: bool,
+}
+
+#[derive(Message)]
+struct Location {
+    #[prost(uint64, tag = "1")]
+    id: u64,
+    #[prost(uint64, tag = "2")]
+    mapping_id: u64,
+    #[prost(message, required, tag = "4")]
+    line: Line,
+}
+
+#[derive(Message)]
+struct Line {
+    #[prost(uint64, tag = "1")]
+    function_id: u64,
+    #[prost(uint32, tag = "2")]
+    line: u32,
+}
+
+#[derive(Message)]
+struct Function {
+    #[prost(uint64, tag = "1")]
+    id: u64,
+    #[prost(uint64, tag = "2")]
+    name: u64,
+    #[prost(uint64, tag = "4")]
+    filename: u64,
+    #[prost(uint32, tag = "5")]
+    start_line: u32,
+}
+
+pub fn write(profile: &Profile, out: &mut impl Write) -> io::Result<()> {
+    let (mut head, mut numbers) = (Part::default(), HashMap::new());
+    // pprof prints names to the terminal as they are.
+    let mut number = |text: &str| {
+        *numbers.entry(Plain(text).to_string()).or_insert_with_key(|text| {
+            head.string_table.push(text.clone());
+            head.string_table.len() as u64 - 1
+        })
+    };
+    number("");
+    head.sample_type = [("calls", "count"), ("wall", "nanoseconds")]
+        .map(|(kind, unit)| ValueType { kind: number(kind), unit: number(unit) })
+        .into();
+    for function in BTreeSet::from_iter(profile.paths.all.iter().map(|path| path.function)) {
+        let (row, id) = (&profile.functions[function as usize], u64::from(function) + 1);
+        let (module, line) = (number(&row.module), row.line.unwrap_or(0));
+        if !head.mapping.iter().any(|mapping| mapping.filename == module) {
+            head.mapping.push(Mapping { id: module + 1, filename: module, has_functions: true });
+        }
+        head.function.push(Function {
+            id,
+            name: number(&row.name),
+            filename: number(row.file.as_deref().unwrap_or("")),
+            start_line: line,
+        });
+        head.location.push(Location { id, mapping_id: module + 1, line: Line { function_id: id, line } });
+    }
+    let mut out = io::BufWriter::new(GzEncoder::new(out, Compression::fast()));
+    out.write_all(&head.encode_to_vec())?;
+    for path in &profile.paths.all {
+        let location_id = profile.paths.functions(path).map(|function| u64::from(function) + 1).collect();
+        let sample = Some(Sample { location_id, value: vec![path.calls, path.own.0] });
+        out.write_all(&Part { sample, ..Part::default() }.encode_to_vec())?;
+    }
+    out.into_inner()?.finish().map(drop)
+}

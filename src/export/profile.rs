@@ -1,0 +1,74 @@
+//! What the formats without a time axis share: the kept calls of all recordings, summed by path.
+
+use std::collections::HashMap;
+use std::io::{self, Write};
+
+use super::{Exporter, Source};
+use crate::analysis::paths::{MAX_DEPTH, MAX_PATHS, Paths};
+use crate::analysis::rows::Row;
+use crate::base::text::{counted, grouped, note};
+use crate::base::units::Nanos;
+use crate::format::Tally;
+
+#[derive(Default)]
+pub struct Profile {
+    /// Without their tallies.
+    pub functions: Vec<Row>,
+    pub paths: Paths,
+    /// For each run, the tallies of its latest file, which counts all its calls so far.
+    runs: HashMap<(String, Nanos), Vec<(u32, Tally)>>,
+    numbers: HashMap<(String, String), u32>,
+}
+
+struct Summing<W> {
+    profile: Profile,
+    out: W,
+    write: fn(&Profile, &mut W) -> io::Result<()>,
+}
+
+impl Profile {
+    pub fn written_by<'a, W: Write + 'a>(out: W, write: fn(&Self, &mut W) -> io::Result<()>) -> Box<dyn Exporter + 'a> {
+        Box::new(Summing { profile: Self::default(), out, write })
+    }
+
+    /// For each function, all its calls, kept or not.
+    pub fn tallies(&self) -> Vec<Tally> {
+        let mut sums = vec![Tally::default(); self.functions.len()];
+        self.runs.values().flatten().for_each(|(function, tally)| sums[*function as usize].merge(tally));
+        sums
+    }
+
+    fn number(&mut self, row: &Row) -> u32 {
+        *self.numbers.entry((row.name.clone(), row.module.clone())).or_insert_with(|| {
+            self.functions.push(Row { tally: Tally::default(), ..row.clone() });
+            self.functions.len() as u32 - 1
+        })
+    }
+}
+
+impl<W: Write> Exporter for Summing<W> {
+    fn add(&mut self, source: &Source<'_>) -> io::Result<()> {
+        let (profile, rows, start) = (&mut self.profile, source.survey.rows, &source.survey.recording.start);
+        let numbers: Vec<u32> = rows.iter().map(|row| profile.number(row)).collect();
+        let called = numbers.iter().zip(rows.iter()).filter(|(_, row)| row.tally.calls() > 0);
+        profile.runs.insert(
+            (start.host.clone(), start.time_ns),
+            called.map(|(&number, row)| (number, row.tally.clone())).collect(),
+        );
+        let mut adder = profile.paths.adder(source.since, |call| numbers[rows.id(call.function).0 as usize]);
+        source.survey.tree.walk(|call| call.ended() >= source.since, &mut adder);
+        Ok(())
+    }
+
+    fn finish(mut self: Box<Self>) -> io::Result<()> {
+        if let cut @ 1.. = self.profile.paths.cut {
+            let [depth, paths] = [MAX_DEPTH, MAX_PATHS].map(|limit| grouped(limit as u64));
+            note(format!(
+                "the time of {} is put down to their callers: the limits are a depth of {depth} and {paths} paths",
+                counted(cut, "call")
+            ));
+        }
+        (self.write)(&self.profile, &mut self.out)?;
+        self.out.flush()
+    }
+}

@@ -1,0 +1,63 @@
+//! The answers about functions: their histograms and heat maps.
+
+use std::cmp::Reverse;
+
+use serde_json::{Value, json};
+
+use super::question::Key;
+use super::{Surveyed, plain};
+use crate::analysis::heat::{BUCKETS_IN_A_ROW, COLUMNS, Heat};
+use crate::analysis::rows::RowId;
+use crate::base::histogram::bounds;
+use crate::format::Call;
+
+impl Surveyed<'_> {
+    /// The most time first.
+    pub(super) fn called(&self) -> Vec<RowId> {
+        let rows = &self.file.rows;
+        let mut called: Vec<RowId> =
+            (0..).map(RowId).zip(rows.iter()).filter(|(_, row)| row.tally.calls() > 0).map(|(id, _)| id).collect();
+        called.sort_by_key(|&id| Reverse(rows[id].tally.total_ns));
+        called
+    }
+
+    pub(super) fn function(&self, id: RowId) -> Value {
+        let (row, tally) = (&self.file.rows[id], &self.file.rows[id].tally);
+        let buckets =
+            tally.histogram.buckets().iter().map(|&(bucket, count)| (bounds(bucket).0, bounds(bucket).1, count));
+        json!({
+            "row": id.0,
+            "name": plain(&row.name),
+            "module": plain(&row.module),
+            "source": row.file.as_ref().zip(row.line).map(|(file, line)| format!("{}:{line}", plain(file))),
+            "calls": tally.calls(),
+            "total": tally.total_ns,
+            "p50": tally.quantile(0.5),
+            "p99": tally.quantile(0.99),
+            "p999": tally.quantile(0.999),
+            "max": tally.max(),
+            "isRetired": tally.retired,
+            "buckets": Vec::from_iter(buckets),
+        })
+    }
+
+    pub(super) fn heat_map(&self, heat: &Heat) -> Value {
+        let mut cells: Vec<_> = heat.cells.iter().collect();
+        cells.sort_by_key(|&(place, _)| place);
+        let cells = cells.into_iter().map(|(&(column, row), (count, call))| {
+            let (low, high) = (bounds(row * BUCKETS_IN_A_ROW).0, bounds((row + 1) * BUCKETS_IN_A_ROW - 1).1);
+            (column, low, high, count, call.duration, Key(call.key()).to_string())
+        });
+        json!({"columns": COLUMNS, "cells": Vec::from_iter(cells), "slowest": Vec::from_iter(heat.slowest.iter().map(|call| self.call(call)))})
+    }
+
+    pub(super) fn call(&self, call: &Call) -> Value {
+        json!({
+            "key": Key(call.key()).to_string(),
+            "thread": self.thread(call.thread),
+            "start": self.relative(call.start),
+            "duration": call.duration,
+            "end": call.end,
+        })
+    }
+}

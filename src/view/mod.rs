@@ -1,0 +1,171 @@
+//! The browser view. The page asks questions, and each answer has only what can be seen.
+//! `page/types.d.ts` has the answers' shapes.
+
+mod functions;
+mod page;
+mod question;
+mod server;
+mod stalls;
+mod standalone;
+mod timeline;
+
+use std::sync::OnceLock;
+
+use serde_json::{Value, json};
+pub use server::Server;
+pub use standalone::standalone;
+
+use self::question::Question;
+use crate::analysis::bars::Overview;
+use crate::analysis::explain::{self, Focus, Stall};
+use crate::analysis::heat;
+use crate::analysis::rows::Rows;
+use crate::analysis::survey::Survey;
+use crate::base::text::{Plain, local_time};
+use crate::base::units::Nanos;
+use crate::format::{Occasion, Recording, ThreadId, Timeline};
+
+pub struct Opened {
+    name: String,
+    pub recording: Recording,
+    rows: Rows,
+    timeline: Timeline,
+    /// How far a snapshot's rings fell short.
+    shortfall: Option<String>,
+}
+
+impl Opened {
+    pub fn new(name: &str, recording: Recording, shortfall: Option<String>) -> Self {
+        Self { name: name.into(), rows: Rows::new(&recording), timeline: recording.timeline(), recording, shortfall }
+    }
+
+    /// Its line in the list of snapshots.
+    fn listing(&self) -> Value {
+        let flight = self.recording.start.flight.as_ref();
+        let outlier = flight.and_then(|flight| flight.outlier.as_ref());
+        let occasion = match flight.map(|flight| flight.occasion) {
+            Some(Occasion::Summary) => "the whole run's histograms",
+            Some(Occasion::Outlier) => "a slow call",
+            Some(Occasion::Hang) => "a call that hung",
+            Some(Occasion::Crash) => "a crash or a kill",
+            Some(Occasion::Request) => "a request",
+            Some(Occasion::Other) | None => "",
+        };
+        json!({
+            "name": plain(&self.name),
+            "when": self.timeline.unix_ns(flight.map_or(self.recording.start.time_ns, |flight| flight.taken_ns)).map(local_time),
+            "occasion": occasion,
+            "rule": outlier.map(|outlier| plain(&outlier.rule)),
+            "function": outlier.and_then(|outlier| outlier.function).map(|id| plain(&self.rows[self.rows.id(id)].name)),
+            "duration": outlier.map(|outlier| outlier.duration_ns),
+        })
+    }
+}
+
+/// A recording that has been looked through.
+struct Surveyed<'a> {
+    file: &'a Opened,
+    survey: Survey<'a>,
+    overview: Overview,
+    stalls: Vec<Stall>,
+    /// The page's times count from here, since its numbers have only 53 bits.
+    origin: Nanos,
+}
+
+impl<'a> Surveyed<'a> {
+    fn new(file: &'a Opened) -> Self {
+        let survey = Survey::new(&file.recording, &file.rows, &file.timeline);
+        let stalls = explain::explain_surveyed(&survey, Focus::EVERYWHERE).stalls;
+        Self { file, overview: Overview::new(&survey), origin: survey.span().0, survey, stalls }
+    }
+
+    fn relative(&self, time: Nanos) -> i64 {
+        time.0.wrapping_sub(self.origin.0) as i64
+    }
+
+    fn absolute(&self, time: i64) -> Nanos {
+        Nanos(self.origin.0.saturating_add_signed(time))
+    }
+
+    fn thread(&self, id: ThreadId) -> Value {
+        json!({"pid": id.pid, "tid": id.tid, "name": plain(self.survey.thread_name(id))})
+    }
+
+    /// With no more than this many functions.
+    fn summary(&self, functions: usize) -> Value {
+        let Opened { name, recording, timeline, shortfall, .. } = self.file;
+        let warnings = recording.warnings().into_iter().map(|warning| format!("{name} {warning}"));
+        let warnings = warnings.chain(shortfall.iter().map(|shortfall| format!("{name}: {shortfall}")));
+        json!({
+            "host": plain(&recording.start.host),
+            "when": timeline.unix_ns(self.origin).map(local_time),
+            "length": self.relative(self.survey.span().1),
+            "minDuration": recording.start.min_duration_ns,
+            "overhead": recording.summary.overhead(),
+            "hasCalls": timeline.call_chunks() > 0,
+            "warnings": Vec::from_iter(warnings.map(|warning| plain(&warning))),
+            "functions": Vec::from_iter(self.called().into_iter().take(functions).map(|row| self.function(row))),
+            "stalls": Vec::from_iter(self.stalls.iter().take(stalls::MAX_SHOWN).map(|stall| self.stall(stall))),
+            "stallKinds": self.stalls.len(),
+        })
+    }
+}
+
+pub struct View<'a> {
+    title: String,
+    files: &'a [Opened],
+    surveyed: Vec<OnceLock<Surveyed<'a>>>,
+    notes: Vec<String>,
+}
+
+impl<'a> View<'a> {
+    /// There is at least one file.
+    pub fn new(title: &str, files: &'a [Opened], notes: Vec<String>) -> Self {
+        Self { title: title.into(), files, surveyed: files.iter().map(|_| OnceLock::new()).collect(), notes }
+    }
+
+    /// The files by their slowest outlier, and then the latest snapshots first.
+    fn worst_first(&self) -> Vec<usize> {
+        let mut order: Vec<usize> = (0..self.files.len()).rev().collect();
+        order.sort_by_key(|&index| {
+            let flight = self.files[index].recording.start.flight.as_ref();
+            std::cmp::Reverse(flight.map(|flight| {
+                (flight.outlier.as_ref().map(|outlier| outlier.duration_ns), flight.occasion != Occasion::Summary)
+            }))
+        });
+        order
+    }
+
+    fn index(&self) -> Value {
+        json!({
+            "title": plain(&self.title),
+            "files": Vec::from_iter(self.files.iter().map(Opened::listing)),
+            "first": self.worst_first()[0],
+            "notes": Vec::from_iter(self.notes.iter().map(|note| plain(note))),
+        })
+    }
+
+    fn surveyed(&self, file: usize) -> &Surveyed<'a> {
+        self.surveyed[file].get_or_init(|| Surveyed::new(&self.files[file]))
+    }
+
+    /// In JSON. None if there is no such thing.
+    fn answer(&self, file: usize, question: &Question) -> Option<String> {
+        let surveyed = (file < self.files.len()).then(|| self.surveyed(file))?;
+        Some(match *question {
+            Question::Summary => surveyed.summary(usize::MAX).to_string(),
+            Question::Heat(row) => {
+                surveyed.file.rows.get(row)?;
+                surveyed.heat_map(heat::heat(&surveyed.survey, &[row]).first()?).to_string()
+            }
+            Question::Call(key) => surveyed.explained(&surveyed.survey.call(key.0)?)?.to_string(),
+            Question::Contrast(key) => surveyed.contrast(&surveyed.survey.call(key.0)?).to_string(),
+            Question::Timeline(ref frame) => surveyed.timeline(frame),
+        })
+    }
+}
+
+/// The page shows a name as the terminal does.
+fn plain(text: &str) -> String {
+    Plain(text).to_string()
+}

@@ -1,0 +1,44 @@
+//! Puts the page together as one document, which loads nothing from anywhere.
+
+use std::io;
+
+/// Each after those that it imports. An import is one line, and no two modules have a name in common.
+const MODULES: [&str; 11] = [
+    include_str!("page/text.js"),
+    include_str!("page/dom.js"),
+    include_str!("page/source.js"),
+    include_str!("page/route.js"),
+    include_str!("page/charts.js"),
+    include_str!("page/paint.js"),
+    include_str!("page/timeline.js"),
+    include_str!("page/contrast.js"),
+    include_str!("page/stall.js"),
+    include_str!("page/functions.js"),
+    include_str!("page/main.js"),
+];
+
+pub fn secret() -> io::Result<String> {
+    let mut bytes = [0; 12];
+    getrandom::fill(&mut bytes).map_err(io::Error::other)?;
+    Ok(hex::encode(bytes))
+}
+
+/// JSON that can't end the element that it stands in.
+pub fn inert(json: &str) -> String {
+    json.replace('<', r"\u003c")
+}
+
+/// `index` and `answers` are JSON. Only the script that bears `nonce` may run.
+pub fn assemble(index: &str, answers: &str, nonce: &str) -> String {
+    let lines = MODULES.iter().flat_map(|module| module.lines()).filter(|line| !line.starts_with("import "));
+    let script = Vec::from_iter(lines.map(|line| line.strip_prefix("export ").unwrap_or(line))).join("\n");
+    let (style, index, answers) = (include_str!("page/style.css"), inert(index), inert(answers));
+    format!(
+        include_str!("page/index.html"),
+        style = style,
+        script = script,
+        index = index,
+        answers = answers,
+        nonce = nonce
+    )
+}

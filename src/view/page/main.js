@@ -1,0 +1,146 @@
+// The frame around every view, and which view an address leads to.
+
+/** @import { Page, Stall, Summary } from "./types.d.ts" */
+/** @import { Child } from "./dom.js" */
+import { awaiting, button, fill, h, hideTip, hint } from "./dom.js";
+import { functionTable, functionView } from "./functions.js";
+import { address, currentRoute } from "./route.js";
+import { ask, askSummary, canAsk, index } from "./source.js";
+import { stallList, stallView } from "./stall.js";
+import { duration } from "./text.js";
+import { Timeline } from "./timeline.js";
+
+/** @type {Timeline | null} */
+let shownTimeline = null;
+const systemIsDark = matchMedia("(prefers-color-scheme: dark)");
+
+/** @param {boolean} isDark */
+function setTheme(isDark) {
+  document.documentElement.classList.toggle("dark", isDark);
+  shownTimeline?.paint();
+}
+
+/** @param {number} file @param {string} view */
+function topBar(file, view) {
+  const tabs = [
+    ["stall", "Stalls"],
+    ["functions", "Functions"],
+    ["timeline", "Timeline"],
+  ];
+  if (index.files.length > 1) tabs.push(["snapshots", "Snapshots"]);
+  const current = view === "function" ? "functions" : view;
+  const links = tabs.map(([tab = "", title = ""]) =>
+    h("a", { href: address(file, tab), "aria-current": tab === current ? "page" : null }, title),
+  );
+  const name = index.files.length > 1 ? `${index.title} › ${index.files[file]?.name ?? ""}` : index.title;
+  const flip = () => setTheme(!document.documentElement.classList.contains("dark"));
+  return h(
+    "nav",
+    {},
+    h("b", {}, "slowcall"),
+    ...links,
+    h("span", { class: "name" }, name),
+    button({ "aria-label": "Light or dark" }, flip, "◐"),
+  );
+}
+
+function snapshotList() {
+  const rows = index.files.map((listing, file) =>
+    h(
+      "tr",
+      {},
+      h(
+        "td",
+        {},
+        canAsk(`${file}/summary`)
+          ? h("a", { href: address(file, listing.name === "summary.data" ? "functions" : "stall") }, listing.name)
+          : listing.name,
+      ),
+      ...[listing.when, listing.occasion, listing.rule, listing.function].map((text) => h("td", {}, text)),
+      h("td", { class: "number" }, listing.duration !== null && duration(listing.duration)),
+    ),
+  );
+  const head = h(
+    "tr",
+    {},
+    ...["file", "taken", "for", "rule", "function"].map((title) => h("th", {}, title)),
+    h("th", { class: "number" }, "took"),
+  );
+  return h(
+    "section",
+    {},
+    h("h1", {}, "Snapshots"),
+    h("table", { class: "snapshots" }, h("thead", {}, head), h("tbody", {}, ...rows)),
+  );
+}
+
+/** @param {Page} page */
+function noStall(page) {
+  const why = page.summary.hasCalls
+    ? "No call ran far longer than its function typically does, other than by waiting for work."
+    : "This file has no single calls to look at.";
+  return [h("section", {}, h("h1", {}, "No stall"), hint(why)), functionTable(page, "max")];
+}
+
+/** @param {Page} page @param {string} view @returns {Promise<{ content: Child[], timeline?: Timeline, aside?: Child }>} */
+async function viewOf(page, view) {
+  const [id, { summary }] = [page.route.get("id") ?? "0", page];
+  const ofStall = (/** @type {Stall} */ stall) => {
+    const timeline = new Timeline(page, stall);
+    return { content: stallView(page, stall, timeline), timeline };
+  };
+  const row = summary.functions.find((row) => `${row.row}` === id);
+  const stall = summary.stalls[Number(id)];
+  if (view === "functions") return { content: [functionTable(page, "total")] };
+  if (view === "function" && row) return { content: functionView(page, row) };
+  if (view === "call" && /^[\d./]+$/.test(id)) return ofStall(await ask(`${page.file}/call/${id}`));
+  if (view === "stall" && stall)
+    return { ...ofStall(stall), aside: summary.stalls.length > 1 && stallList(page, Number(id)) };
+  if (view === "stall" && summary.stalls.length === 0) return { content: noStall(page) };
+  if (view !== "timeline") throw new Error("This address leads to nothing in this recording.");
+  const timeline = new Timeline(page, null);
+  return { content: [timeline.element], timeline };
+}
+
+/** @param {Summary} summary */
+function colophon({ host, when, length, overhead }) {
+  const recorded = `Recorded${host && ` on ${host}`}${when ? ` from ${when}` : ""} for ${duration(length)}.`;
+  const leftOut = index.leftOut ? ` It stands alone: ${index.leftOut}.` : "";
+  return h(
+    "footer",
+    {},
+    hint(`${recorded} Tracing took an estimated ${(100 * overhead).toFixed(1)}% of the CPU time.${leftOut}`),
+  );
+}
+
+/** @param {string[]} texts */
+function warnings(texts) {
+  return texts.map((text) => h("p", { class: "warning" }, text));
+}
+
+function render() {
+  const route = currentRoute();
+  const [file, view] = [Number(route.get("file") ?? index.first), route.get("view") ?? "stall"];
+  const content = async () => {
+    if (view === "snapshots") return [h("main", {}, ...warnings(index.notes), snapshotList())];
+    const summary = await askSummary(file);
+    const { content, timeline, aside } = await viewOf({ file, summary, route }, view);
+    if (body.isConnected) shownTimeline = timeline ?? null;
+    return [
+      aside ?? null,
+      h("main", {}, ...warnings([...index.notes, ...summary.warnings]), ...content, colophon(summary)),
+    ];
+  };
+  const body = awaiting(content());
+  body.className = "columns";
+  shownTimeline = null;
+  hideTip();
+  fill(document.body, topBar(file, view), body);
+}
+
+document.title = `${index.title} · slowcall`;
+setTheme(systemIsDark.matches);
+systemIsDark.addEventListener("change", () => setTheme(systemIsDark.matches));
+addEventListener("keydown", (event) => shownTimeline?.press(event));
+addEventListener("hashchange", render);
+render();

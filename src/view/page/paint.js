@@ -1,0 +1,208 @@
+// Draws a picture of the timeline on a canvas, and finds what is drawn at a point.
+
+/** @import { Picture, Range, Spot, Stall, Track } from "./types.d.ts" */
+import { ticks } from "./charts.js";
+import { duration, threadKey } from "./text.js";
+
+/** The room for the threads' names. */
+export const GUTTER = 150;
+const [AXIS, LANE, STATES, SAMPLES, GAP] = [24, 18, 16, 9, 10];
+const MAX_HEIGHT = 16000;
+/** With more arrows, only the longest waits have theirs. */
+const MAX_ARROWS = 40;
+const HUES = [212, 168, 36, 266, 196, 94, 326, 18, 232, 142];
+
+/** @param {Picture} picture */
+function layout(picture) {
+  let bottom = AXIS;
+  const bands = picture.tracks.map((track) => {
+    const top = bottom + GAP / 2;
+    const states = top + Math.max(track.lanes.length, 1) * LANE + 2;
+    bottom = states + STATES + SAMPLES + GAP / 2;
+    return { track, top, states, samples: states + STATES + 1, bottom };
+  });
+  return { bands, height: Math.min(bottom, MAX_HEIGHT) };
+}
+
+/** @param {string} name */
+function hueOf(name) {
+  return HUES[[...name].reduce((hash, letter) => (hash * 31 + letter.charCodeAt(0)) % 9973, 0) % HUES.length];
+}
+
+export class Painter {
+  /** @param {HTMLCanvasElement} canvas @param {Picture} picture @param {Range} range */
+  constructor(canvas, picture, range) {
+    this.canvas = canvas;
+    this.picture = picture;
+    this.range = range;
+    this.width = canvas.clientWidth;
+    this.layout = layout(picture);
+    this.pen = /** @type {CanvasRenderingContext2D} */ (canvas.getContext("2d"));
+    this.style = getComputedStyle(canvas);
+    /** @type {Map<string, string>} */
+    this.colours = new Map();
+  }
+
+  /** @param {number} time */
+  x(time) {
+    const x = GUTTER + ((time - this.range.from) / (this.range.to - this.range.from)) * (this.width - GUTTER);
+    return Math.min(Math.max(x, GUTTER - 4), this.width + 4);
+  }
+
+  /** @param {string} name */
+  colour(name) {
+    const colour = this.colours.get(name) ?? this.style.getPropertyValue(`--${name}`);
+    this.colours.set(name, colour);
+    return colour;
+  }
+
+  /** @param {number} x @param {number} y @returns {Spot | null} */
+  spotAt(x, y) {
+    const band = this.layout.bands.find((band) => y >= band.top && y < band.bottom);
+    if (!band || x < GUTTER) return null;
+    const { track } = band;
+    const [depth, bars] = track.lanes[Math.floor((y - band.top) / LANE)] ?? [0, []];
+    /** @type {Spot[]} */
+    const spots =
+      y >= band.samples
+        ? track.samples.map((sample) => ({ track, sample, from: sample[0], to: sample[0] }))
+        : y >= band.states
+          ? track.states.map((state) => ({ track, state, from: state.start, to: state.end }))
+          : bars.map((bar) => ({ track, bar, depth, from: bar[0], to: bar[0] + bar[1] }));
+    const distance = (/** @type {Spot} */ spot) => Math.max(this.x(spot.from) - x, x - this.x(spot.to), 0);
+    return spots.filter((spot) => distance(spot) <= 3).sort((a, b) => distance(a) - distance(b))[0] ?? null;
+  }
+
+  /** @param {Stall | null} stall @param {Spot | null} chosen */
+  paint(stall, chosen) {
+    const { pen, canvas, width } = this;
+    const { bands, height } = this.layout;
+    const scale = Math.min(devicePixelRatio, MAX_HEIGHT / height);
+    [canvas.width, canvas.height, canvas.style.height] = [width * scale, height * scale, `${height}px`];
+    pen.scale(scale, scale);
+    [pen.font, pen.textBaseline] = [`11.5px ${this.style.fontFamily}`, "middle"];
+    for (const { track, top, bottom } of bands) this.heading(track, top, bottom);
+    pen.beginPath();
+    pen.rect(GUTTER, 0, width, height);
+    pen.clip();
+    if (stall) this.box(stall.start, stall.start + stall.duration, 0, height, this.colour("shade"));
+    for (const { time, label } of ticks(this.range, (width - GUTTER) / 130)) {
+      this.box(time, time, 6, height, this.colour("line"));
+      this.write(label, this.x(time) + 4, AXIS / 2, 130, "faint");
+    }
+    for (const { track, top, states, samples } of bands) {
+      this.calls(track, top);
+      this.states(track, states);
+      for (const [time, kind] of track.samples) this.box(time, time, samples, SAMPLES - 3, this.colour(kind), 2);
+    }
+    this.arrows();
+    if (chosen) this.outline(chosen);
+  }
+
+  /** Returns its width. @param {number} from @param {number} to @param {number} top @param {number} height @param {string} colour */
+  box(from, to, top, height, colour, least = 1) {
+    const width = this.x(to) - this.x(from);
+    this.pen.fillStyle = colour;
+    this.pen.fillRect(this.x(from), top, Math.max(width > 4 ? width - 0.7 : width, least), height);
+    return width;
+  }
+
+  /** Cuts the text to fit. @param {string} text @param {number} x @param {number} y @param {number} room @param {string} colour */
+  write(text, x, y, room, colour) {
+    if (room < 24) return;
+    const width = this.pen.measureText(text).width;
+    this.pen.fillStyle = this.colour(colour);
+    this.pen.fillText(
+      width <= room ? text : `${text.slice(0, Math.floor((text.length * (room - 10)) / width))}…`,
+      x,
+      y + 0.5,
+    );
+  }
+
+  /** @param {string} text @param {number} from @param {number} to @param {number} y @param {string} colour */
+  label(text, from, to, y, colour) {
+    const left = Math.max(this.x(from), GUTTER) + 4;
+    this.write(text, left, y, Math.min(this.x(to), this.width) - left - 3, colour);
+  }
+
+  /** @param {Track} track @param {number} top @param {number} bottom */
+  heading({ thread }, top, bottom) {
+    this.pen.fillStyle = this.colour("line");
+    this.pen.fillRect(0, top - GAP / 2, this.width, 1);
+    this.write(thread.name || "thread", 10, top + LANE / 2, GUTTER - 16, "text");
+    const ids = thread.pid === thread.tid ? `${thread.tid}` : `${thread.tid} in ${thread.pid}`;
+    this.write(ids, 10, Math.min(top + LANE * 1.4, bottom - 8), GUTTER - 16, "faint");
+  }
+
+  /** @param {Track} track @param {number} top */
+  calls(track, top) {
+    track.lanes.forEach(([, bars], lane) => {
+      for (const [start, length, row, count] of bars) {
+        if (start > this.range.to || start + length < this.range.from) continue;
+        const [name, y] = [this.picture.names[row] ?? "", top + lane * LANE];
+        const colour = this.colours.get(` ${row}`) ?? `hsl(${hueOf(name)} ${this.colour("call-tone")})`;
+        this.colours.set(` ${row}`, colour);
+        // A bunch is slimmer than a call.
+        const inset = count > 1 ? 3 : 0;
+        if (this.box(start, start + length, y + inset, LANE - 1 - 2 * inset, colour) < 30) continue;
+        this.label(
+          count > 1 ? `${name} and other short calls` : `${name}  ${duration(length)}`,
+          start,
+          start + length,
+          y + LANE / 2 - 0.5,
+          "text",
+        );
+      }
+    });
+  }
+
+  /** @param {Track} track @param {number} top */
+  states(track, top) {
+    for (const { start, end, kind, label, isRough } of track.states) {
+      if (start > this.range.to || end < this.range.from) continue;
+      this.pen.globalAlpha = isRough ? 0.7 : 1;
+      const width = this.box(start, end, top, STATES - 1, this.colour(kind));
+      this.pen.globalAlpha = 1;
+      const isPale = ["blocked", "asleep", "unknown"].includes(kind);
+      if (width > 30) this.label(label, start, end, top + STATES / 2 - 0.5, isPale ? "faint" : "on-state");
+    }
+  }
+
+  /** From the end of each long wait to the thread that ended it. */
+  arrows() {
+    const { pen, layout } = this;
+    const arrows = layout.bands.flatMap((band) =>
+      band.track.states.flatMap(({ other, start, end }) => {
+        const target = other && layout.bands.find(({ track }) => threadKey(track.thread) === threadKey(other));
+        return other && target && target !== band
+          ? [{ band, target, time: other.time, width: this.x(end) - this.x(start) }]
+          : [];
+      }),
+    );
+    pen.strokeStyle = pen.fillStyle = this.colour("text");
+    for (const { band, target, time } of arrows
+      .filter(({ width }) => width >= 12)
+      .sort((a, b) => b.width - a.width)
+      .slice(0, MAX_ARROWS)) {
+      const [x, way] = [Math.min(this.x(time), this.width) - 6, Math.sign(target.top - band.top)];
+      const [from, to] = [band.states + STATES / 2, target.states + (way > 0 ? 2 : STATES - 2)];
+      pen.lineWidth = 1.5;
+      pen.stroke(new Path2D(`M${x} ${from}V${to - 6 * way}`));
+      pen.fill(new Path2D(`M${x} ${to}l-4.5 ${-8 * way}h9z M${x - 2.5} ${from}a2.5 2.5 0 1 0 5 0a2.5 2.5 0 1 0 -5 0`));
+    }
+  }
+
+  /** @param {Spot} spot */
+  outline(spot) {
+    const band = this.layout.bands.find(({ track }) => threadKey(track.thread) === threadKey(spot.track.thread));
+    const lane = band?.track.lanes.findIndex(([depth]) => depth === spot.depth) ?? -1;
+    if (!band || (spot.bar && lane < 0)) return;
+    const [top = 0, height = 0] = spot.bar
+      ? [band.top + lane * LANE, LANE]
+      : spot.state
+        ? [band.states, STATES]
+        : [band.samples, SAMPLES - 2];
+    [this.pen.strokeStyle, this.pen.lineWidth] = [this.colour("text"), 2];
+    this.pen.strokeRect(this.x(spot.from), top, Math.max(this.x(spot.to) - this.x(spot.from), 2), height - 1);
+  }
+}

@@ -1,0 +1,43 @@
+// The address of each view, which is what follows the # in the URL.
+
+/** @import { Page, Path } from "./types.d.ts" */
+import { h } from "./dom.js";
+import { canAsk } from "./source.js";
+
+export function currentRoute() {
+  return new URLSearchParams(location.hash.slice(1));
+}
+
+/** @param {URLSearchParams} route */
+function spelt(route) {
+  return `#${route.toString().replaceAll("%2F", "/")}`;
+}
+
+/** @param {number} file @param {string} view @param {string | number} [id] */
+export function address(file, view, id) {
+  return spelt(new URLSearchParams({ file: `${file}`, view, ...(id === undefined ? {} : { id: `${id}` }) }));
+}
+
+/** Notes a detail of this view in its address. An empty value removes it. @param {Record<string, string>} details */
+export function amend(details) {
+  const route = currentRoute();
+  for (const [name, value] of Object.entries(details)) {
+    if (value) route.set(name, value);
+    else route.delete(name);
+  }
+  history.replaceState(null, "", spelt(route));
+}
+
+/** A link to a call, unless this file leaves it out. @param {number} file @param {string} key @param {string} text */
+export function callLink(file, key, text) {
+  return canAsk(`${file}/call/${key}`) ? h("a", { href: address(file, "call", key) }, text) : text;
+}
+
+/** The functions of a path, with links to those that were timed. @param {Page} page @param {Path} path */
+export function pathLinks(page, path) {
+  const steps = path.map(([name, module]) => {
+    const row = page.summary.functions.find((row) => row.name === name && row.module === module);
+    return row ? h("a", { href: address(page.file, "function", row.row) }, name) : name;
+  });
+  return h("span", { class: "path" }, ...steps.flatMap((step, at) => [at > 0 && h("i", {}, " › "), step]));
+}

@@ -1,0 +1,167 @@
+// One stall or call: its explanation, its timeline, and a typical call beside it.
+
+/** @import { Contrast, Other, Page, Part, Path, Stall } from "./types.d.ts" */
+/** @import { Timeline } from "./timeline.js" */
+import { contrastView } from "./contrast.js";
+import { awaiting, button, h, hint, meter } from "./dom.js";
+import { address, pathLinks } from "./route.js";
+import { ask } from "./source.js";
+import { counted, duration, grouped, percent, threadKey, threadName } from "./text.js";
+
+/** Of another thread's path, of the callers and of the kernel's stack. */
+const INNERMOST = 6;
+
+/** @param {Path} path @param {number} first @returns {Path} */
+function elided(path, first) {
+  return first > 0 ? [["…", ""], ...path.slice(first)] : path;
+}
+
+/** @param {string | null} place */
+function placeTag(place) {
+  return place !== null && h("span", { class: "place" }, place);
+}
+
+/** @param {Page} page @param {Stall} stall @param {Other} other @param {boolean} isCycle @param {Timeline} timeline */
+function otherView(page, stall, other, isCycle, timeline) {
+  const name =
+    other.thread.pid === stall.thread.pid
+      ? `thread ${threadName(other.thread)}`
+      : `process ${threadName({ ...other.thread, tid: other.thread.pid })}`;
+  const isKnown = other.path.length > 0 && !isCycle;
+  const show = () => timeline.reveal(other.thread, other.cause, other.path);
+  return h(
+    "div",
+    { class: "other" },
+    `${other.verb} by `,
+    isKnown ? button({ class: "link" }, show, name) : name,
+    isCycle && other.verb === "held" && ", so they wait for each other",
+    isKnown && other.cause !== "unknown" && `, which was ${other.label}${other.resource ? ` (${other.resource})` : ""}`,
+    isKnown && " in ",
+    isKnown && pathLinks(page, elided(other.path, other.path.length - INNERMOST)),
+    isKnown && placeTag(other.place),
+  );
+}
+
+/** @param {Page} page @param {Stall} stall @param {Part} part @param {Part[]} earlier @param {Timeline} timeline */
+function partView(page, stall, part, earlier, timeline) {
+  // A path is shown from where it leaves those above it.
+  const shared = (/** @type {Part} */ other) =>
+    [...part.path, []].findIndex(([name], at) => name === undefined || name !== other.path[at]?.[0]);
+  const common = Math.max(0, ...earlier.map(shared));
+  const chain = [stall.thread, ...part.others.map((other) => other.thread)].map(threadKey);
+  const isRunning = ["cpu", "kernel", "page_faults"].includes(part.cause);
+  const hasKernel = part.kernel.length > 0 && ["kernel", "disk", "blocked"].includes(part.cause);
+  const show = () => timeline.reveal(stall.thread, part.cause, part.path);
+  return h(
+    "tr",
+    {},
+    h("td", { class: "number" }, h("b", {}, duration(part.time))),
+    h(
+      "td",
+      { class: "cause" },
+      h("span", { class: `swatch ${part.cause}` }),
+      button({ class: "link", title: "Show it on the timeline" }, show, part.label),
+    ),
+    h(
+      "td",
+      {},
+      part.cause !== "tracer" &&
+        h("div", {}, pathLinks(page, elided(part.path, common > 2 ? common - 1 : 0)), placeTag(part.place)),
+      part.resource !== null && h("div", {}, part.resource),
+      hasKernel &&
+        h(
+          "div",
+          { class: "faint" },
+          "kernel: ",
+          pathLinks(
+            page,
+            elided(
+              part.kernel.map((name) => [name, "[kernel]"]),
+              part.kernel.length - INNERMOST,
+            ),
+          ),
+        ),
+      ...part.others.map((other, at) =>
+        otherView(page, stall, other, chain.indexOf(threadKey(other.thread)) <= at, timeline),
+      ),
+      part.isInferred && !isRunning && h("div", { class: "faint" }, "inferred"),
+    ),
+  );
+}
+
+/** @param {Page} page @param {Stall} stall @param {Timeline} timeline */
+function explanation(page, stall, timeline) {
+  const shown = stall.parts.filter((part) => part.time >= stall.duration / 100);
+  const rest = stall.parts.slice(shown.length);
+  const restRow = h(
+    "tr",
+    { class: "faint" },
+    h("td", { class: "number" }, duration(rest.reduce((sum, part) => sum + part.time, 0))),
+    h("td", { colspan: 2 }, [...new Set(rest.map((part) => part.label))].join(", ")),
+  );
+  const facts = [
+    `thread ${threadName(stall.thread)}`,
+    stall.when,
+    stall.count > 1 && `the worst of ${grouped(stall.count)} alike`,
+  ];
+  return h(
+    "section",
+    { class: "explanation" },
+    h("h1", {}, stall.headline),
+    hint(
+      facts.filter(Boolean).join(" · "),
+      stall.callers.length > 0 && " · under ",
+      pathLinks(page, elided(stall.callers, stall.callers.length - INNERMOST)),
+    ),
+    h("div", { class: "shares" }, ...stall.parts.map((part) => meter(part.cause, part.time / stall.duration))),
+    h(
+      "table",
+      { class: "causes" },
+      ...shown.map((part, at) => partView(page, stall, part, shown.slice(0, at), timeline)),
+      rest.length > 0 && restRow,
+    ),
+  );
+}
+
+/** @param {Page} page @param {Stall} stall @param {Timeline} timeline */
+export function stallView(page, stall, timeline) {
+  const compared = async () =>
+    contrastView(page, /** @type {Contrast} */ (await ask(`${page.file}/contrast/${stall.key}`)));
+  return [
+    explanation(page, stall, timeline),
+    timeline.element,
+    stall.key !== null && h("section", {}, h("h2", {}, "Beside a typical call"), awaiting(compared())),
+  ];
+}
+
+/** @param {Page} page @param {number} current */
+export function stallList({ file, summary }, current) {
+  const items = summary.stalls.map((stall, at) => {
+    const [chief] = stall.parts;
+    return h(
+      "a",
+      { href: address(file, "stall", at), "aria-current": at === current ? "page" : null },
+      h(
+        "div",
+        {},
+        h("span", { class: "name", title: stall.function }, stall.function ?? "between calls"),
+        h("b", {}, duration(stall.duration)),
+      ),
+      h(
+        "div",
+        { class: "faint" },
+        h("span", { class: "name" }, h("span", { class: `swatch ${chief?.cause}` }), chief?.label ?? ""),
+        `${stall.count > 1 ? `${grouped(stall.count)}× · ` : ""}${percent(stall.share)}`,
+      ),
+    );
+  });
+  const more = summary.stallKinds - summary.stalls.length;
+  return h(
+    "aside",
+    {},
+    h("h2", {}, "Stalls"),
+    hint("Each kind, with its share of the time lost."),
+    ...items,
+    more > 0 && hint(`Not listed: ${counted(more, "lesser kind")}.`),
+  );
+}

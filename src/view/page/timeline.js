@@ -1,0 +1,300 @@
+// The timeline: zooms and pans at once with the picture that it has, and then asks for a sharp one.
+
+/** @import { Page, Path, Picture, Range, Spot, Stall, Thread } from "./types.d.ts" */
+import { button, failure, fill, h, hideTip, hint, showTip } from "./dom.js";
+import { GUTTER, Painter } from "./paint.js";
+import { amend, callLink } from "./route.js";
+import { askPicture, isStandalone } from "./source.js";
+import { counted, duration, ending, grouped, threadKey, threadName } from "./text.js";
+
+/** In nanoseconds. */
+const NARROWEST = 50;
+const THREADS_AT_FIRST = 16;
+
+/** @param {Range} range @param {number} margin as a share of its length @returns {Range} */
+function padded({ from, to }, margin) {
+  return { from: from - (to - from) * margin, to: to + (to - from) * margin };
+}
+
+/** @param {Picture} picture @param {Spot} spot */
+function describe(picture, { bar, state, sample }) {
+  if (bar) {
+    const [, length, row, count, end] = bar;
+    const name = picture.names[row] ?? "";
+    return count > 1
+      ? [`${counted(count, "short call")} within ${duration(length)}`, `the longest is of ${name}`]
+      : [name, duration(length), ending(end)];
+  }
+  if (state) {
+    const other = state.other
+      ? `${state.kind === "preempted" ? "the CPU went to" : "ended by"} ${threadName(state.other)}`
+      : "";
+    const rough = state.isRough ? "inferred, or true for only most of that time" : "";
+    return [state.label, `${duration(state.end - state.start)} in this picture`, state.resource ?? "", other, rough];
+  }
+  return sample ? ["a sample of the stack", ...sample[2]] : [];
+}
+
+export class Timeline {
+  /** @param {Page} page @param {Stall | null} stall */
+  constructor(page, stall) {
+    this.page = page;
+    this.stall = stall;
+    const whole = { from: 0, to: Math.max(page.summary.length, NARROWEST) };
+    this.home = stall
+      ? padded({ from: stall.start, to: stall.start + Math.max(stall.duration, NARROWEST) }, 0.08)
+      : whole;
+    this.bounds = { from: Math.min(whole.from, this.home.from), to: Math.max(whole.to, this.home.to) };
+    const [from = NaN, to = NaN] = ["from", "to"].map((name) => Number.parseFloat(page.route.get(name) ?? ""));
+    this.range = from < to ? this.bounded({ from, to }) : this.home;
+    this.threads = THREADS_AT_FIRST;
+    /** @type {Picture | null} */
+    this.picture = null;
+    /** @type {Spot | null} */
+    this.chosen = null;
+    /** @type {"idle" | "asking" | "outdated"} */
+    this.request = "idle";
+    this.frame = 0;
+    this.noting = 0;
+
+    this.canvas = h("canvas", { tabindex: 0, "aria-label": "timeline" });
+    this.span = h("span", { class: "span" });
+    this.legend = h("span", { class: "legend" });
+    this.details = h("div", { class: "details", "aria-live": "polite" });
+    this.notes = h("div");
+    const tools = h(
+      "span",
+      { class: "tools" },
+      this.span,
+      button({ "aria-label": "Zoom out" }, () => this.zoom(2), "−"),
+      button({ "aria-label": "Zoom in" }, () => this.zoom(0.5), "+"),
+      stall && button({}, () => this.show(this.home), "This call"),
+      button({}, () => this.show(whole), "Everything"),
+    );
+    this.element = h(
+      "section",
+      { class: "timeline" },
+      h("header", {}, h("h2", {}, "Timeline"), this.legend, tools),
+      this.details,
+      this.canvas,
+      this.notes,
+    );
+    this.choose(null);
+    this.listen();
+    let width = 0;
+    new ResizeObserver(() => {
+      if (this.canvas.clientWidth > GUTTER && this.canvas.clientWidth !== width) this.refresh();
+      width = this.canvas.clientWidth;
+    }).observe(this.canvas);
+  }
+
+  /** @param {Range} range @returns {Range} */
+  bounded({ from, to }) {
+    const length = Math.min(Math.max(to - from, NARROWEST), this.bounds.to - this.bounds.from);
+    const start = Math.min(Math.max((from + to - length) / 2, this.bounds.from), this.bounds.to - length);
+    return { from: start, to: start + length };
+  }
+
+  /** @param {Range} range */
+  show(range) {
+    this.range = this.bounded(range);
+    const edge = (/** @type {number} */ time) => (range === this.home ? "" : `${Math.round(time)}`);
+    // Browsers limit how often the address may change.
+    clearTimeout(this.noting);
+    this.noting = setTimeout(
+      () => this.canvas.isConnected && amend({ from: edge(this.range.from), to: edge(this.range.to) }),
+      120,
+    );
+    this.refresh();
+  }
+
+  /** @param {number} factor @param {number} [pivot] the share of the width that stays put */
+  zoom(factor, pivot = 0.5) {
+    const { from, to } = this.range;
+    const growth = Math.max((to - from) * factor, NARROWEST) - (to - from);
+    this.show({ from: from - growth * pivot, to: to + growth * (1 - pivot) });
+  }
+
+  /** @param {number} share of the width */
+  pan(share) {
+    const { from, to } = this.range;
+    this.show({ from: from + (to - from) * share, to: to + (to - from) * share });
+  }
+
+  /** @param {Range} range */
+  ask(range) {
+    return askPicture(
+      this.page.file,
+      range,
+      this.canvas.clientWidth - GUTTER,
+      this.threads,
+      this.stall?.involved ?? [],
+    );
+  }
+
+  /** One question is under way at a time, so a fast hand doesn't queue up work. */
+  async refresh() {
+    cancelAnimationFrame(this.frame);
+    this.frame = requestAnimationFrame(() => this.paint());
+    if (this.request !== "idle") {
+      this.request = "outdated";
+      return;
+    }
+    this.element.setAttribute("aria-busy", "true");
+    try {
+      while (this.request !== "asking") {
+        this.request = "asking";
+        this.picture = await this.ask(this.range);
+        this.annotate(this.picture);
+        this.paint();
+      }
+    } catch (error) {
+      fill(this.notes, failure(error));
+    }
+    this.request = "idle";
+    this.element.removeAttribute("aria-busy");
+  }
+
+  painter() {
+    return this.picture && new Painter(this.canvas, this.picture, this.range);
+  }
+
+  paint() {
+    cancelAnimationFrame(this.frame);
+    this.span.textContent = duration(this.range.to - this.range.from);
+    this.painter()?.paint(this.stall, this.chosen);
+  }
+
+  /** @param {Picture} picture */
+  annotate(picture) {
+    const kinds = new Map(picture.tracks.flatMap((track) => track.states.map((state) => [state.kind, state.label])));
+    fill(
+      this.legend,
+      ...[...kinds].sort().map(([kind, label]) => h("span", {}, h("span", { class: `swatch ${kind}` }), label)),
+    );
+    const more = () => {
+      this.threads *= 2;
+      this.refresh();
+    };
+    const { minDuration } = this.page.summary;
+    const isBlurred = picture.grain > (4 * (this.range.to - this.range.from)) / this.canvas.clientWidth + 1;
+    fill(
+      this.notes,
+      hint(
+        picture.tracks.length === 0 && "Nothing was recorded at this time. ",
+        minDuration > 0 && `Calls under ${duration(minDuration)} were only counted. `,
+        !picture.hasStates && "Zoom in to see the threads' states and samples. ",
+        picture.hasDeeper && "The deepest calls are not drawn. ",
+        isBlurred && "This file has no finer detail here. ",
+        picture.hiddenThreads > 0 && `Less busy threads that are not drawn: ${grouped(picture.hiddenThreads)}. `,
+        picture.hiddenThreads > 0 && !isStandalone && button({}, more, "Show more"),
+      ),
+    );
+  }
+
+  /** @param {Spot | null} spot */
+  choose(spot) {
+    this.chosen = spot;
+    if (!spot || !this.picture) {
+      fill(
+        this.details,
+        hint("Zoom with the wheel or W and S, pan by dragging or A and D. Click for details, and double-click to fit."),
+      );
+    } else {
+      const [title = "", ...rest] = describe(this.picture, spot).filter(Boolean);
+      const key = `${threadKey(spot.track.thread)}/${BigInt(this.picture.origin) + BigInt(spot.from)}/${spot.depth}`;
+      const link = spot.bar?.[3] === 1 && callLink(this.page.file, key, "Explain this call");
+      fill(
+        this.details,
+        h("b", {}, title),
+        ...[...rest, `thread ${threadName(spot.track.thread)}`].map((line) => h("span", {}, line)),
+        link instanceof Node && link,
+      );
+    }
+    this.paint();
+  }
+
+  /** Goes to where a thread spent the most of the stall on this cause or path. @param {Thread} thread @param {string} cause @param {Path} path */
+  async reveal(thread, cause, path) {
+    const { stall } = this;
+    const picture = (this.picture = await this.ask(this.home).catch(() => this.picture));
+    const track = picture?.tracks.find((track) => threadKey(track.thread) === threadKey(thread));
+    if (!stall || !picture || !track) return;
+    const within = (/** @type {Range} */ spot) => ({
+      from: Math.max(spot.from, stall.start),
+      to: Math.min(spot.to, stall.start + stall.duration),
+    });
+    const length = (/** @type {Range} */ spot) => within(spot).to - within(spot).from;
+    const longest = (/** @type {Spot[]} */ spots) =>
+      spots.filter((spot) => length(spot) > 0).sort((a, b) => length(b) - length(a))[0];
+    const bars = track.lanes.flatMap(([depth, bars]) =>
+      bars.map((bar) => ({ track, bar, depth, from: bar[0], to: bar[0] + bar[1] })),
+    );
+    const states = track.states.map((state) => ({ track, state, from: state.start, to: state.end }));
+    const onPath = path
+      .map(([name]) => longest(bars.filter(({ bar }) => picture.names[bar[2]] === name)))
+      .findLast(Boolean);
+    const spot = (cause !== "cpu" && longest(states.filter(({ state }) => state.kind === cause))) || onPath;
+    this.choose(spot ?? null);
+    this.show(spot ? padded(within(spot), 0.15) : this.home);
+    this.details.scrollIntoView({ block: "nearest" });
+    this.canvas.focus();
+  }
+
+  listen() {
+    const { canvas } = this;
+    const share = (/** @type {number} */ pixels) => pixels / (canvas.clientWidth - GUTTER);
+    const spotAt = (/** @type {MouseEvent} */ event) => this.painter()?.spotAt(event.offsetX, event.offsetY) ?? null;
+    /** @type {{ x: number, y: number, hasMoved: boolean } | null} */
+    let drag = null;
+    canvas.addEventListener(
+      "wheel",
+      (event) => {
+        if (event.offsetX < GUTTER) return;
+        event.preventDefault();
+        hideTip();
+        const pixels = event.deltaMode === WheelEvent.DOM_DELTA_PIXEL ? 1 : 30;
+        if (Math.abs(event.deltaX) > Math.abs(event.deltaY)) this.pan(share(event.deltaX * pixels));
+        else this.zoom(Math.exp(event.deltaY * pixels * 0.003), share(event.offsetX - GUTTER));
+      },
+      { passive: false },
+    );
+    canvas.addEventListener("pointerdown", (event) => {
+      if (event.button !== 0) return;
+      drag = { x: event.clientX, y: event.clientY, hasMoved: false };
+      canvas.setPointerCapture(event.pointerId);
+    });
+    canvas.addEventListener("pointermove", (event) => {
+      const spot = drag ? null : spotAt(event);
+      showTip(event, spot && this.picture ? describe(this.picture, spot).filter(Boolean) : []);
+      if (!drag || (!drag.hasMoved && Math.hypot(event.clientX - drag.x, event.clientY - drag.y) < 4)) return;
+      this.pan(share(drag.x - event.clientX));
+      scrollBy(0, drag.y - event.clientY);
+      drag = { x: event.clientX, y: event.clientY, hasMoved: true };
+    });
+    canvas.addEventListener("pointerup", (event) => drag?.hasMoved === false && this.choose(spotAt(event)));
+    canvas.addEventListener("lostpointercapture", () => (drag = null));
+    canvas.addEventListener("pointerleave", hideTip);
+    canvas.addEventListener("dblclick", (event) => {
+      const spot = spotAt(event);
+      if (spot && spot.to > spot.from) this.show(padded(spot, 0.08));
+    });
+  }
+
+  /** @param {KeyboardEvent} event */
+  press(event) {
+    /** @type {[string[], () => void][]} */
+    const actions = [
+      [["w", "+", "="], () => this.zoom(0.6)],
+      [["s", "-"], () => this.zoom(1 / 0.6)],
+      [["a", "arrowleft"], () => this.pan(-0.15)],
+      [["d", "arrowright"], () => this.pan(0.15)],
+      [["0"], () => this.show(this.home)],
+      [["escape"], () => this.choose(null)],
+    ];
+    const action = actions.find(([keys]) => keys.includes(event.key.toLowerCase()))?.[1];
+    if (!action || event.ctrlKey || event.metaKey || event.altKey) return;
+    event.preventDefault();
+    action();
+  }
+}

@@ -1,0 +1,174 @@
+// The shapes of the server's answers. Times are nanoseconds, and moments count from the start of a recording.
+
+export interface Index {
+  title: string;
+  files: Listing[];
+  /** The file that has the worst stall. */
+  first: number;
+  notes: string[];
+  /** Only in a standalone file. */
+  leftOut?: string;
+}
+
+export interface Listing {
+  name: string;
+  when: string | null;
+  occasion: string;
+  rule: string | null;
+  function: string | null;
+  duration: number | null;
+}
+
+export interface Summary {
+  host: string;
+  when: string | null;
+  length: number;
+  minDuration: number;
+  overhead: number;
+  hasCalls: boolean;
+  warnings: string[];
+  functions: Row[];
+  stalls: Stall[];
+  stallKinds: number;
+}
+
+export interface Row {
+  row: number;
+  name: string;
+  module: string;
+  source: string | null;
+  calls: number;
+  total: number;
+  p50: number | null;
+  p99: number | null;
+  p999: number | null;
+  max: number | null;
+  isRetired: boolean;
+  buckets: [low: number, high: number, count: number][];
+}
+
+export interface Thread {
+  pid: number;
+  tid: number;
+  name: string;
+}
+
+export type Path = [name: string, module: string][];
+
+export interface Stall {
+  headline: string;
+  function: string | null;
+  key: string | null;
+  thread: Thread;
+  involved: string[];
+  when: string | null;
+  start: number;
+  duration: number;
+  count: number;
+  share: number;
+  callers: Path;
+  parts: Part[];
+}
+
+interface Doing {
+  cause: string;
+  label: string;
+  resource: string | null;
+  path: Path;
+  place: string | null;
+}
+
+export interface Part extends Doing {
+  time: number;
+  isInferred: boolean;
+  kernel: string[];
+  others: Other[];
+}
+
+export interface Other extends Doing {
+  verb: string;
+  thread: Thread;
+}
+
+export interface Call {
+  key: string;
+  thread: Thread;
+  start: number;
+  duration: number;
+  end: string;
+}
+
+export type Cell = [column: number, low: number, high: number, count: number, slowest: number, key: string];
+
+export interface Heat {
+  columns: number;
+  cells: Cell[];
+  slowest: Call[];
+}
+
+export interface Side {
+  calls: number;
+  total: number;
+  own: number;
+}
+
+export interface Contrast {
+  typical: Call | null;
+  median: number | null;
+  lines: { row: number; name: string; depth: number; slow: Side; typical: Side; isMarked: boolean }[];
+  leftOut: number;
+}
+
+export type Bar = [start: number, length: number, row: number, count: number, end: string];
+export type Sample = [time: number, kind: string, stack: string[]];
+
+export interface State {
+  start: number;
+  end: number;
+  kind: string;
+  label: string;
+  isRough?: boolean;
+  resource?: string;
+  other?: Thread & { time: number };
+}
+
+export interface Track {
+  thread: Thread;
+  lanes: [depth: number, bars: Bar[]][];
+  states: State[];
+  samples: Sample[];
+}
+
+export interface Picture {
+  from: number;
+  to: number;
+  grain: number;
+  origin: string;
+  names: Record<number, string>;
+  tracks: Track[];
+  hiddenThreads: number;
+  hasStates: boolean;
+  hasDeeper: boolean;
+}
+
+// What the page's own modules share.
+
+export interface Page {
+  file: number;
+  summary: Summary;
+  route: URLSearchParams;
+}
+
+export interface Range {
+  from: number;
+  to: number;
+}
+
+/** Something that is drawn on the timeline. */
+export interface Spot extends Range {
+  track: Track;
+  bar?: Bar;
+  depth?: number;
+  state?: State;
+  sample?: Sample;
+}

@@ -1,0 +1,107 @@
+//! The answers about one slow call: its explanation, and how it differs from a typical one.
+
+use serde_json::{Value, json};
+
+use super::question::Key;
+use super::{Surveyed, plain};
+use crate::analysis::contrast::{self, Side};
+use crate::analysis::explain::{self, Focus, Frame, Part, Stall};
+use crate::analysis::wording;
+use crate::base::text::local_time;
+use crate::format::{Call, ThreadId};
+
+pub const MAX_SHOWN: usize = 100;
+
+fn names(path: &[Frame]) -> Vec<(String, String)> {
+    path.iter().map(|frame| (plain(&frame.function), plain(&frame.module))).collect()
+}
+
+/// The threads that a stall's causes lead to, after its own.
+pub fn involved(stall: &Stall) -> Vec<ThreadId> {
+    let chains = stall
+        .causes
+        .iter()
+        .flat_map(|part| std::iter::successors(part.other.as_deref(), |other| other.other.as_deref()));
+    let mut threads = vec![stall.id];
+    for other in chains {
+        if !threads.contains(&other.id) {
+            threads.push(other.id);
+        }
+    }
+    threads
+}
+
+fn part(part: &Part) -> Value {
+    let (mut others, mut waiter) = (Vec::new(), (part.cause, &part.path, &part.other));
+    while let (cause, path, Some(other)) = waiter {
+        others.push(json!({
+            "verb": wording::verb(cause, path),
+            "thread": {"pid": other.id.pid, "tid": other.id.tid, "name": plain(&other.thread)},
+            "cause": other.cause,
+            "label": other.cause.label(),
+            "resource": other.resource.as_deref().map(plain),
+            "path": names(&other.path),
+            "place": wording::place(&other.path).as_deref().map(plain),
+        }));
+        waiter = (other.cause, &other.path, &other.other);
+    }
+    json!({
+        "cause": part.cause,
+        "label": part.cause.label(),
+        "time": part.ns,
+        "isInferred": part.inferred,
+        "resource": part.resource.as_ref().map(|resource| format!("{} {}", wording::preposition(part.cause), plain(resource))),
+        "path": names(&part.path),
+        "place": wording::place(&part.path).as_deref().map(plain),
+        "kernel": Vec::from_iter(part.kernel_path.iter().map(|name| plain(name))),
+        "others": others,
+    })
+}
+
+impl Surveyed<'_> {
+    pub(super) fn stall(&self, stall: &Stall) -> Value {
+        json!({
+            "headline": plain(&stall.headline()),
+            "function": stall.function.as_deref().map(plain),
+            "key": stall.call.map(|call| Key(call.key()).to_string()),
+            "thread": self.thread(stall.id),
+            "involved": Vec::from_iter(involved(stall).iter().map(|id| format!("{}.{}", id.pid, id.tid))),
+            "when": stall.unix_ns.map(local_time),
+            "start": self.relative(stall.start_ns),
+            "duration": stall.duration_ns,
+            "count": stall.count,
+            "share": stall.share,
+            "callers": names(&stall.callers),
+            "parts": Vec::from_iter(stall.causes.iter().map(part)),
+        })
+    }
+
+    pub(super) fn explanation(&self, call: &Call) -> Option<Stall> {
+        explain::explain_surveyed(&self.survey, Focus::Call(*call)).stalls.pop()
+    }
+
+    pub(super) fn explained(&self, call: &Call) -> Option<Value> {
+        Some(self.stall(&self.explanation(call)?))
+    }
+
+    pub(super) fn contrast(&self, call: &Call) -> Value {
+        let (contrast, rows) = (contrast::contrast(&self.survey, call), &self.file.rows);
+        let side = |side: Side| json!({"calls": side.calls, "total": side.total, "own": side.own});
+        let lines = contrast.lines.iter().map(|line| {
+            json!({
+                "row": line.function.0,
+                "name": plain(&rows[line.function].name),
+                "depth": line.depth,
+                "slow": side(line.slow),
+                "typical": side(line.typical),
+                "isMarked": line.is_marked,
+            })
+        });
+        json!({
+            "typical": contrast.typical.map(|typical| self.call(&typical)),
+            "median": rows.of(call).typical(),
+            "lines": Vec::from_iter(lines),
+            "leftOut": contrast.left_out,
+        })
+    }
+}

@@ -1,0 +1,157 @@
+//! The answer that a picture of the timeline is drawn from.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use rayon::prelude::*;
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::question::Frame;
+use super::{Surveyed, plain};
+use crate::analysis::bars::{Bar, Bars};
+use crate::analysis::rows::RowId;
+use crate::analysis::stretches::{Doing, Stretch, Window};
+use crate::base::units::Nanos;
+use crate::format::{End, Mode, ThreadId};
+
+/// A picture that spans more chunks of events has no states and no samples.
+const MAX_EVENT_CHUNKS: usize = 12;
+/// Samples are drawn no closer than this many columns.
+const SAMPLE_SPACING: u64 = 3;
+/// Of a sample's stack.
+const INNERMOST: usize = 8;
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Picture {
+    from: i64,
+    to: i64,
+    grain: Nanos,
+    /// As text, for the keys of calls.
+    origin: String,
+    names: BTreeMap<u32, String>,
+    tracks: Vec<Track>,
+    hidden_threads: usize,
+    has_states: bool,
+    has_deeper: bool,
+}
+
+/// Start, length, row, count and how it ended.
+type Drawn = (i64, Nanos, u32, u64, End);
+
+#[derive(Serialize)]
+struct Track {
+    thread: Value,
+    /// Each with its depth.
+    lanes: Vec<(usize, Vec<Drawn>)>,
+    states: Vec<State>,
+    /// Time, what it found, and the stack.
+    samples: Vec<(i64, &'static str, Vec<String>)>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct State {
+    start: i64,
+    end: i64,
+    kind: Value,
+    label: &'static str,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    is_rough: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    resource: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    other: Option<Value>,
+}
+
+impl Surveyed<'_> {
+    pub(super) fn timeline(&self, frame: &Frame) -> String {
+        let (survey, from, to) = (&self.survey, self.absolute(frame.from), self.absolute(frame.to.max(frame.from)));
+        let bars = self.overview.bars(survey, from, to, frame.columns);
+        let (threads, hidden_threads) = self.threads(frame, &bars, from, to);
+        let calls = || bars.long_calls().filter(|call| threads.contains(&call.thread)).collect();
+        let window = (Window::size(survey, from, to) <= MAX_EVENT_CHUNKS)
+            .then(|| Window::new(survey, calls(), from, to, bars.grain()));
+        let tracks: Vec<Track> = threads.par_iter().map(|&thread| self.track(thread, &bars, window.as_ref())).collect();
+        let mut names = BTreeMap::new();
+        for &(_, _, row, ..) in tracks.iter().flat_map(|track| &track.lanes).flat_map(|(_, lane)| lane) {
+            names.entry(row).or_insert_with(|| plain(&survey.rows[RowId(row)].name));
+        }
+        let picture = Picture {
+            from: frame.from,
+            to: frame.to,
+            grain: bars.grain(),
+            origin: self.origin.0.to_string(),
+            names,
+            tracks,
+            hidden_threads,
+            has_states: window.is_some(),
+            has_deeper: bars.has_deeper,
+        };
+        serde_json::to_string(&picture).unwrap_or_default()
+    }
+
+    /// The frame's first threads and the busiest others, and how many more lived at the time.
+    fn threads(&self, frame: &Frame, bars: &Bars, from: Nanos, to: Nanos) -> (Vec<ThreadId>, usize) {
+        let lives = &self.survey.lives;
+        let mut threads: Vec<ThreadId> =
+            frame.first.iter().copied().filter(|thread| lives.contains_key(thread)).collect();
+        let alive =
+            lives.iter().filter(|&(thread, &(born, gone))| born <= to && gone >= from && !threads.contains(thread));
+        let mut others: Vec<ThreadId> = alive.map(|(&thread, _)| thread).collect();
+        let calls = |thread: &ThreadId| {
+            bars.lanes.get(thread).into_iter().flatten().flatten().map(|bar| bar.count).sum::<u64>()
+        };
+        others.sort_by_cached_key(|thread| Reverse(calls(thread)));
+        let hidden = others.split_off(frame.threads.saturating_sub(threads.len()).min(others.len())).len();
+        others.sort_unstable();
+        threads.extend(others);
+        (threads, hidden)
+    }
+
+    fn track(&self, thread: ThreadId, bars: &Bars, window: Option<&Window<'_>>) -> Track {
+        let drawn = |bar: &Bar| {
+            (self.relative(bar.start), bar.end - bar.start, self.survey.rows.id(bar.function).0, bar.count, bar.how)
+        };
+        let lanes = bars.lanes.get(&thread).into_iter().flatten().enumerate().filter(|(_, lane)| !lane.is_empty());
+        let spacing = Nanos(bars.grain().0.saturating_mul(SAMPLE_SPACING));
+        let samples = window.into_iter().flat_map(|window| window.samples(thread, spacing)).map(|sample| {
+            let kind = match sample.mode {
+                Mode::User => "cpu",
+                Mode::Kernel => "kernel",
+                Mode::Faulting | Mode::Fault => "page_faults",
+                Mode::Asleep => "asleep",
+            };
+            (self.relative(sample.time), kind, sample.names.into_iter().take(INNERMOST).map(plain).collect())
+        });
+        Track {
+            thread: self.thread(thread),
+            lanes: lanes.map(|(depth, lane)| (depth, lane.iter().map(drawn).collect())).collect(),
+            states: window
+                .into_iter()
+                .flat_map(|window| window.stretches(thread))
+                .map(|stretch| self.state(&stretch))
+                .collect(),
+            samples: samples.collect(),
+        }
+    }
+
+    fn state(&self, stretch: &Stretch) -> State {
+        State {
+            start: self.relative(stretch.start),
+            end: self.relative(stretch.end),
+            kind: match stretch.doing {
+                Doing::Known(cause) => json!(cause),
+                Doing::Ready => json!("ready"),
+                Doing::Asleep => json!("asleep"),
+            },
+            label: stretch.doing.label(),
+            is_rough: stretch.is_rough,
+            resource: stretch.resource.as_deref().map(plain),
+            other: stretch.other.as_ref().map(|other| {
+                json!({"pid": other.thread.pid, "tid": other.thread.tid, "name": plain(&other.name), "time": self.relative(other.time)})
+            }),
+        }
+    }
+}

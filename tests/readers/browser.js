@@ -1,0 +1,31 @@
+// Opens a page in the machine's Chromium, and fails if it logs an error or asks for anything but loopback or a file.
+
+import assert from "node:assert/strict";
+import { execSync } from "node:child_process";
+import { chromium } from "playwright-core";
+
+export async function withPage(work, options = {}) {
+  const executablePath = execSync("command -v chromium", { encoding: "utf8" }).trim();
+  const browser = await chromium.launch({ executablePath, args: ["--disable-gpu", "--disable-quic"] });
+  try {
+    const page = await browser.newPage({ viewport: { width: 1400, height: 900 }, ...options });
+    page.setDefaultTimeout(120_000);
+    const complaints = [];
+    page.on("pageerror", (error) => complaints.push(error.stack));
+    page.on("console", (message) => message.type() === "error" && complaints.push(message.text()));
+    await page.route(/^https?:\/\/(?!127\.0\.0\.1[:/])/, (route) => {
+      complaints.push(`asked for ${route.request().url()}`);
+      return route.abort();
+    });
+    await work(page).catch((error) => Promise.reject(new Error([...complaints, error.stack].join("\n"))));
+    assert.deepEqual(complaints, []);
+  } finally {
+    await browser.close();
+  }
+}
+
+/** Waits until the view has all that it asked for. */
+export async function settled(page) {
+  await page.evaluate(() => new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done))));
+  await page.waitForFunction(() => document.querySelector("main, .warning") && !document.querySelector("[aria-busy]"));
+}

@@ -8,13 +8,13 @@ use super::places::Places;
 use super::rows::Rows;
 use super::scene::{Scene, Track};
 use super::states::{self, Piece, State};
-use super::waits::{has_word, is_about_a_lock};
+use super::waits::{is_about_a_condition, is_about_a_lock};
 use crate::base::units::Nanos;
 use crate::base::wait::Wait;
 use crate::format::{Call, Event, Frame, Mode, Object, ThreadId, Waited, What};
 
 /// How far up the path a name can say that a wait is for a lock.
-const NEAR: usize = 6;
+pub const NEAR: usize = 6;
 /// How long before the end of a sleep a signal may have been sent, and still be what ended it.
 pub const DELIVERY: Nanos = Nanos(5_000_000);
 /// By how much the time when a throttled thread ran again may differ from when its cgroup's counter rose.
@@ -249,8 +249,7 @@ fn cause_of_sleep(
     was_woken: bool,
 ) -> (Cause, bool) {
     let is_lock = || names.iter().any(|name| is_about_a_lock(name));
-    let is_condition =
-        || was_woken && names.iter().any(|name| has_word(name, &["cond", "condvar", "condition", "sem"]));
+    let is_condition = || was_woken && names.iter().any(|name| is_about_a_condition(name));
     let call = names.first().copied().filter(|_| wait.is_some()).unwrap_or_default();
     let is_call = |stems: &[&str]| stems.iter().any(|stem| call.starts_with(stem));
     match object {

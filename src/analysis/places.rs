@@ -23,6 +23,7 @@ pub struct Places {
     names: Vec<(String, String)>,
     /// Where the functions that have rows start.
     starts: Vec<Step>,
+    is_retired: Vec<bool>,
     /// The function that has the code, and then those inlined in it.
     steps: HashMap<Frame, Vec<Step>>,
 }
@@ -70,7 +71,12 @@ impl Places {
                 all.map(|(name, (file, line))| Step { name: number(name, module), file, line }).collect(),
             );
         }
-        Self { names, starts: (0..).zip(rows.iter()).map(start).collect(), steps }
+        Self {
+            names,
+            starts: (0..).zip(rows.iter()).map(start).collect(),
+            is_retired: rows.iter().map(|row| row.tally.retired).collect(),
+            steps,
+        }
     }
 
     pub fn start_of(&self, row: RowId) -> &Step {
@@ -110,8 +116,11 @@ impl Places {
         // The frames from here on lie outside the path. A call without a frame has made a tail call, or is
         // beyond the copy of the stack; unless a caller of it has one, there is no telling what it led to.
         let first_found = || found[..shown].iter().flatten().next_back().map_or(frames.len().min(1), |frame| frame + 1);
-        let mut outer =
-            head.map_or(frames.len(), |_| found[shown..].iter().flatten().next().copied().unwrap_or_else(first_found));
+        // The frame of a retired function between a head like that and its caller may be on either side of it.
+        let is_retired = |frame: &usize| self.is_retired.get(frames[*frame][0].name.0 as usize) == Some(&true);
+        let before_caller = |&caller: &usize| (first_found()..caller).find(is_retired).unwrap_or(caller);
+        let mut outer = head
+            .map_or(frames.len(), |_| found[shown..].iter().flatten().next().map_or_else(first_found, before_caller));
         let mut path = Vec::new();
         for (index, (&row, &frame)) in calls.iter().zip(&found).enumerate().take(shown).rev() {
             match frame {
@@ -138,5 +147,25 @@ impl Places {
         let startup = if head.is_none() { path.iter().take_while(is_startup).count() } else { 0 };
         path.drain(..if startup < path.len() { startup } else { 0 });
         path
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn retired_callers_are_not_put_under_a_head_that_made_a_tail_call() {
+        let names = ["loop", "dispatch", "command", "generic", "free"];
+        let frame = |address| Frame { module: ModuleId(0), address };
+        let step = |name| Step { name: NameId(name), file: None, line: None };
+        let places = Places {
+            names: names.map(|name| (name.into(), String::new())).into(),
+            starts: (0..5).map(step).collect(),
+            is_retired: vec![false, true, false, false, true],
+            steps: (0..5).map(|name| (frame(name.into()), vec![step(name)])).collect(),
+        };
+        let path = places.weave(&[3, 2, 0].map(RowId), Some(1), &[4, 3, 1, 0].map(frame));
+        assert_eq!(Vec::from_iter(path.iter().map(|step| names[step.name.0 as usize])), ["command", "generic", "free"]);
     }
 }

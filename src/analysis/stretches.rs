@@ -1,10 +1,11 @@
 //! What each thread was doing when: the states beneath a timeline's calls.
 
-use super::causes::Cause;
+use super::causes::{Cause, NEAR};
 use super::intervals::Spans;
 use super::scene::Scene;
 use super::states::{self, Piece, State};
 use super::survey::Survey;
+use super::waits::is_about_a_condition;
 use crate::base::units::Nanos;
 use crate::format::{Call, Mode, ThreadId, What};
 
@@ -15,6 +16,8 @@ const WINDOW_CHUNKS: usize = 4;
 pub enum Doing {
     /// [`Cause::Cpu`] stands for running of any kind.
     Known(Cause),
+    /// Which is mostly waiting for work, unlike a wait for a mutex.
+    Condition,
     /// These two are for waits that are too short to be looked into.
     Ready,
     Asleep,
@@ -25,6 +28,7 @@ impl Doing {
         match self {
             Self::Known(Cause::Unknown) => "not recorded",
             Self::Known(cause) => cause.label(),
+            Self::Condition => "waiting for a condition",
             Self::Ready => "ready to run",
             Self::Asleep => "asleep",
         }
@@ -159,11 +163,14 @@ impl<'a> Window<'a> {
             let name = if other.name.is_empty() { self.survey.thread_name(other.thread) } else { other.name };
             Link { thread: other.thread, name: name.into(), time: other.to }
         });
+        let is_on_condition = |(_, call): (usize, &Call)| is_about_a_condition(&self.survey.rows.of(call).name);
+        let is_condition =
+            share.cause == Cause::Lock && self.scene.track(thread).chain(chief.call).take(NEAR).any(is_on_condition);
         Stretch {
             is_rough: is_rough || share.is_inferred,
             resource: share.resource.map(Into::into),
             other,
-            ..plain(Doing::Known(share.cause))
+            ..plain(if is_condition { Doing::Condition } else { Doing::Known(share.cause) })
         }
     }
 

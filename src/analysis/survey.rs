@@ -74,11 +74,11 @@ impl<'a> Survey<'a> {
         self.timeline.threads.get(&thread).map_or("", String::as_str)
     }
 
-    /// The kept call that has this key.
-    pub fn call(&self, key: (ThreadId, Nanos, u32)) -> Option<Call> {
-        let mut found: Vec<Call> = self.tree.late_in(key.1, key.1).filter(|call| call.key() == key).copied().collect();
-        let chunks = self.tree.chunks_in(key.1, key.1).into_iter().map(|(.., chunk)| chunk);
-        self.tree.collect(chunks, || |call: &Call| call.key() == key, &mut found);
+    /// The kept call that began on this thread at this time, and is wanted.
+    pub fn call(&self, thread: ThreadId, start: Nanos, is_wanted: impl Fn(&Call) -> bool + Sync) -> Option<Call> {
+        let is_it = |call: &Call| (call.thread, call.start) == (thread, start) && is_wanted(call);
+        let mut found: Vec<Call> = self.tree.late_in(start, start).copied().filter(is_it).collect();
+        self.tree.collect(self.tree.chunks_in(start, start).into_iter().map(|(.., chunk)| chunk), || is_it, &mut found);
         found.into_iter().max_by_key(|call| call.duration)
     }
 

@@ -31,6 +31,10 @@ pub fn is_about_a_lock(name: &str) -> bool {
     has_word(name, &["lock", "mutex", "rwlock", "rdlock", "wrlock"])
 }
 
+pub fn is_about_a_condition(name: &str) -> bool {
+    has_word(name, &["cond", "condvar", "condition", "sem"])
+}
+
 /// What a thread's calls so far have shown. They come as they end, so callees come before their caller.
 #[derive(Default)]
 struct Trail {

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use super::explain::{Cause, Frame, Part, Stall};
+use super::waits::is_about_a_condition;
 use crate::base::text::grouped;
 use crate::format::End;
 
@@ -85,7 +86,7 @@ pub fn place(path: &[Frame]) -> Option<String> {
 
 /// What another thread did to one that waited on this path: it goes before "by".
 pub fn verb(cause: Cause, path: &[Frame]) -> &'static str {
-    let is_condition = |frame: &Frame| ["cond_", "Condvar", "sem_"].iter().any(|word| frame.function.contains(word));
+    let is_condition = |frame: &Frame| is_about_a_condition(&frame.function);
     match cause {
         Cause::Preempted => "taken",
         Cause::Lock if !path.iter().rev().take(NEAR).any(is_condition) => "held",

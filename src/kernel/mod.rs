@@ -67,7 +67,10 @@ pub struct Kernel {
     /// Perf's records of switches, which stand in for BPF.
     switch_records: Option<Counters>,
     samples: Option<Counters>,
-    /// What those two are open for.
+    /// Samples, each with the addresses of its frames in the kernel.
+    unnamed: Vec<(Event, Vec<u64>)>,
+    has_lost_samples: bool,
+    /// What the perf events are open for.
     detail: Detail,
     switches: Switches,
     schedstat: Schedstat,
@@ -110,6 +113,8 @@ impl Kernel {
             settings,
             switch_records,
             samples,
+            unnamed: Vec::new(),
+            has_lost_samples: false,
             detail: Detail::Samples,
             switches: Switches::default(),
             schedstat: Schedstat::default(),
@@ -181,7 +186,7 @@ impl Kernel {
 
     /// For when tracing is on. What was lost before that doesn't count.
     pub fn begin(&mut self) {
-        self.bpf.iter().for_each(|bpf| bpf.resolver.prepare());
+        self.bpf.iter_mut().for_each(|bpf| bpf.resolver.prepare());
         // A timer for each CPU costs a thread nothing when it sleeps, as a timer of its own would.
         if let Some((samples, filter)) = self.samples.as_mut().zip(self.bpf.as_ref().and_then(Bpf::sample_filter))
             && let Err(error) = samples.watch_machine(filter)
@@ -221,7 +226,13 @@ impl Kernel {
     /// Takes the events since the last time. `unwind` adds the frames of a user's stack.
     pub fn drain(&mut self, batch: &mut Batch, unwind: impl FnMut(UserStack<'_>, &mut Vec<Frame>)) {
         let (mut now, mut cover) = (Nanos::now(), self.cover());
-        let has_lost_samples = self.drain_samples(batch, unwind);
+        self.has_lost_samples |= self.drain_samples(unwind);
+        // The ring of samples would overflow while the recorder waited for the kernel's symbols.
+        if self.bpf.as_ref().is_some_and(|bpf| bpf.resolver.is_preparing()) {
+            return;
+        }
+        self.name_samples(batch);
+        let has_lost_samples = std::mem::take(&mut self.has_lost_samples);
         let has_lost = self.drain_switches(batch);
         // The recorder can be held up anywhere, so a loss may be later than `now`.
         if has_lost || has_lost_samples {
@@ -236,19 +247,32 @@ impl Kernel {
         batch.events.extend((!has_lost).then_some(covered));
     }
 
+    /// Makes the next `drain` take all there is.
+    pub fn catch_up(&mut self) {
+        self.bpf.iter_mut().for_each(|bpf| bpf.resolver.finish_preparing());
+    }
+
+    fn name_samples(&mut self, batch: &mut Batch) {
+        for (mut event, addresses) in self.unnamed.drain(..) {
+            if let (Some(bpf), What::Sample { mode, stack, .. }) = (&mut self.bpf, &mut event.what) {
+                let user_frames = stack.len();
+                if bpf.resolver.add_frames(addresses.into_iter(), stack) && *mode == Mode::Kernel {
+                    *mode = Mode::Faulting;
+                }
+                stack.rotate_left(user_frames);
+            }
+            batch.events.push(event);
+        }
+    }
+
     /// Returns whether some were lost.
-    fn drain_samples(&mut self, batch: &mut Batch, mut unwind: impl FnMut(UserStack<'_>, &mut Vec<Frame>)) -> bool {
+    fn drain_samples(&mut self, mut unwind: impl FnMut(UserStack<'_>, &mut Vec<Frame>)) -> bool {
         let (Some(samples), Some(period)) = (&mut self.samples, self.settings.period) else { return false };
-        let mut resolver = self.bpf.as_mut().map(|bpf| &mut bpf.resolver);
         samples.drain(|_, record| match record {
             Record::Sample(sample) => {
                 let mut stack = Vec::with_capacity(sample.kernel.len() + USUAL_DEPTH);
-                let is_in_fault = resolver
-                    .as_mut()
-                    .is_some_and(|resolver| resolver.add_frames(sample.kernel_addresses(), &mut stack));
                 let (mode, weight) = match sample.is_in_kernel {
                     _ if sample.is_fault => (Mode::Fault, Nanos(0)),
-                    true if is_in_fault => (Mode::Faulting, period),
                     true => (Mode::Kernel, period),
                     false => (Mode::User, period),
                 };
@@ -257,12 +281,9 @@ impl Kernel {
                     unwind(UserStack { pid: thread.pid, time, registers, bytes }, &mut stack);
                 }
                 self.thinning.samples += 1;
-                batch.events.push(Event {
-                    thread,
-                    start: time,
-                    duration: Nanos(0),
-                    what: What::Sample { mode, weight, stack },
-                });
+                let event =
+                    Event { thread, start: time, duration: Nanos(0), what: What::Sample { mode, weight, stack } };
+                self.unnamed.push((event, sample.kernel_addresses().collect()));
             }
             Record::Lost(count) => self.other_lost += count,
             Record::Switch { .. } => {}

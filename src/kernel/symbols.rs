@@ -3,6 +3,7 @@
 use std::io::{BufRead, BufReader};
 use std::ops::Range;
 use std::sync::{Arc, LazyLock};
+use std::thread::JoinHandle;
 
 use crate::format::{Frame, ModuleId};
 
@@ -61,17 +62,30 @@ pub struct Resolver {
     pub symbols: Symbols,
     /// Each address with its function's number, and whether that is the entry for page faults.
     recent: Vec<(u64, Option<u32>, bool)>,
+    preparing: Option<JoinHandle<()>>,
 }
 
 impl Resolver {
     pub fn new() -> Self {
-        Self { symbols: Symbols(Arc::new(LazyLock::new(read))), recent: vec![Default::default(); REMEMBERED] }
+        Self {
+            symbols: Symbols(Arc::new(LazyLock::new(read))),
+            recent: vec![Default::default(); REMEMBERED],
+            preparing: None,
+        }
     }
 
     /// Has the symbols read on another thread.
-    pub fn prepare(&self) {
+    pub fn prepare(&mut self) {
         let Symbols(table) = self.symbols.clone();
-        let _ = std::thread::Builder::new().spawn(move || _ = LazyLock::force(&table));
+        self.preparing = std::thread::Builder::new().spawn(move || _ = LazyLock::force(&table)).ok();
+    }
+
+    pub fn is_preparing(&self) -> bool {
+        self.preparing.as_ref().is_some_and(|thread| !thread.is_finished())
+    }
+
+    pub fn finish_preparing(&mut self) {
+        self.preparing.take().map(JoinHandle::join);
     }
 
     /// Returns whether the frames are those of a page fault.

@@ -121,6 +121,7 @@ impl Tracer {
 
     /// Brings the events up to now, and returns the waits that aren't over.
     pub fn settle_causes(&mut self) -> Vec<Event> {
+        self.causes.iter_mut().for_each(|causes| causes.kernel.catch_up());
         self.gather_causes_now();
         let still_off = self.causes.as_ref().map(|causes| causes.kernel.still_off()).unwrap_or_default();
         // For a wait that has ended just now, and for the notes that are held back for a round.

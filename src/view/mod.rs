@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 pub use server::Server;
 pub use standalone::standalone;
 
-use self::question::Question;
+use self::question::{Key, Question};
 use crate::analysis::bars::Overview;
 use crate::analysis::explain::{self, Focus, Stall};
 use crate::analysis::heat;
@@ -23,7 +23,7 @@ use crate::analysis::rows::Rows;
 use crate::analysis::survey::Survey;
 use crate::base::text::{Plain, local_time};
 use crate::base::units::Nanos;
-use crate::format::{Occasion, Recording, ThreadId, Timeline};
+use crate::format::{Call, Occasion, Recording, ThreadId, Timeline};
 
 pub struct Opened {
     name: String,
@@ -76,7 +76,30 @@ impl<'a> Surveyed<'a> {
     fn new(file: &'a Opened) -> Self {
         let survey = Survey::new(&file.recording, &file.rows, &file.timeline);
         let stalls = explain::explain_surveyed(&survey, Focus::EVERYWHERE).stalls;
-        Self { file, overview: Overview::new(&survey), origin: survey.span().0, survey, stalls }
+        let mut surveyed = Self { file, overview: Overview::new(&survey), origin: survey.span().0, survey, stalls };
+        surveyed.put_outlier_first();
+        surveyed
+    }
+
+    /// A snapshot opens on the call that it was taken for, even if its history has a worse one.
+    fn put_outlier_first(&mut self) -> Option<()> {
+        let outlier = self.file.recording.start.flight.as_ref()?.outlier.as_ref()?;
+        let covers = |stall: &Stall| {
+            stall.id == outlier.thread
+                && stall.start_ns <= outlier.start_ns + outlier.duration_ns
+                && outlier.start_ns <= stall.start_ns + stall.duration_ns
+        };
+        let is_it = |call: &Call| Some(call.function) == outlier.function;
+        let stall = match self.stalls.iter().position(covers) {
+            Some(place) => self.stalls.remove(place),
+            None => self.explanation(&self.survey.call(outlier.thread, outlier.start_ns, is_it)?)?,
+        };
+        self.stalls.insert(0, stall);
+        Some(())
+    }
+
+    fn find(&self, Key((thread, start, depth)): Key) -> Option<Call> {
+        self.survey.call(thread, start, |call| call.depth == depth)
     }
 
     fn relative(&self, time: Nanos) -> i64 {
@@ -158,8 +181,8 @@ impl<'a> View<'a> {
                 surveyed.file.rows.get(row)?;
                 surveyed.heat_map(heat::heat(&surveyed.survey, &[row]).first()?).to_string()
             }
-            Question::Call(key) => surveyed.explained(&surveyed.survey.call(key.0)?)?.to_string(),
-            Question::Contrast(key) => surveyed.contrast(&surveyed.survey.call(key.0)?).to_string(),
+            Question::Call(key) => surveyed.explained(&surveyed.find(key)?)?.to_string(),
+            Question::Contrast(key) => surveyed.contrast(&surveyed.find(key)?).to_string(),
             Question::Timeline(ref frame) => surveyed.timeline(frame),
         })
     }

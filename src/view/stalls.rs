@@ -77,7 +77,10 @@ impl Surveyed<'_> {
     }
 
     pub(super) fn explanation(&self, call: &Call) -> Option<Stall> {
-        explain::explain_surveyed(&self.survey, Focus::Call(*call)).stalls.pop()
+        let mut stall = explain::explain_surveyed(&self.survey, Focus::Call(*call)).stalls.pop()?;
+        // It is not set against others.
+        stall.share = 0.0;
+        Some(stall)
     }
 
     pub(super) fn explained(&self, call: &Call) -> Option<Value> {

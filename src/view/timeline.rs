@@ -143,6 +143,7 @@ impl Surveyed<'_> {
             end: self.relative(stretch.end),
             kind: match stretch.doing {
                 Doing::Known(cause) => json!(cause),
+                Doing::Condition => json!("condition"),
                 Doing::Ready => json!("ready"),
                 Doing::Asleep => json!("asleep"),
             },

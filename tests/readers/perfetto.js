@@ -30,23 +30,20 @@ function select(message, [wanted, ...path]) {
   return found;
 }
 
-let started;
-const ready = new Promise((resolve) => (started = resolve));
-const instantiate = async (_, imports) => {
-  const name = await _;
-  const made = await WebAssembly.instantiate(readFileSync(join(folder, name)), imports);
-  setTimeout(started);
-  return made;
-};
+class XMLHttpRequest {
+  open(_method, name) {
+    this.response = readFileSync(join(folder, name));
+  }
+  send() {}
+}
 const worker = createContext({
-  window: {},
+  WorkerGlobalScope: {},
+  location: { href: "" },
   console: { ...console, warn() {} },
-  fetch: async (name) => name,
-  WebAssembly: Object.create(WebAssembly, { instantiateStreaming: { value: instantiate } }),
-  ...{ TextDecoder, URL, Uint8Array, crypto, performance, setTimeout },
+  ...{ XMLHttpRequest, TextDecoder, URL, Uint8Array, crypto, performance, setTimeout },
 });
 runInContext(`self = globalThis; ${readFileSync(join(folder, "engine_bundle.js"), "utf8")}`, worker);
-await ready;
+await new Promise((done) => setTimeout(done));
 
 const replies = [];
 const port = { postMessage: (bytes) => replies.push(bytes) };

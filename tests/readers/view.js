@@ -99,7 +99,7 @@ const scenarios = {
       assert.equal(await page.locator("img").count(), 0);
     };
     await isText();
-    assert.ok((await page.locator("main").innerText()).includes('("\\n\\u{1b}[2J\ufffd</script>)'));
+    assert.ok((await page.locator("main").innerText()).includes('("\\n\\u{1b}[2J\ufffd</script)'));
     await tab(page, "Functions");
     await isText();
     await click(page, page.getByRole("link", { name: "odd;name" }));

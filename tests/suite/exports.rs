@@ -87,30 +87,39 @@ fn perfetto_has_the_calls_the_states_and_a_flow_from_the_holder() {
     assert!(stalls.iter().any(|stall| stall.starts_with("handle_request took")), "{stalls:?}");
 }
 
-#[test]
-fn speedscope_reads_the_chrome_trace() {
-    let (work, calls) = exported("chrome");
+/// Each of speedscope's profiles, with its frames as their path and their length.
+fn speedscope(work: &Work) -> Vec<(String, Vec<(Vec<String>, f64)>)> {
     let read: Value = serde_json::from_str(&work.reader("speedscope", "out")).unwrap();
-    let mut found = Vec::new();
-    for profile in read["profiles"].as_array().unwrap() {
-        let tid: u64 =
-            profile["name"].as_str().unwrap().trim_end_matches(')').rsplit(' ').next().unwrap().parse().unwrap();
-        let mut open = Vec::new();
+    let profile = |profile: &Value| {
+        let (mut path, mut starts, mut frames) = (Vec::new(), Vec::new(), Vec::new());
         for event in profile["events"].as_array().unwrap() {
             let (time, name) =
                 (event["at"].as_f64().unwrap(), &read["shared"]["frames"][number(&event["frame"]) as usize]["name"]);
             if event["type"] == "O" {
-                open.push(time);
+                // It puts an event's arguments behind the name.
+                path.push(name.as_str().unwrap().split(" {").next().unwrap().to_owned());
+                starts.push(time);
             } else {
-                let duration = ((time - open.pop().unwrap()) * 1000.0).round() as u64;
-                found.push((tid, name.as_str().unwrap().to_owned(), duration));
+                frames.push((path.clone(), time - starts.pop().unwrap()));
+                path.pop();
             }
         }
-    }
-    // Its times are microseconds in floating point.
+        (profile["name"].as_str().unwrap().into(), frames)
+    };
+    read["profiles"].as_array().unwrap().iter().map(profile).collect()
+}
+
+#[test]
+fn speedscope_reads_the_chrome_trace() {
+    let (work, calls) = exported("chrome");
+    let found = sorted(speedscope(&work).into_iter().flat_map(|(name, frames)| {
+        let tid: u64 = name.trim_end_matches(')').rsplit(' ').next().unwrap().parse().unwrap();
+        frames.into_iter().map(move |(mut path, micros)| (tid, path.pop().unwrap(), (micros * 1000.0).round() as u64))
+    }));
     let expected = sorted(listed(&calls).into_iter().map(|(tid, _, duration, _, name)| (tid, name, duration)));
     assert_eq!(found.len(), expected.len());
-    for (found, expected) in sorted(found).iter().zip(&expected) {
+    // Its times are microseconds in floating point.
+    for (found, expected) in found.iter().zip(&expected) {
         assert!(
             (found.0, &found.1) == (expected.0, &expected.1) && found.2.abs_diff(expected.2) <= 2,
             "{found:?} {expected:?}"
@@ -121,12 +130,14 @@ fn speedscope_reads_the_chrome_trace() {
 #[test]
 fn speedscope_reads_the_folded_stacks() {
     let (work, calls) = exported("folded");
-    let read: Value = serde_json::from_str(&work.reader("speedscope", "out")).unwrap();
-    let name = |frame: &Value| read["shared"]["frames"][number(frame) as usize]["name"].as_str().unwrap();
-    let [samples, weights] = ["samples", "weights"].map(|field| read["profiles"][0][field].as_array().unwrap());
-    let paths = samples.iter().map(|stack| Vec::from_iter(stack.as_array().unwrap().iter().map(name)).join(";"));
-    let expected = by_path(&calls).into_iter().map(|(path, (_, own))| (path, own)).filter(|&(_, own)| own > 0);
-    assert_eq!(sorted(paths.zip(weights.iter().map(number))), Vec::from_iter(expected));
+    let (mut found, mut expected) = (BTreeMap::<String, u64>::new(), BTreeMap::new());
+    speedscope(&work)[0].1.iter().for_each(|(path, nanos)| *found.entry(path.join(";")).or_default() += *nanos as u64);
+    calls
+        .0
+        .iter()
+        .for_each(|call| *expected.entry(chain(&calls, call).join(";")).or_default() += number(&call["duration_ns"]));
+    expected.retain(|_, nanos| *nanos > 0);
+    assert_eq!(found, expected);
 }
 
 fn pprof(work: &Work, options: &str) -> String {
@@ -206,7 +217,7 @@ fn odd_names_stay_text_in_every_export() {
         export(format);
         let [functions, threads] = work.perfetto("out", ["select name from slice", "select name from thread"]);
         assert!(
-            functions.contains(&ODD.into()) && threads.contains(&"\"\n\x1b[2J\u{fffd}</script>".into()),
+            functions.contains(&ODD.into()) && threads.contains(&"\"\n\x1b[2J\u{fffd}</script".into()),
             "{threads:?}"
         );
     }

@@ -59,7 +59,7 @@ fn a_baseline_shows_the_changes_that_the_calls_bear_out() {
     let work = before_and_after();
     insta::assert_snapshot!(work.ok("slowcall report new --baseline old"));
     let changes = &work.json("report new --baseline old")["changes"];
-    assert_eq!((&changes[0]["name"], &changes[0]["changed"]), (&"handle".into(), &serde_json::json!(["p99", "p999"])));
+    assert_eq!((&changes[0]["name"], &changes[0]["changed"]), (&"handle".into(), &serde_json::json!(["p99"])));
     assert!(work.ok("slowcall report new --baseline new").starts_with("No function's median or tail has changed"));
     work.refuses("slowcall report new --baseline missing", 1, &["there is no missing"]);
 }

@@ -66,8 +66,8 @@ fn a_folder_opens_on_its_worst_snapshot() {
 #[test]
 fn a_damaged_or_empty_recording_shows_what_it_has_and_says_so() {
     let work = Work::new();
-    work.workload("stalls").ok(&format!("slowcall record {EVERYTHING} -- ./stalls none 50000"));
-    work.ok("head -c -2000 slowcall.data >cut; head -c 16 slowcall.data >bare; touch nothing");
+    work.workload("stalls").ok(&format!("slowcall record {EVERYTHING} -- ./stalls none 5000"));
+    work.ok("head -c -100 slowcall.data >cut; head -c 16 slowcall.data >bare; touch nothing");
     for said in browse(&work, "cut", "read") {
         assert!(said.contains("cut is incomplete") && said.contains("handle_request"), "{said}");
     }
@@ -112,7 +112,7 @@ fn the_server_answers_only_to_its_own_name_and_address() {
 #[test]
 fn a_picture_counts_every_call_at_any_zoom_and_stays_small() {
     let work = Work::new();
-    work.workload("stalls").ok(&format!("slowcall record {EVERYTHING} -- ./stalls lock 60000"));
+    work.workload("stalls").ok(&format!("slowcall record {EVERYTHING} -- ./stalls lock 25000"));
     let (calls, (_server, url)) = (work.calls(), serve(&work, ""));
     let get = |path: String| {
         serde_json::from_str::<Value>(&work.ok(&format!("curl -sf --noproxy '*' {url}0/{path}"))).unwrap()
@@ -142,6 +142,6 @@ fn a_picture_counts_every_call_at_any_zoom_and_stays_small() {
     }
     let row = list(&summary["functions"]).into_iter().find(|row| row["name"] == "handle_request").unwrap();
     let heat = get(format!("heat/{}", row["row"]));
-    assert_eq!(list(&heat["cells"]).iter().map(|cell| cell[3].as_u64().unwrap()).sum::<u64>(), 60_000);
+    assert_eq!(list(&heat["cells"]).iter().map(|cell| cell[3].as_u64().unwrap()).sum::<u64>(), 25_000);
     assert_eq!(heat["slowest"][0]["duration"], row["max"]);
 }

@@ -1,12 +1,14 @@
 // Draws a picture of the timeline on a canvas, and finds what is drawn at a point.
 
-/** @import { Picture, Range, Spot, Stall, Track } from "./types.d.ts" */
+/** @import { Bar, Picture, Range, Spot, Stall, Track } from "./types.d.ts" */
 import { ticks } from "./charts.js";
 import { duration, threadKey } from "./text.js";
 
 /** The room for the threads' names. */
 export const GUTTER = 150;
 const [AXIS, LANE, STATES, SAMPLES, GAP] = [24, 18, 16, 9, 10];
+/** A lane whose bars are all under this share of the picture is slim. */
+const [SLIM, SLIM_LANE] = [0.004, 6];
 const MAX_HEIGHT = 16000;
 /** With more arrows, only the longest waits have theirs. */
 const MAX_ARROWS = 40;
@@ -17,9 +19,15 @@ function layout(picture) {
   let bottom = AXIS;
   const bands = picture.tracks.map((track) => {
     const top = bottom + GAP / 2;
-    const states = top + Math.max(track.lanes.length, 1) * LANE + 2;
+    let end = top;
+    const lanes = track.lanes.map(([depth, bars]) => {
+      const height = bars.some((bar) => bar[1] > (picture.to - picture.from) * SLIM) ? LANE : SLIM_LANE;
+      end += height;
+      return { depth, bars, top: end - height, height };
+    });
+    const states = Math.max(end, top + LANE) + 2;
     bottom = states + STATES + SAMPLES + GAP / 2;
-    return { track, top, states, samples: states + STATES + 1, bottom };
+    return { track, lanes, top, states, samples: states + STATES + 1, bottom };
   });
   return { bands, height: Math.min(bottom, MAX_HEIGHT) };
 }
@@ -61,7 +69,7 @@ export class Painter {
     const band = this.layout.bands.find((band) => y >= band.top && y < band.bottom);
     if (!band || x < GUTTER) return null;
     const { track } = band;
-    const [depth, bars] = track.lanes[Math.floor((y - band.top) / LANE)] ?? [0, []];
+    const { depth = 0, bars = [] } = band.lanes.find((lane) => y < lane.top + lane.height) ?? {};
     /** @type {Spot[]} */
     const spots =
       y >= band.samples
@@ -90,8 +98,8 @@ export class Painter {
       this.box(time, time, 6, height, this.colour("line"));
       this.write(label, this.x(time) + 4, AXIS / 2, 130, "faint");
     }
-    for (const { track, top, states, samples } of bands) {
-      this.calls(track, top);
+    for (const { track, lanes, states, samples } of bands) {
+      lanes.forEach((lane) => this.calls(lane));
       this.states(track, states);
       for (const [time, kind] of track.samples) this.box(time, time, samples, SAMPLES - 3, this.colour(kind), 2);
     }
@@ -134,26 +142,19 @@ export class Painter {
     this.write(ids, 10, Math.min(top + LANE * 1.4, bottom - 8), GUTTER - 16, "faint");
   }
 
-  /** @param {Track} track @param {number} top */
-  calls(track, top) {
-    track.lanes.forEach(([, bars], lane) => {
-      for (const [start, length, row, count] of bars) {
-        if (start > this.range.to || start + length < this.range.from) continue;
-        const [name, y] = [this.picture.names[row] ?? "", top + lane * LANE];
-        const colour = this.colours.get(` ${row}`) ?? `hsl(${hueOf(name)} ${this.colour("call-tone")})`;
-        this.colours.set(` ${row}`, colour);
-        // A bunch is slimmer than a call.
-        const inset = count > 1 ? 3 : 0;
-        if (this.box(start, start + length, y + inset, LANE - 1 - 2 * inset, colour) < 30) continue;
-        this.label(
-          count > 1 ? `${name} and other short calls` : `${name}  ${duration(length)}`,
-          start,
-          start + length,
-          y + LANE / 2 - 0.5,
-          "text",
-        );
-      }
-    });
+  /** @param {{ bars: Bar[], top: number, height: number }} lane */
+  calls({ bars, top, height }) {
+    for (const [start, length, row, count] of bars) {
+      if (start > this.range.to || start + length < this.range.from) continue;
+      const name = this.picture.names[row] ?? "";
+      const colour = this.colours.get(` ${row}`) ?? `hsl(${hueOf(name)} ${this.colour("call-tone")})`;
+      this.colours.set(` ${row}`, colour);
+      // A bunch is slimmer than a call.
+      const inset = count > 1 && height === LANE ? 3 : 0;
+      if (this.box(start, start + length, top + inset, height - 1 - 2 * inset, colour) < 30 || height < LANE) continue;
+      const text = count > 1 ? `${name} and other short calls` : `${name}  ${duration(length)}`;
+      this.label(text, start, start + length, top + LANE / 2 - 0.5, "text");
+    }
   }
 
   /** @param {Track} track @param {number} top */
@@ -163,7 +164,7 @@ export class Painter {
       this.pen.globalAlpha = isRough ? 0.7 : 1;
       const width = this.box(start, end, top, STATES - 1, this.colour(kind));
       this.pen.globalAlpha = 1;
-      const isPale = ["blocked", "asleep", "unknown"].includes(kind);
+      const isPale = ["condition", "blocked", "asleep", "unknown"].includes(kind);
       if (width > 30) this.label(label, start, end, top + STATES / 2 - 0.5, isPale ? "faint" : "on-state");
     }
   }
@@ -195,10 +196,10 @@ export class Painter {
   /** @param {Spot} spot */
   outline(spot) {
     const band = this.layout.bands.find(({ track }) => threadKey(track.thread) === threadKey(spot.track.thread));
-    const lane = band?.track.lanes.findIndex(([depth]) => depth === spot.depth) ?? -1;
-    if (!band || (spot.bar && lane < 0)) return;
-    const [top = 0, height = 0] = spot.bar
-      ? [band.top + lane * LANE, LANE]
+    const lane = band?.lanes.find(({ depth }) => depth === spot.depth);
+    if (!band || (spot.bar && !lane)) return;
+    const [top = 0, height = 0] = lane
+      ? [lane.top, lane.height]
       : spot.state
         ? [band.states, STATES]
         : [band.samples, SAMPLES - 2];

@@ -151,7 +151,7 @@ export function stallList({ file, summary }, current) {
         "div",
         { class: "faint" },
         h("span", { class: "name" }, h("span", { class: `swatch ${chief?.cause}` }), chief?.label ?? ""),
-        `${stall.count > 1 ? `${grouped(stall.count)}× · ` : ""}${percent(stall.share)}`,
+        `${stall.count > 1 ? `${grouped(stall.count)}× · ` : ""}${stall.share > 0 ? percent(stall.share) : ""}`,
       ),
     );
   });
@@ -160,7 +160,7 @@ export function stallList({ file, summary }, current) {
     "aside",
     {},
     h("h2", {}, "Stalls"),
-    hint("Each kind, with its share of the time lost."),
+    hint("And their share of the time lost"),
     ...items,
     more > 0 && hint(`Not listed: ${counted(more, "lesser kind")}.`),
   );

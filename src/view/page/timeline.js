@@ -168,6 +168,9 @@ export class Timeline {
   /** @param {Picture} picture */
   annotate(picture) {
     const kinds = new Map(picture.tracks.flatMap((track) => track.states.map((state) => [state.kind, state.label])));
+    // These have the colour of a state that says more.
+    if (kinds.has("blocked")) kinds.delete("asleep");
+    if (kinds.has("preempted")) kinds.delete("ready");
     fill(
       this.legend,
       ...[...kinds].sort().map(([kind, label]) => h("span", {}, h("span", { class: `swatch ${kind}` }), label)),
@@ -234,7 +237,9 @@ export class Timeline {
     const onPath = path
       .map(([name]) => longest(bars.filter(({ bar }) => picture.names[bar[2]] === name)))
       .findLast(Boolean);
-    const spot = (cause !== "cpu" && longest(states.filter(({ state }) => state.kind === cause))) || onPath;
+    const spot =
+      (cause !== "cpu" && longest(states.filter(({ state }) => state.kind.replace("condition", "lock") === cause))) ||
+      onPath;
     this.choose(spot ?? null);
     this.show(spot ? padded(within(spot), 0.15) : this.home);
     this.details.scrollIntoView({ block: "nearest" });

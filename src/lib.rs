@@ -8,6 +8,7 @@ compile_error!("slowcall runs on Linux on x86-64 only");
 pub mod analysis;
 pub mod base;
 pub mod binary;
+pub mod bpf;
 pub mod cli;
 mod demo;
 mod doctor;

@@ -38,6 +38,11 @@ pub struct Backdrop {
     pub on_files: HashMap<ThreadId, Spans>,
     pub chunks: Intervals<usize>,
     pub long: Intervals<Event>,
+    /// Likewise for the events of the user's own probes.
+    pub custom_chunks: Intervals<usize>,
+    pub long_custom: Intervals<Event>,
+    /// The spans that are long enough to be stalls.
+    pub spans: Vec<Event>,
     pub lives: Lives,
 }
 
@@ -45,11 +50,20 @@ impl Backdrop {
     pub fn survey(recording: &Recording, timeline: &Timeline) -> Self {
         let (mut covered, mut ready, mut files, mut chunks, mut long) =
             (Vec::new(), Vec::new(), Vec::new(), Vec::new(), Vec::new());
-        let mut lives = Lives::default();
+        let (mut lives, mut custom_chunks, mut long_custom, mut spans) =
+            (Lives::default(), Vec::new(), Vec::new(), Vec::new());
         for chunk in 0..timeline.event_chunks() {
             let (mut first, mut last) = (Nanos(u64::MAX), Nanos(0));
+            let mut custom = (first, last);
             let is_wanted = |event: Glimpse| {
                 let duration = event.end - event.start;
+                if event.is_custom() {
+                    lives.note(event.thread, event.end, event.end);
+                    if duration <= LONG {
+                        custom = (custom.0.min(event.start), custom.1.max(event.end));
+                    }
+                    return duration > LONG || (event.is_span() && duration >= MIN_EXCESS);
+                }
                 lives.note(event.thread, event.start, event.end);
                 if !event.is_cover() && duration <= LONG {
                     (first, last) = (first.min(event.start), last.max(event.end));
@@ -68,6 +82,11 @@ impl Backdrop {
                         covered.push((start, end, *cover));
                         continue;
                     }
+                    What::Span { .. } | What::Captured { .. } | What::Hit { .. } => {
+                        spans.extend(matches!(event.what, What::Span { .. }).then(|| event.clone()));
+                        long_custom.extend((event.duration > LONG).then_some((start, end, event)));
+                        continue;
+                    }
                     What::Wait(wait) if matches!(wait.object, Object::File(_)) => {
                         files.push((start, end, event.thread));
                     }
@@ -78,6 +97,11 @@ impl Backdrop {
                 }
             }
             chunks.push((first, last, chunk));
+            custom_chunks.push((custom.0, custom.1, chunk));
+            if spans.len() > 2 * MAX_STALLS {
+                spans.sort_by_key(|span| Reverse(span.duration));
+                spans.truncate(MAX_STALLS);
+            }
             if ready.len() > 2 * MAX_STALLS {
                 ready.sort_by_key(|&(.., time)| Reverse(time));
                 ready.truncate(MAX_STALLS);
@@ -102,6 +126,9 @@ impl Backdrop {
             on_files,
             chunks: Intervals::new(chunks),
             long: Intervals::new(long),
+            custom_chunks: Intervals::new(custom_chunks),
+            long_custom: Intervals::new(long_custom),
+            spans,
             lives,
         }
     }

@@ -7,6 +7,7 @@ use serde::Serialize;
 
 pub use super::causes::Cause;
 use super::causes::{Involved, Judge, Share};
+use super::custom::{self, Captured, Hit, Values};
 use super::parts::{self, Gathered};
 use super::places::Step;
 pub use super::rows::MIN_CALLS;
@@ -15,9 +16,10 @@ pub use super::stalls::{FACTOR, Focus, MIN_EXCESS};
 use super::survey::Survey;
 use super::{scene, stalls};
 use crate::base::units::Nanos;
-use crate::format::{Call, End, ModuleId, Recording, ThreadId, Timeline};
+use crate::format::{Call, End, ModuleId, Recording, ThreadId, Timeline, What};
 
 const SLOWEST_SHOWN: usize = 5;
+const MAX_CAPTURED: usize = 8;
 const MAX_CALLERS: usize = 64;
 /// How many threads a chain of holders is followed through.
 const MAX_CHAIN: usize = 16;
@@ -56,6 +58,15 @@ pub struct Stall {
     pub callers: Vec<Frame>,
     /// The longest first. They add up to the duration.
     pub causes: Vec<Part>,
+    /// What was captured for its call,
+    #[serde(skip_serializing_if = "Values::is_empty")]
+    pub values: Values,
+    /// and for the other calls that share most of its time.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub captured: Vec<Captured>,
+    /// Of each kind of hit on its thread: the last before it, and the first within it.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub events: Vec<Hit>,
     #[serde(skip)]
     pub call: Option<Call>,
     #[serde(skip)]
@@ -151,7 +162,26 @@ pub fn explain_surveyed(survey: &Survey<'_>, focus: Focus<'_>) -> Explanation {
         }
         shapes.entry(shape).and_modify(|known| (known.count, known.excess.1) = (count, total));
     });
+    shapes.values_mut().for_each(|stall| add_context(stall, survey));
     Explanation::rank(without_holders(shapes.into_values().collect()), slowest(survey.rows, |id| focus.chooses(id)))
+}
+
+fn add_context(stall: &mut Stall, survey: &Survey<'_>) {
+    let captured;
+    (captured, stall.events) = survey.context(stall.id, stall.start_ns, stall.start_ns + stall.duration_ns);
+    stall.values = stall.call.map(|call| custom::values_of(&call, &captured)).unwrap_or_default();
+    let others = captured.chunk_by(|a, b| a.start == b.start).filter_map(|same| match &same[same.len() - 1].what {
+        What::Captured { function, values }
+            if stall.call.is_none_or(|call| (call.function, call.start) != (*function, same[0].start)) =>
+        {
+            Some(Captured {
+                function: survey.rows[survey.rows.id(*function)].name.clone(),
+                values: Values(values.clone()),
+            })
+        }
+        _ => None,
+    });
+    stall.captured = others.take(MAX_CAPTURED).collect();
 }
 
 /// Leaves out a stall that has no typical time and is already told of as the holder of another's lock.
@@ -232,7 +262,7 @@ impl<'a> Teller<'a, '_> {
     fn stall(&self, stall: &stalls::Stall, parts: &[Gathered<'a>], shape: Shape) -> Stall {
         let rows = self.judge.rows;
         Stall {
-            function: stall.call.map(|call| rows[rows.id(call.function)].name.clone()),
+            function: stall.call.map(|call| rows.id(call.function)).or(stall.span).map(|row| rows[row].name.clone()),
             id: stall.thread,
             thread: self.timeline.threads.get(&stall.thread).cloned().unwrap_or_default(),
             count: 1,
@@ -245,6 +275,9 @@ impl<'a> Teller<'a, '_> {
             end: stall.call.map_or(End::Return, |call| call.end),
             callers: self.callers(stall, parts).iter().map(|step| self.frame(step)).collect(),
             causes: parts.iter().map(|part| self.part(part, &mut vec![stall.thread])).collect(),
+            values: Values::default(),
+            captured: Vec::new(),
+            events: Vec::new(),
             call: stall.call,
             shape,
             excess: (stall.excess, stall.excess),

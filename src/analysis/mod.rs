@@ -5,6 +5,7 @@ pub mod bars;
 mod causes;
 pub mod changes;
 pub mod contrast;
+pub mod custom;
 pub mod explain;
 pub mod heat;
 mod intervals;

@@ -1,18 +1,20 @@
 //! Merges the summaries of recordings into one row for each function.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use serde::Serialize;
 
 use super::changes::Change;
+use super::custom;
 use super::profile::Sampled;
 use super::rows::Rows;
 use crate::base::histogram::{Histogram, bounds};
 use crate::base::units::Nanos;
-use crate::format::{Recording, Summary, Tally};
+use crate::format::{Entry, Maps, Recording, Summary, Tally, Value};
 
 const MAX_LOCKS: usize = 100;
+const MAX_RECORDS: usize = 1000;
 
 /// Takes recordings one at a time, so that only one need be in memory.
 #[derive(Default)]
@@ -29,6 +31,8 @@ pub struct Merger {
     probes: Nanos,
     pauses: u64,
     longest_pause: Nanos,
+    lost_hits: u64,
+    bpf: Option<(Maps, u64)>,
     incomplete: bool,
 }
 
@@ -50,6 +54,12 @@ pub struct Report {
     pub changes: Option<Vec<Change>>,
     pub lost_calls: u64,
     pub lost_events: u64,
+    pub lost_hits: u64,
+    /// These two come with eBPF programs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub maps: Option<Maps>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bpf_faults: Option<u64>,
     pub complete: bool,
     /// The estimated share of the traced processes' CPU time that went to probes and kernel events.
     pub overhead: f64,
@@ -137,6 +147,26 @@ pub struct Module {
     pub build_id: String,
 }
 
+/// Lists each ring buffer's latest records, by their times.
+fn add_records(maps: &mut Maps, rings: &[String], recording: &Recording, rows: &Rows) {
+    if rings.is_empty() {
+        return;
+    }
+    let (timeline, mut latest) = (recording.timeline(), vec![VecDeque::new(); rings.len()]);
+    for hit in custom::hits(recording, &timeline, rows) {
+        if let Some(records) = rings.iter().position(|name| **name == *hit.event).map(|ring| &mut latest[ring]) {
+            records.drain(..records.len().saturating_sub(MAX_RECORDS - 1));
+            records.push_back(hit);
+        }
+    }
+    for (name, records) in rings.iter().zip(latest) {
+        let entries = records
+            .into_iter()
+            .map(|hit| Entry { key: hit.time_ns.0.into(), value: hit.args.iter().map(Value::json).collect() });
+        maps.0.entry(name.clone()).or_default().extend(entries);
+    }
+}
+
 impl Merger {
     pub fn add(&mut self, recording: &Recording) {
         let rows = Rows::new(recording);
@@ -148,6 +178,13 @@ impl Merger {
             total_ns: lock.total_ns,
             max_ns: lock.max_ns,
         }));
+        if let Some(bpf) = &recording.summary.bpf {
+            let (maps, faults) = self.bpf.get_or_insert_default();
+            *faults = faults.saturating_add(bpf.faults);
+            bpf.maps.0.iter().for_each(|(name, entries)| maps.add(name, entries.iter().cloned()));
+            add_records(maps, &bpf.rings, recording, &rows);
+        }
+        self.lost_hits = self.lost_hits.saturating_add(recording.summary.lost_hits);
         self.locks.sort_by_key(|lock| Reverse(lock.total_ns));
         self.locks.truncate(MAX_LOCKS);
         for row in rows.into_vec() {
@@ -200,6 +237,9 @@ impl Merger {
             changes: None,
             lost_calls: self.lost_calls,
             lost_events: self.lost_events,
+            lost_hits: self.lost_hits,
+            bpf_faults: self.bpf.as_ref().map(|&(_, faults)| faults),
+            maps: self.bpf.map(|(maps, _)| maps),
             complete: !self.incomplete,
             overhead: Summary { cpu_ns: self.cpu, probes_ns: self.probes, ..Summary::default() }.overhead(),
             pauses: self.pauses,

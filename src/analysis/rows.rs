@@ -21,6 +21,7 @@ pub struct Row {
     pub line: Option<u32>,
     pub wait: Option<Wait>,
     pub skipped: Option<String>,
+    pub is_span: bool,
     pub tally: Tally,
 }
 
@@ -69,6 +70,7 @@ impl Rows {
             if row.file.is_none() {
                 (row.file, row.line) = (function.file.clone(), function.line);
             }
+            row.is_span |= function.span;
             row.wait = row.wait.max(function.wait);
             row.skipped = row.skipped.take().or_else(|| function.skipped.clone());
         }

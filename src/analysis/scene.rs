@@ -151,6 +151,7 @@ fn short_events(
         survey.recording.read_events(survey.timeline, chunk, |event| {
             event.end - event.start <= backdrop::LONG
                 && (event.is_throttle() || finger.overlaps(event.start, event.end))
+                && !event.is_custom()
                 && is_wanted(event)
         })
     };

@@ -12,7 +12,7 @@ use super::tree::Visitor;
 use super::waits::{Habits, is_about_a_lock};
 use crate::base::units::Nanos;
 use crate::base::wait::Wait;
-use crate::format::{Call, Outlier, ThreadId};
+use crate::format::{Call, Outlier, ThreadId, What};
 
 /// A stall lasts at least this many times the median,
 pub const FACTOR: u64 = 10;
@@ -35,6 +35,8 @@ pub struct Stall {
     pub duration: Nanos,
     /// None for a stall between calls.
     pub call: Option<Call>,
+    /// Unless it is this span's.
+    pub span: Option<RowId>,
     pub typical: Nanos,
     /// Whose typical time that is: the call's own function, or one that took nearly all its time.
     pub typical_of: Option<RowId>,
@@ -51,6 +53,7 @@ impl Stall {
             start,
             duration,
             call: None,
+            span: None,
             typical: Nanos(0),
             typical_of: None,
             excess: duration,
@@ -166,6 +169,7 @@ pub fn find(survey: &Survey<'_>, focus: Focus<'_>) -> Vec<Stall> {
     tree.walk_notable(|call| matters(call, habits) || is_outlier(call), &mut finder);
 
     let mut stalls = finder.stalls;
+    add_spans(&mut stalls, survey, &finder.is_chosen, outlier);
     if !is_narrowed {
         let fired =
             outlier.filter(|outlier| outlier.function.is_none()).map(|one| (one.thread, one.start_ns, one.duration_ns));
@@ -176,12 +180,43 @@ pub fn find(survey: &Survey<'_>, focus: Focus<'_>) -> Vec<Stall> {
     stalls
 }
 
+/// Adds the span that fired a rule, and the slow ones whose thread has no stall to tell of them.
+fn add_spans(stalls: &mut Vec<Stall>, survey: &Survey<'_>, is_chosen: &[bool], outlier: Option<&Outlier>) {
+    let stall = |function, thread, start, duration: Nanos, is_asked_for| {
+        let span = survey.rows.id(function);
+        let typical = survey.rows[span].typical().unwrap_or_default();
+        let is_slow = typical.0 > 0 && duration - typical >= MIN_EXCESS && duration.0 / FACTOR >= typical.0;
+        let named = Stall {
+            span: Some(span),
+            typical,
+            typical_of: Some(span),
+            excess: duration - typical,
+            is_asked_for,
+            ..Stall::between(thread, start, duration)
+        };
+        (survey.rows[span].is_span && is_chosen[span.0 as usize] && (is_slow || is_asked_for)).then_some(named)
+    };
+    if let Some(fired) = outlier.and_then(|one| stall(one.function?, one.thread, one.start_ns, one.duration_ns, true)) {
+        stalls
+            .retain(|other| other.thread != fired.thread || other.start < fired.start || other.ended() > fired.ended());
+        stalls.push(fired);
+    }
+    let slow = survey.backdrop.spans.iter().filter_map(|event| match event.what {
+        What::Span { function } => stall(function, event.thread, event.start, event.duration, false),
+        _ => None,
+    });
+    add_untold(stalls, slow);
+}
+
 /// Adds those of these times that no stall has a part of.
 fn add_between(stalls: &mut Vec<Stall>, times: impl Iterator<Item = (ThreadId, Nanos, Nanos)>) {
+    add_untold(stalls, times.map(|(thread, start, duration)| Stall::between(thread, start, duration)));
+}
+
+fn add_untold(stalls: &mut Vec<Stall>, between: impl Iterator<Item = Stall>) {
     let mut taken: HashMap<ThreadId, Spans> = HashMap::new();
     stalls.sort_by_key(|stall| stall.start);
     stalls.iter().for_each(|stall| taken.entry(stall.thread).or_default().push(stall.start, stall.ended()));
-    let between = times.map(|(thread, start, duration)| Stall::between(thread, start, duration));
     stalls.extend(
         between
             .filter(|stall| taken.get(&stall.thread).is_none_or(|spans| !spans.overlaps(stall.start, stall.ended()))),

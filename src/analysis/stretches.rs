@@ -104,7 +104,12 @@ pub fn windows<'a>(survey: &'a Survey<'a>, grain: Nanos) -> impl Iterator<Item =
 impl<'a> Window<'a> {
     /// How many chunks of events a window would have to read.
     pub fn size(survey: &Survey<'_>, from: Nanos, to: Nanos) -> usize {
-        survey.backdrop.chunks.overlapping(from, to).count()
+        survey
+            .backdrop
+            .chunks
+            .overlapping(from, to)
+            .count()
+            .max(survey.backdrop.custom_chunks.overlapping(from, to).count())
     }
 
     /// `calls` has those of this time that last `grain` or more. Shorter states are told by their majority.
@@ -163,9 +168,14 @@ impl<'a> Window<'a> {
             let name = if other.name.is_empty() { self.survey.thread_name(other.thread) } else { other.name };
             Link { thread: other.thread, name: name.into(), time: other.to }
         });
-        let is_on_condition = |(_, call): (usize, &Call)| is_about_a_condition(&self.survey.rows.of(call).name);
-        let is_condition =
-            share.cause == Cause::Lock && self.scene.track(thread).chain(chief.call).take(NEAR).any(is_on_condition);
+        let kept = self
+            .scene
+            .track(thread)
+            .chain(chief.call)
+            .take(NEAR)
+            .map(|(_, call)| self.survey.rows.of(call).name.as_str());
+        let is_condition = share.cause == Cause::Lock
+            && kept.chain(self.survey.places.names(share.stack).take(NEAR)).any(is_about_a_condition);
         Stretch {
             is_rough: is_rough || share.is_inferred,
             resource: share.resource.map(Into::into),

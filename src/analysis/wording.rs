@@ -2,13 +2,15 @@
 
 use std::path::Path;
 
+use super::custom::Hit;
 use super::explain::{Cause, Frame, Part, Stall};
 use super::waits::is_about_a_condition;
-use crate::base::text::grouped;
+use crate::base::text::{Plain, grouped};
 use crate::format::End;
 
 /// How far up a path a name can say that a wait is on a condition.
 const NEAR: usize = 4;
+const HITS_TOLD: usize = 4;
 
 impl Cause {
     pub fn label(self) -> &'static str {
@@ -30,6 +32,25 @@ impl Cause {
 }
 
 impl Stall {
+    /// Which piece of work it was, as far as the user's own probes tell. Each line is safe to print.
+    pub fn circumstances(&self) -> Vec<String> {
+        let own =
+            self.function.iter().map(|function| (function, &self.values)).filter(|(_, values)| !values.is_empty());
+        let calls = own.chain(self.captured.iter().map(|call| (&call.function, &call.values)));
+        let mut hits: Vec<&Hit> = self.events.iter().collect();
+        hits.sort_by_key(|hit| (!hit.has_text(), hit.time_ns.0.abs_diff(self.start_ns.0)));
+        hits.truncate(HITS_TOLD);
+        hits.sort_by_key(|hit| hit.time_ns);
+        let told = |hit: &Hit| match hit.time_ns < self.start_ns {
+            true => format!("{} before it: {hit}", self.start_ns - hit.time_ns),
+            false => format!("{} into it: {hit}", hit.time_ns - self.start_ns),
+        };
+        calls
+            .map(|(function, values)| format!("in {}{values}", Plain(function)))
+            .chain(hits.into_iter().map(told))
+            .collect()
+    }
+
     /// What was slow, and by how much.
     pub fn headline(&self) -> String {
         let (duration, typical) = (self.duration_ns, self.typical_ns);

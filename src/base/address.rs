@@ -53,7 +53,7 @@ address! {
 }
 
 /// How far from its stated addresses a binary was loaded.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Default)]
 pub struct Bias(pub u64);
 
 impl Bias {

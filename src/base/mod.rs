@@ -2,7 +2,9 @@
 
 pub mod address;
 pub mod histogram;
+pub mod json;
 pub mod latency;
+pub mod operand;
 pub mod pattern;
 pub mod source;
 pub mod text;

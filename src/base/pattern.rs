@@ -53,6 +53,10 @@ impl Pattern {
 
     /// Says that the pattern matches nothing, and offers the nearest of these names.
     pub fn no_match(&self, names: impl Iterator<Item = impl AsRef<str>>) -> String {
+        self.none_among("function", names)
+    }
+
+    pub fn none_among(&self, noun: &str, names: impl Iterator<Item = impl AsRef<str>>) -> String {
         let wanted = self.function.to_string().replace('*', "").to_lowercase();
         let mut scored: Vec<(f64, String)> = Vec::new();
         for name in names {
@@ -68,8 +72,8 @@ impl Pattern {
         scored.dedup();
         let nearest: Vec<String> = scored.into_iter().take(SUGGESTIONS).map(|(_, name)| name).collect();
         match nearest.as_slice() {
-            [] => format!("no function matches '{self}'"),
-            _ => format!("no function matches '{self}'; the nearest: {}", nearest.join(", ")),
+            [] => format!("no {noun} matches '{self}'"),
+            _ => format!("no {noun} matches '{self}'; the nearest: {}", nearest.join(", ")),
         }
     }
 }

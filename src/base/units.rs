@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 pub struct Nanos(pub u64);
 
 /// A duration or a time as the probes read it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Ticks(pub u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,13 +1,15 @@
-//! Reads an ELF file on disk: its code, symbols, unwind tables, sleds, names and source lines.
+//! Reads an ELF file on disk: its code, symbols, unwind tables, sleds, tracepoints, names and source lines.
 
 mod atlas;
 mod contents;
 pub mod debug;
 mod elf;
 pub mod names;
+pub mod parameters;
 mod pointers;
 mod sleds;
 mod symbols;
+pub mod tracepoints;
 mod unwind;
 
 pub use atlas::{Atlas, Section};

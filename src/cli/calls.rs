@@ -1,5 +1,6 @@
 //! `slowcall calls`.
 
+use std::fmt;
 use std::io::{self, Write};
 use std::ops::ControlFlow;
 use std::path::PathBuf;
@@ -7,9 +8,10 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use super::{DEFAULT_RECORDING, Out, print, reading};
+use crate::analysis::custom::{self, Captures, Values};
 use crate::analysis::rows::Rows;
 use crate::analysis::tree::{Tree, Visitor};
-use crate::base::text::Plain;
+use crate::base::text::{Plain, note};
 use crate::base::units::Nanos;
 use crate::binary::debug::Search;
 use crate::format::{Call, End};
@@ -24,7 +26,10 @@ pub struct Arguments {
     /// A recording, or a flight recorder's folder
     #[arg(default_value = DEFAULT_RECORDING)]
     file: PathBuf,
-    /// Print a line of JSON for each call
+    /// List the hits of tracepoints and marks, the spans, and what eBPF programs sent, instead
+    #[arg(long)]
+    events: bool,
+    /// Print a line of JSON for each
     #[arg(long)]
     json: bool,
 }
@@ -39,11 +44,14 @@ struct Line<'a> {
     start_ns: Nanos,
     duration_ns: Nanos,
     end: End,
+    #[serde(skip_serializing_if = "Values::is_empty")]
+    values: Values,
 }
 
 struct Printer<'a> {
     out: &'a mut Out,
     rows: &'a Rows,
+    captures: Captures<'a>,
     json: bool,
     first_start: Option<Nanos>,
     printed: u64,
@@ -51,6 +59,9 @@ struct Printer<'a> {
 }
 
 pub fn run(arguments: &Arguments, debug: &Search) -> Result<()> {
+    if arguments.events {
+        return events(arguments, debug);
+    }
     let (mut first_start, mut printed, mut needs_heading) = (None, 0, !arguments.json);
     reading::each(std::slice::from_ref(&arguments.file), debug, |_, recording, told| {
         let (rows, timeline) = (Rows::new(recording), recording.timeline());
@@ -59,7 +70,15 @@ pub fn run(arguments: &Arguments, debug: &Search) -> Result<()> {
             if std::mem::take(&mut needs_heading) {
                 writeln!(out, "{:>14} {:>8} {:>9}  function", "start (s)", "thread", "duration")?;
             }
-            let mut printer = Printer { out, rows: &rows, json: arguments.json, first_start, printed, result: Ok(()) };
+            let mut printer = Printer {
+                out,
+                rows: &rows,
+                captures: Captures::new(recording, &timeline),
+                json: arguments.json,
+                first_start,
+                printed,
+                result: Ok(()),
+            };
             tree.walk(|call| !told.has(call.start, call.ended()), &mut printer);
             (first_start, printed) = (printer.first_start, printer.printed);
             printer.result
@@ -67,9 +86,44 @@ pub fn run(arguments: &Arguments, debug: &Search) -> Result<()> {
     })
 }
 
+fn events(arguments: &Arguments, debug: &Search) -> Result<()> {
+    let mut first_time = None;
+    reading::each(std::slice::from_ref(&arguments.file), debug, |_, recording, told| {
+        let (rows, timeline) = (Rows::new(recording), recording.timeline());
+        let hits = custom::hits(recording, &timeline, &rows);
+        let mut hits = hits.filter(|hit| !told.has(hit.time_ns, hit.time_ns + hit.duration_ns.unwrap_or_default()));
+        print(|out| {
+            hits.try_for_each(|hit| {
+                if first_time.is_none() && !arguments.json {
+                    writeln!(out, "{:>14} {:>8}  event", "time (s)", "thread")?;
+                }
+                let time = hit.time_ns - *first_time.get_or_insert(hit.time_ns);
+                if !arguments.json {
+                    return writeln!(out, "{} {:>8}  {hit}", Seconds(time), hit.thread.tid);
+                }
+                serde_json::to_writer(&mut *out, &hit)?;
+                writeln!(out)
+            })
+        })
+    })?;
+    if first_time.is_none() {
+        note("there are no events; they come from --usdt, from marks and from eBPF programs");
+    }
+    Ok(())
+}
+
+struct Seconds(Nanos);
+
+impl fmt::Display for Seconds {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:>7}.{:06}", self.0.0 / 1_000_000_000, self.0.0 / 1000 % 1_000_000)
+    }
+}
+
 impl Printer<'_> {
     fn print(&mut self, call: &Call, callers: &[(Call, u64)]) -> io::Result<()> {
         let function = &self.rows.of(call).name;
+        let values = self.captures.of(call);
         if self.json {
             let parent = callers.last().map(|&(_, id)| id);
             let (pid, tid) = (call.thread.pid, call.thread.tid);
@@ -82,21 +136,14 @@ impl Printer<'_> {
                 start_ns: call.start,
                 duration_ns: call.duration,
                 end: call.end,
+                values,
             };
             serde_json::to_writer(&mut *self.out, &line)?;
             return writeln!(self.out);
         }
-        let start = (call.start - *self.first_start.get_or_insert(call.start)).0;
+        let start = Seconds(call.start - *self.first_start.get_or_insert(call.start));
         let indent = 2 * callers.len().min(MAX_INDENT);
-        write!(
-            self.out,
-            "{:>7}.{:06} {:>8} {:>9}  {:indent$}",
-            start / 1_000_000_000,
-            start / 1000 % 1_000_000,
-            call.thread.tid,
-            call.duration,
-            ""
-        )?;
+        write!(self.out, "{start} {:>8} {:>9}  {:indent$}", call.thread.tid, call.duration, "")?;
         if callers.len() > MAX_INDENT {
             write!(self.out, "[{}] ", callers.len() + 1)?;
         }
@@ -106,7 +153,7 @@ impl Printer<'_> {
             End::Unwound => "  (unwound)",
             End::Open => "  (still open)",
         };
-        writeln!(self.out, "{}{end}", Plain(function))
+        writeln!(self.out, "{}{values}{end}", Plain(function))
     }
 }
 

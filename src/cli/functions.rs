@@ -9,11 +9,12 @@ use serde::Serialize;
 use super::{print, print_json};
 use crate::base::text::{Plain, counted, grouped};
 use crate::binary::debug::Search;
+use crate::binary::tracepoints::{self, Tracepoint};
 use crate::binary::{Contents, ElfFile, Unsupported};
 use crate::patch::{self, Method, Scope};
 use crate::process::command;
 
-/// Show which functions of a program or library can be traced, without running it
+/// Show which functions and USDT probes of a program or library can be traced, without running it
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  slowcall functions /usr/bin/perl")]
 pub struct Arguments {
@@ -27,6 +28,16 @@ pub struct Arguments {
 #[derive(Serialize)]
 struct Listing {
     functions: Vec<Row>,
+    tracepoints: Vec<Site>,
+}
+
+#[derive(Serialize)]
+struct Site {
+    name: String,
+    arguments: usize,
+    /// The one that it lies in, if it can be traced.
+    function: Option<String>,
+    reason: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -45,7 +56,11 @@ pub fn run(arguments: &Arguments, debug: &Search) -> Result<()> {
         command::search(given.as_os_str()).unwrap_or_else(|_| given.clone())
     };
     let listing = list(&path, debug).map_err(|why| anyhow!("{} {why}", path.display()))?;
-    if arguments.json { print_json(&listing) } else { print(|out| table(out, &listing.functions)) }
+    if arguments.json {
+        print_json(&listing)
+    } else {
+        print(|out| table(out, &listing.functions).and_then(|()| sites(out, &listing.tracepoints)))
+    }
 }
 
 fn list(path: &Path, debug: &Search) -> Result<Listing, Unsupported> {
@@ -53,13 +68,22 @@ fn list(path: &Path, debug: &Search) -> Result<Listing, Unsupported> {
     let real = path.canonicalize().map_err(Unsupported::Unreadable)?;
     let module = real.file_name().unwrap_or_default().to_string_lossy();
     let contents = Contents::read(&file, debug.beside(&file, Path::new("/"), &real).as_ref())?;
-    let rows = patch::plan(&contents, Scope::All).into_iter().map(|function| Row {
+    let tracepoints = tracepoints::read(&file);
+    let functions = patch::plan(&contents, Scope::All, &Vec::from_iter(tracepoints.iter().map(|one| one.address)));
+    let site = |one: &Tracepoint| {
+        let host = patch::host_of(&functions, one.address);
+        let (function, reason) =
+            (host.ok().map(|host| functions[host].name(&module)), host.err().map(|skip| skip.to_string()));
+        Site { name: one.full_name(), arguments: one.arguments.len(), function, reason }
+    };
+    let tracepoints = tracepoints.iter().map(site).collect();
+    let rows = functions.into_iter().map(|function| Row {
         name: function.name(&module),
         instructions: function.instructions,
         method: function.plan.as_ref().ok().map(|plan| plan.method),
         reason: function.plan.err().map(|skip| skip.to_string()),
     });
-    Ok(Listing { functions: rows.collect() })
+    Ok(Listing { functions: rows.collect(), tracepoints })
 }
 
 fn table(out: &mut impl Write, rows: &[Row]) -> io::Result<()> {
@@ -76,4 +100,19 @@ fn table(out: &mut impl Write, rows: &[Row]) -> io::Result<()> {
     }
     let traced = rows.iter().filter(|row| row.method.is_some()).count();
     writeln!(out, "\n{} of {} can be traced.", grouped(traced as u64), counted(rows.len() as u64, "function"))
+}
+
+fn sites(out: &mut impl Write, sites: &[Site]) -> io::Result<()> {
+    if !sites.is_empty() {
+        writeln!(out, "\n   arguments  USDT probe, for `record --usdt`")?;
+    }
+    for site in sites {
+        let remark = site
+            .function
+            .as_ref()
+            .map(|function| format!("in {function}"))
+            .or(site.reason.as_ref().map(|why| format!("skipped: {why}")));
+        writeln!(out, "{:>12}  {}  ({})", site.arguments, Plain(&site.name), Plain(remark.unwrap_or_default()))?;
+    }
+    Ok(())
 }

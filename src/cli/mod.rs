@@ -1,5 +1,6 @@
 //! The command line: a file for each command, with arguments in and text or JSON out.
 
+mod bpf;
 mod calls;
 mod demo;
 mod detach;
@@ -50,6 +51,7 @@ enum Command {
     Top(top::Arguments),
     Snapshot(snapshot::Arguments),
     Functions(functions::Arguments),
+    Bpf(bpf::Arguments),
     Detach(detach::Arguments),
     Doctor(doctor::Arguments),
     Demo(demo::Arguments),
@@ -87,6 +89,7 @@ pub fn main() -> ExitCode {
         Command::View(arguments) => view::run(&arguments, &debug).map(|()| 0),
         Command::Export(arguments) => export::run(&arguments, &debug).map(|()| 0),
         Command::Functions(arguments) => functions::run(&arguments, &debug).map(|()| 0),
+        Command::Bpf(arguments) => bpf::run(&arguments).map(|()| 0),
         Command::Top(arguments) => top::run(arguments, debug),
         Command::Snapshot(arguments) => snapshot::run(&arguments).map(|()| 0),
         Command::Detach(arguments) => detach::run(&arguments),

@@ -1,10 +1,13 @@
 //! `slowcall record`.
 
 use std::ffi::OsString;
+use std::fs::File;
+use std::io::Read;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, ToSocketAddrs};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow, ensure};
 use wildmatch::WildMatch;
 
 use super::DEFAULT_RECORDING;
@@ -12,12 +15,18 @@ use crate::base::pattern::Pattern;
 use crate::base::text::{counted, grouped, note};
 use crate::base::units::{Bytes, Nanos, Share};
 use crate::binary::debug::Search;
-use crate::record::{self, Buffers, ClockChoice, Keep, Limit, Options, Outcome, Rule, Selection, Target};
+use crate::bpf;
+use crate::record::{
+    self, Buffers, Capture, ClockChoice, Keep, Limit, Options, Outcome, Rule, Selection, Target, Usdt, Wishes,
+};
 use crate::shm::layout::{MAX_RING_BYTES, MIN_RING_BYTES};
+
+const MAX_OBJECT: Bytes = Bytes(64 << 20);
 
 /// Trace a command, or a running process, into a recording
 #[derive(clap::Args)]
 #[command(
+    group = clap::ArgGroup::new("triggers").args(["rules", "bpf"]).multiple(true),
     override_usage = "slowcall record [OPTIONS] -- COMMAND...\n       slowcall record [OPTIONS] -p PID",
     after_help = "Examples:\n  slowcall record -- redis-server --port 7000\n  slowcall record -p 4127 --duration 30s\n  slowcall record -p 4127 --when 'processCommand > 20ms' -o snapshots"
 )]
@@ -29,14 +38,23 @@ pub struct Arguments {
     #[arg(long = "when", value_name = "RULE")]
     rules: Vec<Rule>,
     /// Keep the snapshots of the N slowest outliers, and of the N latest crashes
-    #[arg(long, value_name = "N", default_value = "10", requires = "rules", value_parser = clap::value_parser!(u32).range(1..=10_000))]
+    #[arg(long, value_name = "N", default_value = "10", requires = "triggers", value_parser = clap::value_parser!(u32).range(1..=10_000))]
     keep: u32,
     /// How much history a snapshot has ahead of the slow call's start
-    #[arg(long, value_name = "TIME", default_value = "100ms", requires = "rules")]
+    #[arg(long, value_name = "TIME", default_value = "100ms", requires = "triggers")]
     before: Nanos,
     /// Serve Prometheus metrics, with a histogram for each function in --when or --only; a bare port binds to loopback
     #[arg(long, value_name = "ADDRESS", value_parser = address)]
     metrics: Option<SocketAddr>,
+    /// Keep these values with the function's kept calls, as in 'FUNC(arg0, arg1:str) -> ret'; repeatable
+    #[arg(long = "capture", value_name = "CALL")]
+    captures: Vec<Capture>,
+    /// Record the hits of the USDT probes PROVIDER:NAME that match; 'GLOB(arg0:str)' reads a string; repeatable
+    #[arg(long, value_name = "GLOB")]
+    usdt: Vec<Usdt>,
+    /// Run this eBPF object's uprobe, uretprobe and usdt programs inside the traced process
+    #[arg(long, value_name = "FILE")]
+    bpf: Option<PathBuf>,
     #[command(flatten)]
     tracing: Tracing,
     /// Trace this running process until Ctrl-C, --duration or its end, and then restore it
@@ -148,7 +166,7 @@ impl Tracing {
             duration: self.duration,
             min_duration: self.min_duration,
             budget: self.budget.0,
-            selection: Selection { only: self.only, skip: self.skip, rules, libraries },
+            selection: Selection { only: self.only, skip: self.skip, rules, wishes: Wishes::default(), libraries },
             children: !self.no_children,
             buffer_size: self.buffer_size,
             buffers: self.buffers,
@@ -160,9 +178,19 @@ impl Tracing {
     }
 }
 
+fn load_bpf(path: &Path) -> Result<Arc<bpf::Object>> {
+    let (shown, mut bytes) = (path.display(), Vec::new());
+    File::open(path)
+        .and_then(|file| file.take(MAX_OBJECT.0 + 1).read_to_end(&mut bytes))
+        .with_context(|| format!("can't read {shown}"))?;
+    ensure!(bytes.len() as u64 <= MAX_OBJECT.0, "{shown} is larger than an eBPF object may be, {}", MAX_OBJECT.exact());
+    bpf::Object::parse(&bytes).map(Arc::new).map_err(|why| anyhow!("{shown} {why}"))
+}
+
 pub fn run(arguments: Arguments, debug: Search) -> Result<u8> {
     let target = arguments.pid.map_or(Target::Command(arguments.command), Target::Process);
-    let Arguments { output, rules, keep, before, metrics, tracing, .. } = arguments;
+    let Arguments { output, rules, keep, before, metrics, tracing, captures, usdt, bpf, .. } = arguments;
+    let wishes = Wishes { captures, tracepoints: usdt, bpf: bpf.as_deref().map(load_bpf).transpose()? };
     for rule in rules.iter().filter(|rule| {
         rule.latency().is_none() && matches!(rule.limit, Limit::Time(time) if time < tracing.min_duration)
     }) {
@@ -171,10 +199,16 @@ pub fn run(arguments: Arguments, debug: Search) -> Result<u8> {
             tracing.min_duration
         ));
     }
-    let keep = if rules.is_empty() { Keep::Everything } else { Keep::Outliers { count: keep as usize, before } };
+    let keep = if rules.is_empty() && !wishes.wants_snapshots() {
+        Keep::Everything
+    } else {
+        Keep::Outliers { count: keep as usize, before }
+    };
     let bind = |address| TcpListener::bind(address).with_context(|| format!("can't serve metrics on {address}"));
     let listener = metrics.map(bind).transpose()?;
-    let outcome = record::record(tracing.options(output.clone(), keep, rules, debug), &target, |live| {
+    let mut options = tracing.options(output.clone(), keep, rules, debug);
+    options.selection.wishes = wishes;
+    let outcome = record::record(options, &target, |live| {
         let Some(listener) = listener else { return };
         match listener.local_addr().and_then(|address| crate::metrics::serve(listener, live).map(|()| address)) {
             Ok(address) => note(format!("metrics are at http://{address}/metrics")),
@@ -186,6 +220,18 @@ pub fn run(arguments: Arguments, debug: Search) -> Result<u8> {
     }
     if let lost @ 1.. = outcome.summary.lost_calls {
         note(format!("{} found no room in the rings; raise --buffer-size or --min-duration", counted(lost, "call")));
+    }
+    if let lost @ 1.. = outcome.summary.lost_hits {
+        note(format!(
+            "{} or sets of captured values found no room in the rings; raise --buffer-size",
+            counted(lost, "hit")
+        ));
+    }
+    if let Some(faults @ 1..) = outcome.summary.bpf.as_ref().map(|bpf| bpf.faults) {
+        note(format!(
+            "{} of eBPF programs went out of bounds or on for too long, and had to be stopped",
+            counted(faults, "run")
+        ));
     }
     Ok(match target {
         Target::Command(_) => outcome.status,

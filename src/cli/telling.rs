@@ -81,6 +81,7 @@ fn headline(out: &mut impl Write, stall: &Stall, has_rivals: bool) -> io::Result
             tail(stall.callers.iter().map(|frame| &frame.function), stall.callers.len().saturating_sub(INNERMOST));
         write!(out, "\n  under {}", wrapped(names, 4))?;
     }
+    stall.circumstances().iter().try_for_each(|line| write!(out, "\n  {line}"))?;
     writeln!(out, "\n")
 }
 

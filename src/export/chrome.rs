@@ -8,13 +8,14 @@ use serde_json::json;
 use super::roster::Roster;
 use super::{Edge, Exporter, Source, walk};
 use crate::base::units::Nanos;
-use crate::format::{End, ThreadId};
+use crate::format::{End, ThreadId, Value};
 
 pub struct Chrome<W> {
     out: W,
     roster: Roster,
     /// What goes before the next event.
     separator: &'static str,
+    spans: u64,
 }
 
 struct Micros(Nanos);
@@ -25,10 +26,15 @@ impl fmt::Display for Micros {
     }
 }
 
+/// In nanoseconds: more than rounding can move a time like this one.
+fn hair(time: Nanos) -> f64 {
+    (4.0 * f64::EPSILON * time.0 as f64).max(0.01)
+}
+
 impl<W: Write> Chrome<W> {
     pub fn new(mut out: W) -> io::Result<Self> {
         write!(out, r#"{{"displayTimeUnit":"ns","traceEvents":["#)?;
-        Ok(Self { out, roster: Roster::default(), separator: "\n" })
+        Ok(Self { out, roster: Roster::default(), separator: "\n", spans: 0 })
     }
 
     fn next(&mut self) -> io::Result<&mut W> {
@@ -53,15 +59,40 @@ impl<W: Write> Exporter for Chrome<W> {
         let head = |name, module| format!(r#"{{"ph":"X","name":{},"cat":{}"#, json!(name), json!(module));
         let heads: Vec<String> = rows.iter().map(|row| head(&row.name, &row.module)).collect();
         walk(source, |edge| {
-            let Edge::Begin(call, _) = edge else { return Ok(()) };
+            let Edge::Begin(call, callers, mut values) = edge else { return Ok(()) };
             let (head, ThreadId { pid, tid }) = (&heads[rows.id(call.function).0 as usize], cast.id(call.thread));
-            let (out, start, duration) = (self.next()?, Micros(call.start + source.shift), Micros(call.duration));
-            write!(out, r#"{head},"pid":{pid},"tid":{tid},"ts":{start},"dur":{duration}"#)?;
-            if call.end != End::Return {
-                write!(out, r#","args":{{"end":"{}"}}"#, call.end.name())?;
+            let (out, start) = (self.next()?, call.start + source.shift);
+            write!(out, r#"{head},"pid":{pid},"tid":{tid},"ts":{},"dur":"#, Micros(start))?;
+            match callers.iter().rev().take_while(|(caller, ())| caller.ended() == call.ended()).count() {
+                0 => write!(out, "{}", Micros(call.duration))?,
+                // Readers add in floating point, where a tail call could end after its caller. A hair less keeps it within.
+                level => write!(out, "{}", (call.duration.0 as f64 - level as f64 * hair(start)).max(0.0) / 1000.0)?,
+            }
+            values.0.extend((call.end != End::Return).then(|| ("end".into(), Value::Text(call.end.name().into()))));
+            if !values.is_empty() {
+                out.write_all(br#","args":"#)?;
+                serde_json::to_writer(&mut *out, &values)?;
             }
             out.write_all(b"}")
-        })
+        })?;
+        for hit in source.hits() {
+            let (ThreadId { pid, tid }, start) = (cast.id(hit.thread), hit.time_ns + source.shift);
+            let common = format!(r#""name":{},"pid":{pid},"tid":{tid}"#, json!(hit.event));
+            let Some(duration) = hit.duration_ns else {
+                write!(
+                    self.next()?,
+                    r#"{{"ph":"i",{common},"ts":{},"args":{}}}"#,
+                    Micros(start),
+                    json!(hit.numbered())
+                )?;
+                continue;
+            };
+            self.spans += 1;
+            for (phase, time, id) in [("b", start, self.spans), ("e", start + duration, self.spans)] {
+                write!(self.next()?, r#"{{"ph":"{phase}","cat":"span","id":{id},{common},"ts":{}}}"#, Micros(time))?;
+            }
+        }
+        Ok(())
     }
 
     fn finish(mut self: Box<Self>) -> io::Result<()> {

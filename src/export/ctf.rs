@@ -10,8 +10,9 @@ use std::path::{Path, PathBuf};
 
 use super::roster::{Cast, Roster};
 use super::{Edge, Exporter, Source, walk};
+use crate::analysis::custom::{Hit, Values};
 use crate::base::units::Nanos;
-use crate::format::Call;
+use crate::format::{Call, ThreadId};
 
 const MAGIC: u32 = 0xc1fc_1fc1;
 const PACKET_SIZE: usize = 1 << 20;
@@ -55,27 +56,57 @@ struct Stream<'a> {
     times: (Nanos, Nanos),
 }
 
+/// As the metadata numbers them.
+const ENTRY: u8 = 0;
+const EXIT: u8 = 1;
+const HIT: u8 = 2;
+
 impl Stream<'_> {
-    fn event(&mut self, call: &Call, is_exit: bool) -> io::Result<()> {
-        let time = if is_exit { call.ended() } else { call.start } + self.source.shift;
-        self.times = (if self.events.is_empty() { time } else { self.times.0 }, time);
-        let (rows, events) = (self.source.survey.rows, &mut self.events);
-        let (id, thread) = self.cast.threads.get(&call.thread).map_or((call.thread, ""), |(id, name)| (*id, name));
-        let string = |events: &mut Vec<u8>, text: &str| {
-            events.extend(text.split('\0').next().unwrap_or_default().as_bytes());
-            events.push(0);
-        };
-        events.push(is_exit.into());
-        events.extend(time.0.to_le_bytes());
-        events.extend([id.pid, id.tid].map(u32::to_le_bytes).as_flattened());
-        string(events, thread);
-        events.extend(self.addresses[rows.id(call.function).0 as usize].to_le_bytes());
-        string(events, &rows.of(call).name);
-        if is_exit {
-            events.extend(call.duration.0.to_le_bytes());
-            events.push(call.end as u8);
+    fn text(events: &mut Vec<u8>, text: &str) {
+        events.extend(text.split('\0').next().unwrap_or_default().as_bytes());
+        events.push(0);
+    }
+
+    /// The header and the context of an event.
+    fn begin(&mut self, kind: u8, thread: ThreadId, time: Nanos) -> io::Result<()> {
+        if self.events.len() >= PACKET_SIZE {
+            self.flush()?;
         }
-        if events.len() >= PACKET_SIZE { self.flush() } else { Ok(()) }
+        let time = time + self.source.shift;
+        self.times = (if self.events.is_empty() { time } else { self.times.0 }, time);
+        let (id, name) = self.cast.threads.get(&thread).map_or((thread, ""), |(id, name)| (*id, name));
+        self.events.push(kind);
+        self.events.extend(time.0.to_le_bytes());
+        self.events.extend([id.pid, id.tid].map(u32::to_le_bytes).as_flattened());
+        Self::text(&mut self.events, name);
+        Ok(())
+    }
+
+    fn function(&mut self, kind: u8, call: &Call, time: Nanos) -> io::Result<()> {
+        let rows = self.source.survey.rows;
+        self.begin(kind, call.thread, time)?;
+        self.events.extend(self.addresses[rows.id(call.function).0 as usize].to_le_bytes());
+        Self::text(&mut self.events, &rows.of(call).name);
+        Ok(())
+    }
+
+    fn enter(&mut self, call: &Call, values: &Values) -> io::Result<()> {
+        self.function(ENTRY, call, call.start)?;
+        write!(self.events, "{values}\0")
+    }
+
+    fn exit(&mut self, call: &Call) -> io::Result<()> {
+        self.function(EXIT, call, call.ended())?;
+        self.events.extend(call.duration.0.to_le_bytes());
+        self.events.push(call.end as u8);
+        Ok(())
+    }
+
+    fn hit(&mut self, hit: &Hit) -> io::Result<()> {
+        self.begin(HIT, hit.thread, hit.time_ns)?;
+        Self::text(&mut self.events, &hit.event);
+        self.events.extend(hit.duration_ns.unwrap_or_default().0.to_le_bytes());
+        write!(self.events, "{}\0", hit.numbered())
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -110,20 +141,27 @@ impl Exporter for Ctf {
         // A stream is in order of time over all threads. Of the calls that end at once, the last begun is first.
         let (mut open, mut begun) = (BinaryHeap::<(Reverse<Nanos>, u64, Call)>::new(), 0);
         walk(source, |edge| {
-            let Edge::Begin(call, callers) = edge else { return Ok(()) };
+            let Edge::Begin(call, callers, values) = edge else { return Ok(()) };
             let is_over = |other: &Call| {
                 other.ended() < call.start
                     || (other.ended() == call.start && callers.iter().all(|(caller, ())| caller != other))
             };
             while let Some((.., ended)) = open.peek().copied().filter(|(.., other)| is_over(other)) {
                 open.pop();
-                stream.event(&ended, true)?;
+                stream.exit(&ended)?;
             }
             begun += 1;
             open.push((Reverse(call.ended()), begun, *call));
-            stream.event(call, false)
+            stream.enter(call, &values)
         })?;
-        std::iter::from_fn(|| open.pop()).try_for_each(|(.., call)| stream.event(&call, true))?;
+        std::iter::from_fn(|| open.pop()).try_for_each(|(.., call)| stream.exit(&call))?;
+        stream.flush()?;
+
+        let mut hits = source.hits().peekable();
+        if hits.peek().is_some() {
+            stream.file = self.create(&format!("{}{}_hits", Self::STREAM, self.streams - 1))?;
+            hits.try_for_each(|hit| stream.hit(&hit))?;
+        }
         stream.flush()
     }
 

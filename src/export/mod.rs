@@ -17,6 +17,7 @@ pub use ctf::Ctf;
 pub use perfetto::Perfetto;
 use profile::Profile;
 
+use crate::analysis::custom::{self, Captures, Hit, Values};
 use crate::analysis::survey::Survey;
 use crate::analysis::tree::Visitor;
 use crate::base::units::Nanos;
@@ -30,6 +31,12 @@ pub struct Source<'a> {
     pub shift: Nanos,
     /// Sums leave out the time before this, which a snapshot lacks or an earlier one has.
     pub since: Nanos,
+}
+
+impl Source<'_> {
+    fn hits(&self) -> impl Iterator<Item = Hit> {
+        custom::hits(self.survey.recording, self.survey.timeline, self.survey.rows)
+    }
 }
 
 pub trait Exporter {
@@ -51,21 +58,21 @@ pub fn dot<'a>(out: impl Write + 'a) -> Box<dyn Exporter + 'a> {
 }
 
 enum Edge<'a> {
-    /// With its callers, the outermost first.
-    Begin(&'a Call, &'a [(Call, ())]),
+    /// With its callers, the outermost first, and what was captured for it.
+    Begin(&'a Call, &'a [(Call, ())], Values),
     End(&'a Call),
 }
 
 /// Shows `write` the calls in the order in which they began, and each thread's ends in between, until it fails.
 fn walk(source: &Source<'_>, write: impl FnMut(Edge<'_>) -> io::Result<()>) -> io::Result<()> {
-    struct Writing<F>(F, io::Result<()>);
+    struct Writing<'a, F>(F, io::Result<()>, Captures<'a>);
 
-    impl<F: FnMut(Edge<'_>) -> io::Result<()>> Visitor for Writing<F> {
+    impl<F: FnMut(Edge<'_>) -> io::Result<()>> Visitor for Writing<'_, F> {
         type Open = ();
 
         fn enter(&mut self, call: &Call, callers: &mut [(Call, ())]) -> ControlFlow<()> {
             if self.1.is_ok() {
-                self.1 = self.0(Edge::Begin(call, callers));
+                self.1 = self.0(Edge::Begin(call, callers, self.2.of(call)));
             }
             if self.1.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         }
@@ -77,7 +84,7 @@ fn walk(source: &Source<'_>, write: impl FnMut(Edge<'_>) -> io::Result<()>) -> i
         }
     }
 
-    let mut writing = Writing(write, Ok(()));
+    let mut writing = Writing(write, Ok(()), Captures::new(source.survey.recording, source.survey.timeline));
     source.survey.tree.walk(|_| true, &mut writing);
     writing.1
 }

@@ -1,9 +1,11 @@
 //! What the kernel and the probes tell of a thread beside its calls. The order of the variants and
 //! fields is part of the format: later releases only add to the end of an enum.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
-use super::{ModuleId, ThreadId};
+use super::{FunctionId, ModuleId, ThreadId, Value};
 use crate::base::units::Nanos;
 
 /// How many events the writer puts in a chunk, and how many a reader accepts.
@@ -54,6 +56,12 @@ pub enum What {
     Sample { mode: Mode, weight: Nanos, stack: Vec<Frame> },
     /// The process's cgroup got its quota back within this time, having lacked it for `lost`.
     Throttle { lost: Nanos, group: String },
+    /// The thread passed a tracepoint or a mark, or an eBPF program had something to say.
+    Hit { name: Arc<str>, arguments: Vec<Value> },
+    /// What was captured for the call of this function that has the same thread and start.
+    Captured { function: FunctionId, values: Vec<(Arc<str>, Value)> },
+    /// It ended on this thread, and may have begun on another. Its name and histogram are a function's.
+    Span { function: FunctionId },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -196,6 +204,23 @@ impl Glimpse {
     pub fn is_throttle(self) -> bool {
         self.kind == 7
     }
+
+    pub fn is_hit(self) -> bool {
+        self.kind == 8
+    }
+
+    pub fn is_captured(self) -> bool {
+        self.kind == 9
+    }
+
+    pub fn is_span(self) -> bool {
+        self.kind == 10
+    }
+
+    /// Whether it comes from the user's own probes, and so tells nothing of the thread's state.
+    pub fn is_custom(self) -> bool {
+        self.is_hit() || self.is_captured() || self.is_span()
+    }
 }
 
 /// Appends the chunk's wanted events, less those of kinds that a later release added. None if it is malformed.
@@ -242,7 +267,21 @@ mod tests {
     fn a_glimpse_tells_the_kind() {
         let cover = What::Covered(Cover { switches: true, period: Nanos(0), sees_kernel: true });
         let sample = What::Sample { mode: Mode::User, weight: Nanos(1), stack: Vec::new() };
-        let tests = [Glimpse::is_cover, Glimpse::is_wake, Glimpse::is_sample, Glimpse::is_throttle];
+        let tests = [
+            Glimpse::is_cover,
+            Glimpse::is_wake,
+            Glimpse::is_sample,
+            Glimpse::is_throttle,
+            Glimpse::is_hit,
+            Glimpse::is_captured,
+            Glimpse::is_span,
+        ];
+        let function = FunctionId(0);
+        let custom = [
+            What::Hit { name: "".into(), arguments: Vec::new() },
+            What::Captured { function, values: Vec::new() },
+            What::Span { function },
+        ];
         for (what, is_it) in [
             cover,
             What::Woken { by: ThreadId::default() },
@@ -250,6 +289,7 @@ mod tests {
             What::Throttle { lost: Nanos(1), group: "/".into() },
         ]
         .into_iter()
+        .chain(custom)
         .zip(tests)
         {
             let (mut encoder, mut read) = (Encoder::default(), Vec::new());

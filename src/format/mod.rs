@@ -7,9 +7,11 @@ mod events;
 pub mod folder;
 mod model;
 mod reader;
+mod values;
 mod writer;
 
 pub use events::{Cover, Event, Frame, Glimpse, Mode, Object, Off, Task, Waited, What};
 pub use model::*;
 pub use reader::{Error, Recording, Timeline};
+pub use values::{Entry, Maps, Value};
 pub use writer::Writer;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::Frame;
+use super::{Frame, Maps};
 use crate::base::histogram::{Histogram, bucket_of};
 use crate::base::latency::Latency;
 use crate::base::source::SourceLine;
@@ -125,6 +125,8 @@ pub enum Occasion {
     Hang,
     Crash,
     Request,
+    /// An eBPF program asked for it.
+    Program,
     #[default]
     #[serde(other)]
     Other,
@@ -192,6 +194,9 @@ pub struct Function {
     /// Why it was not traced.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub skipped: Option<String>,
+    /// Whether it is no function, but a span that the program has marked.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub span: bool,
 }
 
 /// What happened beside the calls.
@@ -248,6 +253,21 @@ pub struct Summary {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub locks: Vec<Lock>,
     pub lost_events: u64,
+    /// Hits and captured values that found no room in the rings.
+    pub lost_hits: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bpf: Option<Bpf>,
+}
+
+/// What the user's eBPF programs have done.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Bpf {
+    pub maps: Maps,
+    /// The names of the ring buffers, whose records are hits.
+    pub rings: Vec<String>,
+    /// How many runs were stopped.
+    pub faults: u64,
 }
 
 /// The waits for one lock.

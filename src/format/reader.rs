@@ -139,7 +139,10 @@ impl Recording {
         let calls = lacks(self.summary.lost_calls, "call", |calls| {
             format!("lacks {calls} that found no room in the rings; the histograms still count them")
         });
-        [self.flaw().map(Into::into), events, calls].into_iter().flatten().collect()
+        let hits = lacks(self.summary.lost_hits, "hit", |hits| {
+            format!("lacks {hits} or sets of captured values that found no room in the rings")
+        });
+        [self.flaw().map(Into::into), events, calls, hits].into_iter().flatten().collect()
     }
 
     pub fn timeline(&self) -> Timeline {

@@ -55,6 +55,7 @@ impl Step {
     }
 }
 
+#[derive(Clone)]
 pub struct Body {
     pub start: FileAddress,
     /// By address.

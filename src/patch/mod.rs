@@ -63,15 +63,16 @@ impl Function {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Scope {
     All,
-    /// Only those that can block or that have a role, as in the C library.
+    /// Only those that can block or that have a role, and `prctl`, as in the C library.
     Waits,
 }
 
-/// The binary's functions, by address.
-pub fn plan(contents: &Contents<'_>, scope: Scope) -> Vec<Function> {
+/// The binary's functions, by address, with windows over these tracepoints too.
+pub fn plan(contents: &Contents<'_>, scope: Scope, tracepoints: &[FileAddress]) -> Vec<Function> {
     let survey = Survey::new(contents);
-    let planned = survey.functions.par_iter().filter_map(|shape| plan_function(contents, &survey, shape, scope));
-    let mut functions = share_padding(contents, &survey, planned.collect());
+    let planned =
+        survey.functions.par_iter().filter_map(|shape| plan_function(contents, &survey, shape, scope, tracepoints));
+    let mut functions = share_padding(contents, &survey, planned.collect(), tracepoints);
     if scope == Scope::All {
         functions.extend(survey.second_entries.iter().map(|symbol| Function {
             address: symbol.address,
@@ -87,6 +88,18 @@ pub fn plan(contents: &Contents<'_>, scope: Scope) -> Vec<Function> {
     functions
 }
 
+/// The index of the function that has a window over this tracepoint, or why none has.
+pub fn host_of(functions: &[Function], tracepoint: FileAddress) -> Result<usize, Skip> {
+    let has_it =
+        |function: &Function| function.plan.as_ref().is_ok_and(|plan| plan.tracepoints().any(|at| at == tracepoint));
+    let nearest = functions.partition_point(|function| function.address <= tracepoint).checked_sub(1);
+    // It may lie in a cold part, away from its function.
+    let found = nearest.filter(|&index| has_it(&functions[index])).or_else(|| functions.iter().position(has_it));
+    found.ok_or_else(|| {
+        nearest.and_then(|index| functions[index].plan.as_ref().err().copied()).unwrap_or(Skip::NoRoomAtTracepoint)
+    })
+}
+
 /// A function as it was planned by itself.
 struct Draft<'a> {
     function: Function,
@@ -95,7 +108,12 @@ struct Draft<'a> {
 }
 
 /// Tries the functions that lacked room again, with the padding that their neighbours have left.
-fn share_padding(contents: &Contents<'_>, survey: &Survey<'_>, drafts: Vec<Draft<'_>>) -> Vec<Function> {
+fn share_padding(
+    contents: &Contents<'_>,
+    survey: &Survey<'_>,
+    drafts: Vec<Draft<'_>>,
+    tracepoints: &[FileAddress],
+) -> Vec<Function> {
     let mut free = Marks::new(contents);
     let take = |free: &mut Marks, plan: &Result<Plan, Skip>| {
         plan.iter()
@@ -114,7 +132,7 @@ fn share_padding(contents: &Contents<'_>, survey: &Survey<'_>, drafts: Vec<Draft
                 .flat_map(|edge| (0..SHORT_REACH).map(move |offset| edge + offset))
                 .filter(|&byte| free.contains(byte));
             let body = Body::new(contents, survey, shape, &flow::decode(contents, shape));
-            function.plan = body.and_then(|body| windows::plan(contents, body.with_padding(near), true));
+            function.plan = body.and_then(|body| windows::plan(contents, body.with_padding(near), tracepoints, true));
             take(&mut free, &function.plan);
         }
         function
@@ -127,6 +145,7 @@ fn plan_function<'a>(
     survey: &Survey<'_>,
     shape: &'a Shape<'a>,
     scope: Scope,
+    tracepoints: &[FileAddress],
 ) -> Option<Draft<'a>> {
     let main = shape.main();
     let wait_by_name = main.symbols.iter().find_map(|symbol| waits::by_name(&symbol.name));
@@ -140,18 +159,24 @@ fn plan_function<'a>(
     let argument = main.symbols.iter().find_map(|symbol| waits::argument_by_name(&symbol.name));
     let argument = argument.or_else(|| waits::argument_by_syscalls(&syscalls, &code));
     let role = role_by_name.or_else(|| roles::by_syscalls(&syscalls, code.len()));
-    if scope == Scope::Waits && wait.is_none() && role.is_none() {
+    if scope == Scope::Waits
+        && wait.is_none()
+        && role.is_none()
+        && !main.symbols.iter().any(|symbol| &*symbol.name == "prctl")
+    {
         return None;
     }
+    let has_tracepoint = tracepoints.iter().any(|&at| shape.part_holding(at).is_some());
     let mut padding = Vec::new();
-    let plan = refuse(contents, shape).and_then(|()| match sleds::plan(contents, shape, &code) {
-        Some(plan) => Ok(plan),
-        None => {
-            let body = Body::new(contents, survey, shape, &code)?;
-            padding.clone_from(&body.padding);
-            windows::plan(contents, body, false)
-        }
-    });
+    let plan =
+        refuse(contents, shape).and_then(|()| match sleds::plan(contents, shape, &code).filter(|_| !has_tracepoint) {
+            Some(plan) => Ok(plan),
+            None => {
+                let body = Body::new(contents, survey, shape, &code)?;
+                padding.clone_from(&body.padding);
+                windows::plan(contents, body, tracepoints, false)
+            }
+        });
     let function = Function {
         address: main.range.start,
         symbol: main.name().map(Into::into),

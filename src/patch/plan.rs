@@ -59,6 +59,10 @@ impl Window {
 }
 
 impl Plan {
+    pub fn tracepoints(&self) -> impl Iterator<Item = FileAddress> {
+        self.sites.iter().filter(|site| site.probe == Probe::Tracepoint).map(|site| site.at)
+    }
+
     /// The bytes that must be as the file has them, and where they lie.
     pub fn originals(&self) -> impl Iterator<Item = (FileAddress, &[u8])> {
         let holes = self.windows.iter().filter_map(Window::hole).map(|hole| (hole.start, &hole.original[..]));
@@ -83,6 +87,8 @@ pub struct Site {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Probe {
     Entry,
+    /// A USDT probe's `nop`.
+    Tracepoint,
     Return,
     /// A jump that leaves the function, or a call that stands in for the `ret` behind it. If it
     /// leads to a linkage table, `slot` holds where it goes from there.
@@ -98,6 +104,8 @@ pub enum Skip {
     NoRoomAtEntry,
     #[error("no room for a jump at one of its exits")]
     NoRoomAtExit,
+    #[error("no room for a jump at it")]
+    NoRoomAtTracepoint,
     #[error("it holds data among its instructions")]
     Data,
     #[error("its bytes don't decode as instructions")]

@@ -37,8 +37,28 @@ struct Fitter<'a> {
     jumps: Vec<(FileAddress, usize)>,
 }
 
-/// With `is_last_resort`, a call before a `ret` that has no room is probed as a tail call instead.
-pub fn plan(contents: &Contents<'_>, body: Body, is_last_resort: bool) -> Result<Plan, Skip> {
+/// With `is_last_resort`, a call before a `ret` that has no room is probed as a tail call instead. Of the
+/// `tracepoints`, the function's own get a window as far as there is room.
+pub fn plan(
+    contents: &Contents<'_>,
+    body: Body,
+    tracepoints: &[FileAddress],
+    is_last_resort: bool,
+) -> Result<Plan, Skip> {
+    let is_live = |step: &usize| body.steps[*step].role == Role::Movable;
+    let mut own: Vec<usize> = tracepoints.iter().filter_map(|&at| body.step_at(at).filter(is_live)).collect();
+    own.dedup();
+    let with_all = (!own.is_empty()).then(|| fit(contents, body.clone(), (&own, &[]), is_last_resort).ok());
+    with_all.flatten().map_or_else(|| fit(contents, body, (&[], &own), is_last_resort), Ok)
+}
+
+/// The steps are those of tracepoints.
+fn fit(
+    contents: &Contents<'_>,
+    body: Body,
+    (required, optional): (&[usize], &[usize]),
+    is_last_resort: bool,
+) -> Result<Plan, Skip> {
     let jumps = body.steps.iter().enumerate().filter_map(|(index, step)| Some((step.jumps_to?, index)));
     let mut fitter =
         Fitter { body: &body, drafts: Vec::new(), cover: vec![None; body.steps.len()], jumps: jumps.collect() };
@@ -52,6 +72,8 @@ pub fn plan(contents: &Contents<'_>, body: Body, is_last_resort: bool) -> Result
     // Going round a loop that starts at the entry is not another call.
     let loops = [body.start, body.sites[0].at].into_iter().flat_map(|head| fitter.jumps_to(head));
     needed.extend(loops.map(|step| (step, Skip::NoRoomAtEntry)));
+
+    needed.extend(required.iter().map(|&step| (step, Skip::NoRoomAtTracepoint)));
 
     needed.retain(|&(step, _)| !fitter.fit_long(step, Arrival::None));
     while let Some((step, failure)) = needed.pop() {
@@ -74,6 +96,12 @@ pub fn plan(contents: &Contents<'_>, body: Body, is_last_resort: bool) -> Result
     if !fitter.redirects_share_pages() {
         return Err(Skip::NoRoomAtExit);
     }
+
+    let has_room = |&&step: &&usize| {
+        fitter.fit_long(step, Arrival::None) || fitter.fit_short(step, Arrival::None) || fitter.fit_call(step)
+    };
+    let tracepoints = required.iter().chain(optional.iter().filter(has_room));
+    sites.extend(tracepoints.map(|&step| Site { at: body.steps[step].at, probe: Probe::Tracepoint }));
 
     let mut windows: Vec<Window> = fitter.drafts.iter().filter_map(|draft| fitter.window(contents, draft)).collect();
     windows.sort_by_key(|window| window.start);

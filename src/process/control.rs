@@ -9,7 +9,7 @@ use anyhow::{Result, anyhow, bail};
 use super::pause::{Paused, Threads};
 use super::ptrace::{Tracee, on_tracer_thread};
 use super::remote::{self, Outcome};
-use super::seccomp::{self, Filters};
+use super::seccomp::{self, Filters, SOME_ADDRESS};
 use super::target::Vetted;
 use super::threading::Threading;
 use super::vdso::Vdso;
@@ -138,8 +138,19 @@ impl<'a> Control<'a> {
         let (count, filters) = found.ok_or_else(|| anyhow!("none of its threads could be stopped"))?;
         filters.allow(calls)?;
         let allows_restart_call = filters.allow(&[("", Syscall::new(libc::SYS_restart_syscall, []))]).is_ok();
-        process.set_vetted(Vetted { filters: count, allows_restart_call });
+        let read = Syscall::new(libc::SYS_process_vm_readv, [process.pid.into(), SOME_ADDRESS, 1, SOME_ADDRESS, 2, 0]);
+        process.set_vetted(Vetted {
+            filters: count,
+            allows_restart_call,
+            allows_reading: filters.allow(&[("", read)]).is_ok(),
+        });
         Ok(())
+    }
+
+    /// Whether the filters that `vet` has seen let a thread read its own memory by a system call.
+    pub fn allows_reading(&self) -> bool {
+        let vetted = self.process.vetted();
+        vetted.filters == 0 || vetted.allows_reading
     }
 
     /// Has one of the process's threads make these calls. See [`remote::run`].

@@ -16,7 +16,7 @@ use crate::x86_64::injector::{Argument, Syscall};
 
 const STRICT: u32 = 1;
 /// In place of an address or a descriptor that only the real call would have.
-const SOME_ADDRESS: u64 = 0x7000_0000_0000;
+pub const SOME_ADDRESS: u64 = 0x7000_0000_0000;
 const SOME_DESCRIPTOR: u64 = 3;
 
 /// A thread's filters, beyond those that the recorder has itself.

@@ -38,6 +38,7 @@ pub struct Process {
 /// a thread that has just this many.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Vetted {
+    pub allows_reading: bool,
     pub filters: u32,
     pub allows_restart_call: bool,
 }

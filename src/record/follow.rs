@@ -11,30 +11,22 @@ use anyhow::{Context, Result, anyhow, bail};
 use super::Buffers;
 use super::family::Family;
 use super::image::Image;
-use super::library::Binary;
-use super::selection::Choice;
+use super::installing::Placed;
 use super::sink::Sink;
-use super::space::Space;
 use super::tracer::Tracer;
-use crate::base::address::Bias;
-use crate::base::units::Nanos;
-use crate::format::ModuleId;
-use crate::patch::{Argument, Role};
+use crate::base::units::{Nanos, Ticks};
 use crate::process::threading::Threading;
 use crate::process::{Control, Mapping, Process, Tracee, modules, on_tracer_thread, procfs, refusal, startup};
-use crate::resident::{self, Load, Resident};
+use crate::resident::{self, Resident};
 use crate::shm::gates::{self, Gate};
-use crate::shm::layout::{Layout, ProbeId, Rings};
-use crate::x86_64::probe::{self, Settings};
-use crate::x86_64::stub::Purpose;
+use crate::shm::layout::{Layout, Rings};
+use crate::x86_64::probe::{self, Settings, Surroundings};
 
 /// How long a thread waits at a gate for a recorder that is busy, stopped or dead.
 const GATE_PATIENCE: Nanos = Nanos(1_000_000_000);
 const THREAD_RINGS: u32 = 64;
 const LATE_TRIES: u32 = 3;
 const LATE_RETRY: Duration = Duration::from_millis(5);
-
-type Placed = (Arc<Binary>, Bias);
 
 /// The files of a process's modules, opened and not yet planned.
 struct Mapped {
@@ -50,17 +42,6 @@ impl Mapped {
             .map(|mapping| (mapping.clone(), modules::open(process, mapping)))
             .collect();
         Ok(Self { maps, files })
-    }
-}
-
-/// Planning and building stubs take several times the memory that their results keep, and glibc would
-/// hold on to it.
-fn release_memory() {
-    // SAFETY: this only gives free pages back to the kernel.
-    #[cfg(target_env = "gnu")]
-    #[allow(unsafe_code)]
-    unsafe {
-        libc::malloc_trim(0);
     }
 }
 
@@ -91,7 +72,7 @@ impl Tracer {
         placed
     }
 
-    /// Before the first process is touched: refuses a rule that can never fire, and warns of one that may not.
+    /// Before the first process is touched: refuses a rule or a wish that can never be met, and warns of one that may not.
     fn check_rules(&mut self, process: &Process) -> Result<()> {
         if !std::mem::take(&mut self.has_unchecked_rules) {
             return Ok(());
@@ -101,8 +82,9 @@ impl Tracer {
         let has_children = self.options.children && !procfs::children(process.pid).is_empty();
         let may_grow = has_children || placed.iter().any(|(binary, _)| binary.can_load_code);
         self.triggers.asynchronous(&self.library).into_iter().for_each(|warning| self.note_once(warning));
-        for why in self.triggers.unmatched(&self.library) {
-            if !may_grow {
+        let unmatched = self.triggers.unmatched(&self.library).into_iter().map(|why| (why, true));
+        for (why, may_be_loaded) in unmatched.chain(self.library.unmet()) {
+            if !(may_grow && may_be_loaded) {
                 bail!(why);
             }
             self.note_once(format!("{why} (so far; one that is loaded later still counts)"));
@@ -184,6 +166,9 @@ impl Tracer {
             (Buffers::PerThread, _) => Rings::PerThread(THREAD_RINGS),
         };
         let layout = Layout::new(cpus, functions, self.options.buffer_size.0, sharing, self.is_flight());
+        let wishes = &self.options.selection.wishes;
+        let layout =
+            layout.with_custom(wishes.captured_words(), wishes.bpf.as_ref().map_or(0, |object| object.maps_size()));
         let (clock, clock_offset) = match self.clock.tsc_scale() {
             Some(scale) => (probe::Clock::Tsc { scale }, 0),
             None => {
@@ -192,6 +177,7 @@ impl Tracer {
                 (probe::Clock::Monotonic { function: control.vdso.clock_gettime()? }, offset)
             }
         };
+        let surroundings = self.surroundings(control)?;
         if !control.is_starting() {
             // Another recorder may have come while this one was planning.
             resident::clear(control)?;
@@ -208,14 +194,12 @@ impl Tracer {
             patience: self.clock.ticks(GATE_PATIENCE),
             hold_loads: self.is_launch,
         };
-        self.images.push(Image::new(
-            resident,
-            shared,
-            settings,
-            Family::new(resident, process.clone()),
-            &self.clock,
-            clock_offset,
-        ));
+        let mut image =
+            Image::new(resident, shared, settings, Family::new(resident, process.clone()), &self.clock, clock_offset);
+        image.custom.surroundings =
+            Surroundings { began: Ticks(image.began.0.wrapping_add(image.clock_offset)), ..surroundings };
+        image.fill_maps();
+        self.images.push(image);
         let result = self.install(self.images.len() - 1, control, &placed, &placed);
         if result.is_err() {
             self.images.pop();
@@ -224,89 +208,23 @@ impl Tracer {
         result
     }
 
-    /// Patches `fresh`, which are among `all` the process's modules.
-    fn install(&mut self, image: usize, control: &mut Control<'_>, fresh: &[Placed], all: &[Placed]) -> Result<()> {
-        let mut loads = Vec::new();
-        for (binary, bias) in fresh {
-            match self.images[image].enrol(binary) {
-                Some(first) => loads.push(self.load(binary, *bias, first, all)),
-                None => self.note_once(format!(
-                    "not tracing {}: its process has loaded more functions than there is room for",
-                    binary.path.display()
-                )),
-            }
-        }
-        loads.retain(|load| !load.functions.is_empty());
-        if loads.is_empty() {
-            self.map_space(image, control, all);
-            return Ok(());
-        }
-        self.triggers.learn(&self.library);
-        self.set_limits();
-        let skips = self.images[image].resident.install(control, &self.images[image].settings, &loads)?;
-        self.map_space(image, control, all);
-        let image = &self.images[image];
-        for (probe, skip) in skips {
-            image.function(probe).into_iter().for_each(|function| self.sink.skip(&self.library, function, skip));
-        }
-        image.beat(&self.clock);
-        if std::mem::replace(&mut self.trimmed_at, self.library.binaries.len()) < self.library.binaries.len() {
-            release_memory();
-        }
-        Ok(())
+    fn surroundings(&self, control: &Control<'_>) -> Result<Surroundings> {
+        let Some(object) = self.options.selection.wishes.bpf.clone() else { return Ok(Surroundings::default()) };
+        let (dir, mut name) = (control.process.dir(), [0; 16]);
+        let status = procfs::Status::read(&dir)?;
+        name.iter_mut().zip(std::fs::read(dir.join("comm"))?.trim_ascii_end()).for_each(|(to, from)| *to = *from);
+        let user = u64::from(status.number("Gid")) << 32 | u64::from(status.number("Uid"));
+        Ok(Surroundings {
+            bpf: Some(object),
+            clock_gettime: control.vdso.clock_gettime()?,
+            began: Ticks(0),
+            user,
+            name,
+        })
     }
 
-    /// BPF tells all but which futexes are locks.
-    fn needs_notes(&self, argument: Argument) -> bool {
-        self.causes
-            .as_ref()
-            .is_some_and(|causes| !causes.kernel.has_bpf() || matches!(argument, Argument::Futex | Argument::Syscall))
-    }
-
-    /// Notes where the code lies in a process, for the sake of its stacks.
-    fn map_space(&mut self, image: usize, control: &Control<'_>, all: &[Placed]) {
-        let Some(causes) = &mut self.causes else { return };
-        causes.expect_changes();
-        let (image, pid) = (&mut self.images[image], control.process.pid);
-        let stubs = image
-            .resident
-            .modules(control.process)
-            .unwrap_or_default()
-            .into_iter()
-            .map(|module| (module.stubs, ModuleId::PROBES));
-        let space = Space::new(all, stubs.chain([(control.vdso.range.clone(), ModuleId::VDSO)]));
-        match image.family.processes().first() {
-            Some(first) if first.pid != pid => drop(image.spaces.1.insert(pid, space)),
-            _ => image.spaces.0 = space,
-        }
-    }
-
-    fn is_flight(&self) -> bool {
+    pub(super) fn is_flight(&self) -> bool {
         matches!(self.sink, Sink::Memory(_))
-    }
-
-    fn load<'a>(&self, binary: &'a Binary, bias: Bias, first: ProbeId, all: &[Placed]) -> Load<'a> {
-        let functions = binary.functions.iter().enumerate().filter_map(|(index, function)| {
-            let timed = binary.choices[index] != Choice::No && !self.retired.contains_key(&binary.function_id(index));
-            // A flight recorder tells a crash by there being no such call open.
-            let timed = timed || (self.is_flight() && function.role.is_some_and(Role::is_way_out));
-            let role =
-                function.role.filter(|&role| role != Role::Exit && (role != Role::Exec || self.options.children));
-            let argument = function.argument.filter(|&argument| timed && self.needs_notes(argument));
-            let purpose = Purpose { id: ProbeId(first.0 + index as u32), timed, role, argument };
-            Some((function.plan.as_ref().ok()?, purpose)).filter(|_| timed || role.is_some())
-        });
-        // The first call of a lazily bound function goes through the loader.
-        let traced =
-            binary.imports.iter().filter(|import| all.iter().any(|(other, _)| other.exports.contains(&import.name)));
-        Load {
-            bias,
-            extent: binary.extent.clone(),
-            code: binary.code.clone(),
-            first,
-            functions: functions.collect(),
-            relays: traced.map(|import| import.unbound).collect(),
-        }
     }
 
     /// Sees to the threads that wait at gates, and returns whether there were any.

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::clock::Clock;
+use super::custom::Collector;
 use super::family::{Death, Family};
 use super::library::{Binary, Library};
 use super::sink::Sink;
@@ -49,6 +50,7 @@ pub struct Image {
     pub shared: Shared,
     pub settings: Settings,
     pub family: Family,
+    pub custom: Collector,
     reader: rings::Reader,
     pub(super) alarms: flight::Alarms,
     pub(super) notes: notes::Reader,
@@ -62,9 +64,9 @@ pub struct Image {
     first_probes: BTreeMap<FunctionId, ProbeId>,
     /// Whether a process that ends as it should can be told from one that doesn't.
     sees_exits: bool,
-    pub(super) began: Ticks,
+    pub began: Ticks,
     /// How far the probes' clock is ahead of ours, in a time namespace.
-    pub(super) clock_offset: u64,
+    pub clock_offset: u64,
     /// Records that can't be true, because a process has written over the shared memory.
     spoilt: u64,
     /// Since when no process has been seen to have the memory.
@@ -91,6 +93,7 @@ impl Image {
     ) -> Self {
         let image = Self {
             resident,
+            custom: Collector::default(),
             reader: rings::Reader::new(&shared),
             shared,
             settings,
@@ -158,7 +161,7 @@ impl Image {
     }
 
     /// A little later than any call that is read now can have ended.
-    pub(super) fn latest(&self, clock: &Clock) -> u64 {
+    pub fn latest(&self, clock: &Clock) -> u64 {
         clock.now().0.saturating_add(clock.ticks(Nanos(1_000_000_000)).0)
     }
 
@@ -175,7 +178,7 @@ impl Image {
         }
         let latest = self.latest(clock);
         let mut owners: Option<HashSet<Owner>> = None;
-        let mut last = None;
+        let (mut last, mut words) = (None, Vec::new());
         let Self { shared, family, slots, spoilt, .. } = self;
         let note_seen = |family: &mut Family, last: Option<(Owner, ThreadId, Nanos)>| {
             if let Some((thread, ended)) =
@@ -185,6 +188,9 @@ impl Image {
             }
         };
         let taken = self.reader.drain(shared, ROUND, is_last, |record| {
+            if record.is_word() {
+                return words.push(record);
+            }
             let start = record.start.0.wrapping_sub(self.clock_offset);
             let ended = start.saturating_add(record.duration.0);
             let (Some(end), Some(slot), true) =
@@ -218,6 +224,7 @@ impl Image {
             );
         });
         note_seen(family, last);
+        self.read_messages(clock, library, &words, |event| sink.tell(library, event));
         taken
     }
 
@@ -285,6 +292,8 @@ impl Image {
                     );
                 }
             }
+            let values = pages.iter().flat_map(|&page| self.open_values(clock, library, (thread.id, page), until));
+            values.for_each(|event| sink.tell(library, event));
             if !all {
                 pages.into_iter().for_each(|page| page.free(&self.shared));
             }

@@ -10,13 +10,15 @@ use std::sync::{Arc, OnceLock};
 
 use rayon::prelude::*;
 
+use super::custom::{Channels, Module, Orders};
 use super::selection::{Choice, Selection};
 use crate::base::address::FileAddress;
+use crate::base::pattern::Pattern;
 use crate::binary::debug::Search;
-use crate::binary::{Atlas, Contents, ElfFile, Import, Segment, Unsupported, names};
+use crate::binary::{Atlas, Contents, ElfFile, Import, Segment, Unsupported, names, tracepoints};
 use crate::format::{Frame, FunctionId, MAX_FUNCTIONS, ModuleId, Place};
 use crate::kernel::Symbols;
-use crate::patch::{self, Function};
+use crate::patch::{self, Function, Scope};
 
 pub struct Binary {
     pub id: ModuleId,
@@ -30,6 +32,7 @@ pub struct Binary {
     pub functions: Vec<Function>,
     pub first: FunctionId,
     pub choices: Vec<Choice>,
+    pub orders: Orders,
     pub imports: Vec<Import>,
     /// The names by which other modules can call its traced functions.
     pub exports: HashSet<Box<str>>,
@@ -58,6 +61,10 @@ impl Binary {
     /// Is read when it is first needed.
     pub fn atlas(&self) -> Option<&Atlas> {
         self.atlas.get_or_init(|| Some(Atlas::read(self.elf()?, self.debug().as_ref()))).as_ref()
+    }
+
+    pub fn is_span(&self, index: usize) -> bool {
+        index >= self.orders.first_span
     }
 
     pub fn is_timed(&self, index: usize) -> bool {
@@ -96,11 +103,20 @@ pub struct Library {
     pub binaries: Vec<Arc<Binary>>,
     functions: u32,
     pub kernel: Option<Symbols>,
+    pub channels: Channels,
 }
 
 impl Library {
     pub fn new(selection: Selection, search: Search) -> Self {
-        Self { selection, search, known: HashMap::new(), binaries: Vec::new(), functions: 0, kernel: None }
+        Self {
+            channels: Channels::new(selection.wishes.bpf.clone()),
+            selection,
+            search,
+            known: HashMap::new(),
+            binaries: Vec::new(),
+            functions: 0,
+            kernel: None,
+        }
     }
 
     pub fn knows(&self, file: &File) -> bool {
@@ -121,19 +137,22 @@ impl Library {
         self.known[&identity].clone()
     }
 
-    fn plan(&self, file: File, root: &Path, path: &Path) -> Result<Binary, Unsupported> {
+    fn plan(&mut self, file: File, root: &Path, path: &Path) -> Result<Binary, Unsupported> {
         let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
         let elf = ElfFile::new(file)?;
         let debug = self.search.beside(&elf, root, path);
-        let scope = self.selection.scope(&name);
+        let tracepoints = tracepoints::read(&elf);
+        let wanted = tracepoints.iter().filter(|tracepoint| Orders::wants(&self.selection, &name, tracepoint));
+        let wanted: Vec<FileAddress> = wanted.map(|tracepoint| tracepoint.address).collect();
+        let scope = if wanted.is_empty() { self.selection.scope(&name) } else { Some(Scope::All) };
         let mut contents =
             if scope.is_some() { Contents::read(&elf, debug.as_ref()) } else { Contents::outline(&elf) }?;
-        let functions = scope.map(|scope| patch::plan(&contents, scope)).unwrap_or_default();
-        if self.functions as usize + functions.len() > MAX_FUNCTIONS as usize {
+        let mut functions = scope.map(|scope| patch::plan(&contents, scope, &wanted)).unwrap_or_default();
+        if self.functions as usize + functions.len() + wanted.len() > MAX_FUNCTIONS as usize {
             return Err(Unsupported::TooManyFunctions);
         }
 
-        let choices: Vec<Choice> =
+        let mut choices: Vec<Choice> =
             functions.par_iter().map(|function| self.selection.choose(&name, function)).collect();
         let is_traced = |address| {
             let index = functions.binary_search_by_key(&address, |function| function.address);
@@ -147,7 +166,17 @@ impl Library {
         let has_lines = !is_runtime || choices.contains(&Choice::Named);
         let code = contents.code_span();
         let Contents { segments, extent, imports, .. } = contents;
+        let (first, described) = (FunctionId(self.functions), debug.as_ref().unwrap_or(&elf));
+        let module = Module {
+            name: &name,
+            first,
+            functions: &mut functions,
+            choices: &mut choices,
+            segments: &segments,
+            debug: described,
+        };
         Ok(Binary {
+            orders: Orders::new(&self.selection, module, &tracepoints, &mut self.channels),
             id: ModuleId(self.binaries.len() as u32),
             name,
             path: path.into(),
@@ -156,7 +185,7 @@ impl Library {
             extent,
             code,
             functions,
-            first: FunctionId(self.functions),
+            first,
             choices,
             imports,
             exports,
@@ -202,6 +231,27 @@ impl Library {
                 .enumerate()
                 .map(move |(index, function)| (function.name(&binary.name), &**binary, index))
         })
+    }
+
+    /// For each wish that no binary so far can meet: why, and whether one that is loaded later still might.
+    pub fn unmet(&self) -> Vec<(String, bool)> {
+        let outcomes = || self.binaries.iter().flat_map(|binary| &binary.orders.outcomes);
+        let unmet = self
+            .selection
+            .wishes
+            .all()
+            .filter(|(wish, ..)| !outcomes().any(|(other, refusal)| other == wish && refusal.is_none()));
+        let why = |(wish, pattern, is_tracepoint): (String, &Pattern, bool)| {
+            let refusal = outcomes().find(|(other, _)| *other == wish).and_then(|(_, refusal)| refusal.clone());
+            let no_match = || match is_tracepoint {
+                true => {
+                    pattern.none_among("tracepoint", self.binaries.iter().flat_map(|binary| &binary.orders.tracepoints))
+                }
+                false => pattern.no_match(self.names().map(|(name, ..)| name)),
+            };
+            (format!("{wish}: {}", refusal.clone().unwrap_or_else(no_match)), refusal.is_none())
+        };
+        unmet.map(why).collect()
     }
 
     /// A message for each pattern that matches no function in the binaries so far.

@@ -4,11 +4,13 @@
 mod causes;
 mod chore;
 mod clock;
+mod custom;
 mod family;
 mod flight;
 mod follow;
 mod governor;
 mod image;
+mod installing;
 mod keeping;
 mod library;
 mod live;
@@ -33,6 +35,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 pub use clock::{CLOCKSOURCE, Choice as ClockChoice, tsc_fault};
+pub use custom::{Capture, Usdt, Wishes};
 pub use flight::{Champion, shortfall};
 pub use live::{Figure, Figures, Live};
 pub use requests::snapshot;

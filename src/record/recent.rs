@@ -56,16 +56,22 @@ impl Tracer {
 }
 
 impl Image {
-    /// Adds the calls that ended at `since` or later. If the rings have lost some of them, returns the
-    /// time from which they have all.
-    pub fn add_recent_calls(&mut self, clock: &Clock, since: Nanos, calls: &mut Vec<Call>) -> Option<Nanos> {
+    /// What each ring has from `since` on, and a little more.
+    pub fn recent_records(&self, clock: &Clock, since: Nanos) -> Vec<flight::Recent> {
         let now = clock.now();
         // The rate of the clock is steered, by far less than this margin.
         let ago = clock.ticks(clock.time(now) - since).0;
-        let earliest = now.0.saturating_sub(ago + ago / 64).max(self.began.0).wrapping_add(self.clock_offset);
-        let mut whole_from = None;
-        for ring in 0..self.shared.layout.ring_count() {
-            let recent = flight::recent(&self.shared, self.shared.layout.ring(ring), Ticks(earliest));
+        let earliest = Ticks(now.0.saturating_sub(ago + ago / 64).max(self.began.0).wrapping_add(self.clock_offset));
+        (0..self.shared.layout.ring_count())
+            .map(|ring| flight::recent(&self.shared, self.shared.layout.ring(ring), earliest))
+            .collect()
+    }
+
+    /// Adds the calls that ended at `since` or later. If the rings have lost some of them, returns the
+    /// time from which they have all.
+    pub fn add_recent_calls(&mut self, clock: &Clock, since: Nanos, calls: &mut Vec<Call>) -> Option<Nanos> {
+        let (now, mut whole_from) = (clock.now(), None);
+        for recent in self.recent_records(clock, since) {
             let found = self.translate(clock, &recent.records);
             if recent.is_short {
                 whole_from = whole_from.max(Some(found.last().map_or(clock.time(now), Call::ended)));
@@ -109,11 +115,16 @@ impl Image {
         calls
     }
 
-    /// Leaves out the records that can't be true.
-    fn translate(&mut self, clock: &Clock, records: &[Record]) -> Vec<Call> {
-        if records.iter().any(|record| self.family.known_id(record.owner).is_none()) {
+    /// Learns the ids of these records' threads, as far as they have a stack.
+    pub fn meet_owners(&mut self, records: &[Record]) {
+        if records.chunk_by(|a, b| a.owner == b.owner).any(|run| self.family.known_id(run[0].owner).is_none()) {
             stacks::taken_pages(&self.shared).into_iter().for_each(|page| _ = self.family.thread(page.owner));
         }
+    }
+
+    /// Leaves out the records that are no calls, or can't be true.
+    fn translate(&mut self, clock: &Clock, records: &[Record]) -> Vec<Call> {
+        self.meet_owners(records);
         let (latest, mut threads) = (self.latest(clock), HashMap::new());
         let call = |record: &Record| {
             let start = record.start.0.wrapping_sub(self.clock_offset);
@@ -128,6 +139,6 @@ impl Image {
             let (function, depth, end) = (slot.function, record.depth, end_of(record)?);
             Some(Call { thread, function, start, duration: ended - start, depth, end })
         };
-        records.iter().filter_map(call).collect()
+        records.iter().filter(|record| !record.is_word()).filter_map(call).collect()
     }
 }

@@ -23,6 +23,8 @@ pub struct Scribe<W> {
     pub context: Context,
     /// The functions that are in a catalog because they were called.
     named: FixedBitSet,
+    /// Those of them that are spans, which don't nest and so are written as events.
+    spans: FixedBitSet,
     skipped: HashSet<FunctionId>,
     places: HashSet<Frame>,
     /// Each time that was covered goes on the last, until that is written.
@@ -42,6 +44,7 @@ fn describe(binary: &Binary, index: usize, skip: Option<Skip>) -> format::Functi
         line: None,
         wait: function.wait,
         skipped: skip.map(|skip| skip.to_string()),
+        span: binary.is_span(index),
     }
 }
 
@@ -53,6 +56,7 @@ impl<W: Write> Scribe<W> {
             catalog: Catalog::default(),
             context: Context::default(),
             named: FixedBitSet::new(),
+            spans: FixedBitSet::new(),
             skipped: HashSet::new(),
             places: HashSet::new(),
             covered: None,
@@ -77,7 +81,12 @@ impl<W: Write> Scribe<W> {
             return;
         }
         self.name(library, call.function);
-        self.writer.push(call);
+        if self.spans.contains(call.function.0 as usize) {
+            let what = What::Span { function: call.function };
+            self.writer.push_event(&Event { thread: call.thread, start: call.start, duration: call.duration, what });
+        } else {
+            self.writer.push(call);
+        }
         self.kept_calls += 1;
         if self.writer.is_full() {
             self.flush(library);
@@ -109,9 +118,11 @@ impl<W: Write> Scribe<W> {
     fn name(&mut self, library: &Library, function: FunctionId) {
         if !self.named.contains(function.0 as usize) {
             self.named.grow_and_insert(function.0 as usize);
-            self.catalog
-                .functions
-                .extend(library.locate(function).map(|(binary, index)| describe(binary, index, None)));
+            let described = library.locate(function).map(|(binary, index)| describe(binary, index, None));
+            if described.as_ref().is_some_and(|function| function.span) {
+                self.spans.grow_and_insert(function.0 as usize);
+            }
+            self.catalog.functions.extend(described);
         }
     }
 

@@ -2,6 +2,7 @@
 
 use wildmatch::WildMatch;
 
+use super::custom::Wishes;
 use super::rule::Rule;
 use crate::base::pattern::{Pattern, matches_module};
 use crate::patch::{Function, Scope};
@@ -27,11 +28,12 @@ const OTHER_RUNTIMES: [&str; 15] = [
     "libunwind",
 ];
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 pub struct Selection {
     pub only: Vec<Pattern>,
     pub skip: Vec<Pattern>,
     pub rules: Vec<Rule>,
+    pub wishes: Wishes,
     /// The runtime libraries to trace whole.
     pub libraries: Vec<WildMatch>,
 }
@@ -61,7 +63,7 @@ impl Selection {
 
     /// A rule on `*` names no function: it would leave the governor nothing to retire.
     fn named(&self) -> impl Iterator<Item = &Pattern> {
-        self.only.iter().chain(
+        self.only.iter().chain(self.wishes.functions()).chain(
             self.rules
                 .iter()
                 .filter(|rule| rule.latency().is_none())
@@ -78,9 +80,14 @@ impl Selection {
         // The loader is patched only for the sake of its gate.
         let is_usual = (function.wait.is_some() && !module.starts_with("ld-linux")) || !self.is_runtime(module);
         let name = if self.has_patterns() { function.name(module) } else { String::new() };
+        self.choose_named(module, &name, is_usual)
+    }
+
+    /// `is_usual` is whether it is traced when no option speaks of it.
+    pub fn choose_named(&self, module: &str, name: &str, is_usual: bool) -> Choice {
         match () {
-            () if self.skip.iter().any(|pattern| pattern.matches(&name, module)) => Choice::No,
-            () if self.named().any(|pattern| (is_usual || pattern.is_specific()) && pattern.matches(&name, module)) => {
+            () if self.skip.iter().any(|pattern| pattern.matches(name, module)) => Choice::No,
+            () if self.named().any(|pattern| (is_usual || pattern.is_specific()) && pattern.matches(name, module)) => {
                 Choice::Named
             }
             () if is_usual && self.only.is_empty() => Choice::Yes,

@@ -95,7 +95,7 @@ impl History {
     }
 
     /// What vouches for an event comes after it, so that goes too, and the time is then unknown.
-    fn tell(&mut self, event: Event) {
+    pub fn tell(&mut self, event: Event) {
         if self.events.len() >= EVENTS || self.events.front().is_some_and(|oldest| oldest.ended() < self.needed_from) {
             while self.events.pop_front().is_some_and(|old| !matches!(old.what, What::Covered(_))) {}
         }

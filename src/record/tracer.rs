@@ -74,7 +74,7 @@ impl Tracer {
             causes: None,
             deaths: Vec::new(),
             mourned: VecDeque::new(),
-            has_unchecked_rules: !options.selection.rules.is_empty(),
+            has_unchecked_rules: !options.selection.rules.is_empty() || options.selection.wishes.all().next().is_some(),
             trimmed_at: 0,
             start,
             governor: Governor::new(options.budget, clock.probe_cost()),
@@ -214,6 +214,10 @@ impl Tracer {
             history.forgotten = history.forgotten.max(whole_from.unwrap_or_default());
             calls.sort_by_key(Call::ended);
             calls.into_iter().for_each(|call| history.push(call));
+            image
+                .recent_messages(&self.clock, &self.library, history.needed_from)
+                .into_iter()
+                .for_each(|event| history.tell(event));
         }
     }
 
@@ -229,6 +233,8 @@ impl Tracer {
         self.totals.lost_calls = self.totals.lost_calls.saturating_add(image.lost_calls());
         self.totals.lost_events = self.totals.lost_events.saturating_add(image.lost_notes());
         self.totals.cpu_ns += image.family.cpu;
+        self.totals.lost_hits = self.totals.lost_hits.saturating_add(image.lost_hits());
+        image.add_maps(&mut self.totals.bpf);
     }
 
     fn count_calls(&mut self, image: &mut Image) {
@@ -254,7 +260,8 @@ impl Tracer {
         let may_retire = |function| {
             self.library.locate(function).is_some_and(|(binary, index)| {
                 let function = &binary.functions[index];
-                binary.choices[index] != Choice::Named && function.wait.is_none() && function.role.is_none()
+                let is_asked_for = binary.choices[index] == Choice::Named || binary.orders.needs(index, function);
+                !is_asked_for && function.wait.is_none() && function.role.is_none()
             })
         };
         let chosen: HashSet<FunctionId> = self.governor.decide(cpu, may_retire).into_iter().collect();
@@ -302,11 +309,13 @@ impl Tracer {
             functions: self.tallies(|_| true).into_iter().filter(|(_, tally)| tally.calls() > 0).collect(),
             time_ns: self.clock.time(self.clock.now()),
             lost_calls: self.images.iter().map(Image::lost_calls).fold(self.totals.lost_calls, u64::saturating_add),
+            lost_hits: self.images.iter().map(Image::lost_hits).fold(self.totals.lost_hits, u64::saturating_add),
             cpu_ns,
             probes_ns: self.governor.estimate(cpu_ns),
             ..self.totals.clone()
         };
         self.causes.iter().for_each(|causes| causes.add_to(&mut summary));
+        self.images.iter().for_each(|image| image.add_maps(&mut summary.bpf));
         summary
     }
 

@@ -13,7 +13,7 @@ use crate::patch::{Plan, Skip};
 use crate::process::{Control, Paused, place_near};
 use crate::shm::layout::ProbeId;
 use crate::x86_64::injector::Argument;
-use crate::x86_64::probe::{self, Home, Probes, Settings};
+use crate::x86_64::probe::{self, Custom, Home, Probes, Settings};
 use crate::x86_64::stub::{self, Patch, Purpose};
 
 /// How many modules get their mappings from one stop of a thread.
@@ -24,17 +24,21 @@ pub type Purposes<'a> = Vec<(&'a Plan, Purpose)>;
 
 /// A module to patch.
 pub struct Load<'a> {
-    pub bias: Bias,
     pub extent: Range<FileAddress>,
     pub code: Range<FileAddress>,
-    pub first: ProbeId,
     pub functions: Purposes<'a>,
     /// Beside the functions themselves, the places where a jump leads on to traced code.
     pub relays: Vec<FileAddress>,
+    pub custom: Custom<'a>,
+    /// The room that its probes and routines need.
+    pub probes_size: u64,
+    /// Those of its tracepoints that are traced.
+    pub semaphores: &'a [FileAddress],
 }
 
 /// The offsets within a module's mapping of stubs.
 struct Offsets {
+    semaphores: u64,
     bitmap: u64,
     probes: u64,
     stubs: u64,
@@ -46,19 +50,24 @@ impl Load<'_> {
         let plans = || self.functions.iter().map(|(plan, _)| plan);
         let patches: usize =
             plans().flat_map(|plan| &plan.windows).map(|window| 1 + usize::from(window.hole().is_some())).sum();
-        let bitmap = HEADER_SIZE + (patches * UNDO_SIZE) as u64;
+        let semaphores = HEADER_SIZE + (patches * UNDO_SIZE) as u64;
+        let bitmap = semaphores + 8 * self.semaphores.len() as u64;
         let probes = (bitmap + (self.code.end - self.code.start) / 8 + 8).next_multiple_of(PAGE);
-        let stubs = probes + probe::MAX_SIZE;
+        let stubs = probes + self.probes_size;
+        let bound = |(plan, purpose): &(&Plan, Purpose)| {
+            stub::size_bound(plan, self.custom.orders_of(purpose.id.0 - self.custom.first.0).len())
+        };
         Offsets {
+            semaphores,
             bitmap,
             probes,
             stubs,
-            size: (stubs + plans().map(|plan| stub::size_bound(plan)).sum::<u64>()).next_multiple_of(PAGE),
+            size: (stubs + self.functions.iter().map(bound).sum::<u64>()).next_multiple_of(PAGE),
         }
     }
 
     fn live(&self, range: &Range<FileAddress>) -> Range<LiveAddress> {
-        self.bias.live(range.start)..self.bias.live(range.end)
+        self.custom.bias.live(range.start)..self.custom.bias.live(range.end)
     }
 }
 
@@ -114,7 +123,7 @@ impl Resident {
         for (load, module) in loads.iter().zip(&*added) {
             let home =
                 Home { start: module.code.start, length: module.code.end - module.code.start, bitmap: module.bitmap };
-            probes.push(probe::generate(settings, home, module.stubs.start + load.offsets().probes)?);
+            probes.push(probe::generate(settings, home, load.custom, module.stubs.start + load.offsets().probes)?);
         }
         let (mut ready, mut skipped) = (Vec::new(), Vec::new());
         for ((load, module), probes) in loads.iter().zip(added.iter_mut()).zip(&probes) {
@@ -141,7 +150,10 @@ impl Resident {
                 pages.write(process)
             })?;
         }
-        for module in added {
+        for (load, module) in loads.iter().zip(added) {
+            let semaphores: Vec<_> =
+                load.semaphores.iter().map(|&semaphore| load.custom.bias.live(semaphore)).collect();
+            module.raise_semaphores(process, load.offsets().semaphores, &semaphores)?;
             let own = skipped.iter().map(|&(.., start)| start).filter(|start| module.code.contains(start));
             module.mark_untraced(process, &own.collect::<Vec<_>>())?;
         }
@@ -173,7 +185,7 @@ fn map_stubs(control: &mut Control<'_>, loads: &[Load<'_>], modules: &mut Vec<Mo
                 bitmap: start + offsets.bitmap,
                 stubs: start..start + offsets.size,
                 patches: 0,
-                first: load.first,
+                first: load.custom.first,
             };
             let header = module.header();
             modules.push(module);
@@ -191,7 +203,7 @@ fn write_stubs<'a>(
     probes: &'a Probes,
     skipped: &mut Vec<(ProbeId, Skip, LiveAddress)>,
 ) -> Result<Vec<Ready<'a>>> {
-    let (offsets, bias) = (load.offsets(), load.bias);
+    let (offsets, bias) = (load.offsets(), load.custom.bias);
     let (mut code, mut undo, mut ready) = (Vec::new(), Vec::new(), Vec::new());
     let mut bitmap = vec![0u8; (load.code.end - load.code.start) as usize / 8 + 1];
     let mut mark = |address: FileAddress| {

@@ -48,6 +48,7 @@ pub fn clear(control: &mut Control<'_>) -> Result<Cleared> {
     }
     let mut cleared = Cleared::NothingFound;
     for resident in residents {
+        resident.modules(process)?.iter().try_for_each(|module| module.lower_semaphores(process))?;
         resident.undo(control, |_| true)?;
         let mut ranges: Vec<_> = resident.modules(process)?.into_iter().map(|module| module.stubs).collect();
         let has_probes = !ranges.is_empty();

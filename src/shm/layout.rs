@@ -3,7 +3,7 @@
 //! ```text
 //!  private to a process               | shared with its forks and the recorder
 //!  claim | directory | tops | own pid | header | buckets | owners | longest | limits | untimed | stacks | ...
-//!                     (wiped by fork) ^ base                        ... | blocks | index | alarms | notes | rings
+//!                     (wiped by fork) ^ base                        ... | blocks | index | alarms | notes | rings | maps | captures
 //! ```
 //!
 //! Offsets count from the base, so the private ones are negative. This layout may change in any
@@ -29,6 +29,8 @@ pub const TOPS: i32 = OWN_PID - 4 * (TID_MASK as i32 + 1);
 pub const DIRECTORY: i32 = TOPS - (directory::CAPACITY as i32) * directory::SIZE;
 /// Which recorder is tracing the process.
 pub const CLAIM: i32 = DIRECTORY - PAGE as i32;
+/// A `u32`: whether probes may make the system call that reads through the program's pointers.
+pub const MAY_READ: i32 = CLAIM + 2048;
 pub const PRIVATE_SIZE: u64 = -CLAIM as u64;
 
 /// Set in a thread's top while a `vfork` child borrows the thread's memory and id.
@@ -59,6 +61,12 @@ pub mod header {
     /// A `u64`: when the recorder last looked at the gates, in ticks.
     pub const HEARTBEAT: i32 = 128;
     pub const GATES: i32 = 256;
+    /// A `u64`: how many runs of eBPF programs were stopped.
+    pub const BPF_FAULTS: i32 = 2368;
+    /// A `u64`: how often they have asked for a snapshot.
+    pub const BPF_TRIGGERS: i32 = 2432;
+    /// For each program, a `u32`: how often it has run out of fuel.
+    pub const BPF_EXHAUSTED: i32 = 2560;
 }
 
 /// A gate is a `u64` by which a thread asks for the recorder: the thread as in the owners, and these
@@ -138,6 +146,8 @@ pub mod ring {
     pub const TAIL: i32 = 128;
     /// How many found no room.
     pub const LOST: i32 = 256;
+    /// How many messages found none for their last word.
+    pub const LOST_MESSAGES: i32 = 264;
     pub const RECORDS: i32 = super::PAGE as i32;
 }
 
@@ -168,6 +178,41 @@ pub mod record {
     pub fn seal(start: u64, duration: u64, call: u64) -> u64 {
         [start, duration, call].into_iter().fold(0, |hash, word| (hash ^ word).wrapping_mul(SEAL as u64))
     }
+}
+
+/// Captured values, a tracepoint's hit or a program's output. Each of a message's words is a record: it has
+/// the message's time for a start, the word for a duration, a channel for a probe and its index for a depth.
+pub mod message {
+    /// In place of an end.
+    pub const END: u32 = 3;
+    /// Added to the index of the last word.
+    pub const LAST: u32 = 1 << 19;
+
+    /// A text is a word with its length, and then its bytes. The length is one more than this if it was cut,
+    /// and all ones if it could not be read.
+    pub const MAX_TEXT: u32 = 256;
+    pub const TEXT_WORDS: u32 = 1 + MAX_TEXT / 8;
+}
+
+/// The channels that are there before any module is planned.
+pub mod channel {
+    /// What `bpf_printk` prints: the format, and then each argument as a word or a text.
+    pub const PRINT: u32 = 0;
+    pub const SNAPSHOT: u32 = 1;
+    /// One for each eBPF map, of which the ring buffers use theirs.
+    pub const FIRST_MAP: u32 = 2;
+}
+
+/// Where a call's captured arguments wait for its end. Each frame has a slot.
+pub mod capture {
+    /// A `u64`: the start of the call that they belong to. It is written last.
+    pub const START: i32 = 0;
+    /// A `u32`: their channel, and this flag if the call returns a text.
+    pub const CHANNEL: i32 = 8;
+    pub const RETURNS_TEXT: u32 = 1 << 31;
+    /// A `u32`: how many words follow.
+    pub const COUNT: i32 = 12;
+    pub const WORDS: i32 = 16;
 }
 
 /// What a call of the C library waited for, or woke. Its ring has several writers, and drops when full.
@@ -220,6 +265,9 @@ pub struct Layout {
     pub rings: Rings,
     /// Whether the rings overwrite, and calls over their limit raise alarms.
     pub is_flight: bool,
+    /// The size of a slot of captured values, or zero.
+    pub capture_size: u32,
+    pub map_bytes: u64,
 }
 
 /// How many functions can be loaded later, at the least.
@@ -245,6 +293,20 @@ impl Layout {
             ring_records: ring_bytes.clamp(MIN_RING_BYTES, MAX_RING_BYTES).next_power_of_two() / record::SIZE,
             rings,
             is_flight,
+            capture_size: 0,
+            map_bytes: 0,
+        }
+    }
+
+    /// With room for this many captured words a call, and for eBPF maps. Fewer pages of stack keep the slots' size down.
+    pub fn with_custom(self, captured_words: Option<u32>, map_bytes: u64) -> Self {
+        let size = |words: u32| (capture::WORDS as u32 + 8 * words).next_multiple_of(frame::SIZE as u32);
+        let stack_pages = self.stack_pages / if captured_words.is_some() { 4 } else { 1 };
+        Self {
+            capture_size: captured_words.map_or(0, size),
+            stack_pages,
+            map_bytes: if map_bytes > 0 { (map_bytes + 8).next_multiple_of(PAGE) } else { 0 },
+            ..self
         }
     }
 
@@ -315,8 +377,17 @@ impl Layout {
         }
     }
 
-    pub fn shared_size(&self) -> u64 {
+    pub fn maps(&self) -> u64 {
         self.ring(self.ring_count()).offset
+    }
+
+    /// The slot of the frame at this offset in the stacks.
+    pub fn capture(&self, frame: u32) -> u64 {
+        self.maps() + self.map_bytes + u64::from(frame / frame::SIZE as u32) * u64::from(self.capture_size)
+    }
+
+    pub fn shared_size(&self) -> u64 {
+        self.capture(self.stack_bytes())
     }
 }
 

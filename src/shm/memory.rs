@@ -4,6 +4,7 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use memmap2::MmapRaw;
@@ -43,6 +44,18 @@ impl Shared {
     /// Allocates these pages now, so that a probe's first touch doesn't have to.
     pub fn allocate(&self, range: Range<u64>) -> io::Result<()> {
         Ok(fallocate(&self.file, FallocateFlags::empty(), range.start as i64, (range.end - range.start) as i64)?)
+    }
+
+    /// Unlike a look through the mapping, this allocates no page that was never touched.
+    pub fn read(&self, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
+        self.file.read_exact_at(bytes, offset)
+    }
+
+    pub fn write(&self, offset: u64, bytes: &[u8]) {
+        let words = self.words(offset, bytes.len().div_ceil(8)).iter().zip(bytes.chunks(8));
+        words.for_each(|(word, bytes)| {
+            word.store(bytes.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte)), Relaxed)
+        });
     }
 
     /// `count` words from a byte offset. Offsets are the recorder's own, or were masked.

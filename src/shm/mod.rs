@@ -6,6 +6,7 @@ pub mod gates;
 pub mod histograms;
 pub mod layout;
 mod memory;
+pub mod messages;
 pub mod notes;
 pub mod rings;
 pub mod stacks;

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::{Duration, Instant};
 
 use super::Shared;
-use super::layout::{PROBE_MASK, ProbeId, Ring, record, ring};
+use super::layout::{PROBE_MASK, ProbeId, Ring, message, record, ring};
 use super::stacks::Owner;
 use crate::base::units::Ticks;
 
@@ -22,14 +22,19 @@ pub struct Record {
     pub duration: Ticks,
     pub owner: Owner,
     pub probe: ProbeId,
-    /// One of the ends in [`record`], unless the memory was spoilt.
+    /// One of the ends in [`record`], or that of a [`message`].
     pub end: u32,
     pub depth: u32,
 }
 
 impl Record {
     pub fn ended(&self) -> u64 {
-        self.start.0.wrapping_add(self.duration.0)
+        self.start.0.wrapping_add(if self.is_word() { 0 } else { self.duration.0 })
+    }
+
+    /// Whether it is a part of a message, and no call.
+    pub fn is_word(&self) -> bool {
+        self.end == message::END
     }
 }
 

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::Shared;
-use super::layout::{OWNERS, PROBE_MASK, ProbeId, TID_MASK, frame, header, record, stack_page};
+use super::layout::{OWNERS, PROBE_MASK, ProbeId, TID_MASK, capture, frame, header, record, stack_page};
 use crate::base::address::PAGE;
 use crate::base::units::Ticks;
 
@@ -37,6 +37,23 @@ pub struct OpenCall {
     pub probe: ProbeId,
     pub start: Ticks,
     pub depth: u32,
+    /// Its offset in the stacks.
+    frame: u32,
+}
+
+impl OpenCall {
+    /// The channel and the words of what was captured at its entry.
+    pub fn captured(&self, shared: &Shared) -> Option<(u32, Vec<u64>)> {
+        let room = shared.layout.capture_size.checked_sub(capture::WORDS as u32)? / 8;
+        let slot = shared.layout.capture(self.frame);
+        let is_its = || shared.word(slot + capture::START as u64).load(Acquire) == self.start.0;
+        let field = |offset: i32| shared.half_word(slot + offset as u64).load(Acquire);
+        let (channel, count) =
+            is_its().then(|| (field(capture::CHANNEL) & PROBE_MASK, field(capture::COUNT).min(room)))?;
+        let words =
+            shared.words(slot + capture::WORDS as u64, count as usize).iter().map(|word| word.load(Acquire)).collect();
+        is_its().then_some((channel, words))
+    }
 }
 
 pub fn taken_pages(shared: &Shared) -> Vec<Page> {
@@ -83,6 +100,7 @@ impl Page {
                 probe: ProbeId(tag as u32 & PROBE_MASK),
                 start: Ticks(start),
                 depth: below.wrapping_add(slot) & record::DEPTH_MASK,
+                frame: self.number * PAGE as u32 + slot * frame::SIZE as u32,
             })
         })
     }

@@ -36,6 +36,7 @@ impl Surveyed<'_> {
             "p99": tally.quantile(0.99),
             "p999": tally.quantile(0.999),
             "max": tally.max(),
+            "isSpan": row.is_span,
             "isRetired": tally.retired,
             "buckets": Vec::from_iter(buckets),
         })

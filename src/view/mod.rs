@@ -49,6 +49,7 @@ impl Opened {
             Some(Occasion::Hang) => "a call that hung",
             Some(Occasion::Crash) => "a crash or a kill",
             Some(Occasion::Request) => "a request",
+            Some(Occasion::Program) => "an eBPF program",
             Some(Occasion::Other) | None => "",
         };
         json!({

@@ -71,6 +71,7 @@ impl Surveyed<'_> {
             "duration": stall.duration_ns,
             "count": stall.count,
             "share": stall.share,
+            "circumstances": stall.circumstances(),
             "callers": names(&stall.callers),
             "parts": Vec::from_iter(stall.causes.iter().map(part)),
         })

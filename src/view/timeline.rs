@@ -10,10 +10,11 @@ use serde_json::{Value, json};
 use super::question::Frame;
 use super::{Surveyed, plain};
 use crate::analysis::bars::{Bar, Bars};
+use crate::analysis::custom::Values;
 use crate::analysis::rows::RowId;
 use crate::analysis::stretches::{Doing, Stretch, Window};
 use crate::base::units::Nanos;
-use crate::format::{End, Mode, ThreadId};
+use crate::format::{End, Event, Mode, ThreadId, What};
 
 /// A picture that spans more chunks of events has no states and no samples.
 const MAX_EVENT_CHUNKS: usize = 12;
@@ -21,6 +22,7 @@ const MAX_EVENT_CHUNKS: usize = 12;
 const SAMPLE_SPACING: u64 = 3;
 /// Of a sample's stack.
 const INNERMOST: usize = 8;
+const HIT: &str = "hit";
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -48,6 +50,8 @@ struct Track {
     states: Vec<State>,
     /// Time, what it found, and the stack.
     samples: Vec<(i64, &'static str, Vec<String>)>,
+    /// What was captured for its single calls, by their starts.
+    values: BTreeMap<i64, String>,
 }
 
 #[derive(Serialize)]
@@ -73,7 +77,17 @@ impl Surveyed<'_> {
         let calls = || bars.long_calls().filter(|call| threads.contains(&call.thread)).collect();
         let window = (Window::size(survey, from, to) <= MAX_EVENT_CHUNKS)
             .then(|| Window::new(survey, calls(), from, to, bars.grain()));
-        let tracks: Vec<Track> = threads.par_iter().map(|&thread| self.track(thread, &bars, window.as_ref())).collect();
+        let mut tracks: Vec<Track> =
+            threads.par_iter().map(|&thread| self.track(thread, &bars, window.as_ref())).collect();
+        let custom =
+            window.iter().flat_map(|_| survey.custom_events((from, to), from, |thread| threads.contains(&thread)));
+        for event in custom {
+            if let Some(track) =
+                threads.iter().position(|&thread| thread == event.thread).map(|place| &mut tracks[place])
+            {
+                self.add_custom(track, event, bars.grain());
+            }
+        }
         let mut names = BTreeMap::new();
         for &(_, _, row, ..) in tracks.iter().flat_map(|track| &track.lanes).flat_map(|(_, lane)| lane) {
             names.entry(row).or_insert_with(|| plain(&survey.rows[RowId(row)].name));
@@ -134,6 +148,22 @@ impl Surveyed<'_> {
                 .map(|stretch| self.state(&stretch))
                 .collect(),
             samples: samples.collect(),
+            values: BTreeMap::new(),
+        }
+    }
+
+    /// Takes events in order. Hits are drawn among the samples, as far as there is room.
+    fn add_custom(&self, track: &mut Track, event: Event, grain: Nanos) {
+        let time = self.relative(event.start);
+        let is_crowded = track.samples.last().is_some_and(|&(last, kind, _)| {
+            kind == HIT && last.abs_diff(time) < grain.0.saturating_mul(SAMPLE_SPACING)
+        });
+        match event.what {
+            What::Captured { values, .. } if event.duration >= grain => {
+                drop(track.values.insert(time, Values(values).to_string()))
+            }
+            _ if is_crowded => {}
+            _ => track.samples.extend(self.survey.hit(event).map(|hit| (time, HIT, vec![hit.to_string()]))),
         }
     }
 

@@ -9,7 +9,7 @@
 
 use iced_x86::{Code, Decoder, DecoderOptions, Encoder, FlowControl, Instruction, Register};
 
-use super::probe::{ENTRY_STEP, EXIT_STEP, Hook, Probes, TAIL_STEP};
+use super::probe::{ENTRY_STEP, EXIT_STEP, Hook, Point, Probes, TAIL_STEP};
 use crate::base::address::{Bias, FileAddress, LiveAddress};
 use crate::patch::{Argument, JUMP, MAX_PATCH, Plan, Probe, Role, SHORT_JUMP, Skip, Way, Window};
 use crate::shm::layout::ProbeId;
@@ -88,12 +88,12 @@ pub struct Stubs {
     pub moves: Vec<(LiveAddress, LiveAddress)>,
 }
 
-/// The most bytes that a function's stubs can take.
-pub fn size_bound(plan: &Plan) -> u64 {
+/// The most bytes that the stubs of a function with this many orders can take.
+pub fn size_bound(plan: &Plan, orders: usize) -> u64 {
     // A two-byte branch grows to six, and a call by a step back and the push of its return address.
     let extra = |window: &Window| if matches!(window.way, Way::Call) { MAX_PROBE + HOOK } else { JUMP as usize };
     let moved: usize = plan.windows.iter().map(|window| 3 * usize::from(window.live) + extra(window)).sum();
-    (moved + plan.sites.len() * (MAX_PROBE + HOOK)) as u64
+    (moved + plan.sites.len() * (MAX_PROBE + HOOK * (1 + orders))) as u64
 }
 
 struct Builder<'a> {
@@ -193,11 +193,16 @@ impl Builder<'_> {
         let mut probes = sites.iter().take_while(|site| site.at == address).map(|site| site.probe).peekable();
         self.stubs.moves.push((live, self.here()));
         if probes.next_if_eq(&Probe::Entry).is_some() {
+            self.call_routines(Point::Entry)?;
             self.call_timer(ENTRY_STEP, self.probes.entry)?;
             self.call_hook(self.purpose.entry_hook())?;
+            self.call_routines(Point::Entered)?;
             self.landings.push((self.plan.start, self.here()));
         }
         self.landings.push((address, self.here()));
+        if probes.next_if_eq(&Probe::Tracepoint).is_some() {
+            self.call_routines(Point::Tracepoint(address))?;
+        }
 
         let target = LiveAddress(instruction.near_branch_target());
         // iced numbers the conditions from one, in the processor's order.
@@ -221,6 +226,7 @@ impl Builder<'_> {
             (Some(_), _) => {
                 self.call_hook(self.purpose.exit_hook())?;
                 self.call_timer(EXIT_STEP, self.probes.exit)?;
+                self.call_routines(Point::Return)?;
             }
             (None, FlowControl::ConditionalBranch) => return self.own_jump(&[0x0f, 0x80 | condition], target),
             (None, FlowControl::UnconditionalBranch) => return self.own_jump(&[JMP_REL32], target),
@@ -290,6 +296,13 @@ impl Builder<'_> {
         let Some(hook) = hook else { return Ok(()) };
         self.step_over(EXIT_STEP);
         self.call_probe(self.probes.hook(hook))
+    }
+
+    fn call_routines(&mut self, point: Point) -> Result<(), Skip> {
+        self.probes.routines(self.purpose.id, point).try_for_each(|routine| {
+            self.step_over(EXIT_STEP);
+            self.call_probe(routine)
+        })
     }
 
     fn call_tail_probe(&mut self, jump: &Instruction, slot: Option<FileAddress>) -> Result<(), Skip> {

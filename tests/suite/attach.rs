@@ -89,7 +89,7 @@ fn the_recorder_can_be_killed_at_every_step() {
     loop {
         steps += 1;
         let line = format!(
-            "DIE_AT={steps} LD_PRELOAD=./die_at.so slowcall record --only 'w*rk' --only 't*ny' --duration 1ms -p {pid}"
+            "DIE_AT={steps} LD_PRELOAD=./die_at.so slowcall record --kernel off --only 'w*rk' --only 't*ny' --duration 1ms -p {pid}"
         );
         let ended = status(work.run(&line).status);
         server.ask();

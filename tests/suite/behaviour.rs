@@ -68,7 +68,8 @@ fn check_all(compilers: &[(&str, &str)], recorder: &str, names: &[&str]) {
     assert!(failures.is_empty(), "{failures:#?}");
 }
 
-const RECORD: &str = "slowcall record";
+/// Loading the kernel's side takes longer than most of these programs do, so only one build of each has it.
+const RECORD: &str = "slowcall record --kernel off";
 const GCC: [(&str, &str); 2] = [("c", "gcc -O2"), ("cpp", "g++ -O2")];
 /// The programs that lean hardest on the clock, the rings and the threads' state.
 const STRESSING: [&str; 9] = [
@@ -85,7 +86,7 @@ const STRESSING: [&str; 9] = [
 
 #[test]
 fn built_by_gcc_and_rustc() {
-    check_all(&[GCC[0], GCC[1], ("rs", "rustc -O")], RECORD, &[]);
+    check_all(&[GCC[0], GCC[1], ("rs", "rustc -O")], "slowcall record", &[]);
 }
 
 #[test]
@@ -122,17 +123,27 @@ fn with_musl() {
 
 #[test]
 fn without_rseq() {
-    check_all(&GCC, "GLIBC_TUNABLES=glibc.pthread.rseq=0 slowcall record", &STRESSING);
+    check_all(&GCC, &format!("GLIBC_TUNABLES=glibc.pthread.rseq=0 {RECORD}"), &STRESSING);
 }
 
 #[test]
 fn with_the_monotonic_clock() {
-    check_all(&GCC, "slowcall record --clock monotonic", &STRESSING);
+    check_all(&GCC, &format!("{RECORD} --clock monotonic"), &STRESSING);
 }
 
 #[test]
 fn with_a_ring_for_each_thread() {
-    check_all(&GCC, "slowcall record --buffers per-thread", &STRESSING);
+    check_all(&GCC, &format!("{RECORD} --buffers per-thread"), &STRESSING);
+}
+
+#[test]
+fn with_values_captured_and_ebpf_at_every_entry_and_return() {
+    let work = Work::new();
+    let options = format!("--capture '*(arg0, arg7) -> ret' --bpf '{}'", work.path(&work.bpf("EVERYWHERE")).display());
+    let names =
+        [&STRESSING[..], &["coroutines", "cxx_exceptions", "red_zone", "seccomp", "signal_altstack", "vfork_spawn"]]
+            .concat();
+    check_all(&GCC, &format!("{RECORD} {options}"), &names);
 }
 
 #[test]

@@ -127,7 +127,11 @@ fn check(compiler: &str) {
         for level in ["-O0", "-O2", "-O3", "-Os"] {
             let context = format!("seed {seed}, {compiler} {level} {kind}");
             let plain = work.ok(&format!("{compiler} {level} {kind} -w generated.c -o generated && ./generated"));
-            assert_eq!(work.ok("slowcall record --budget off --min-duration 1s -- ./generated"), plain, "{context}");
+            assert_eq!(
+                work.ok("slowcall record --kernel off --budget off --min-duration 1s -- ./generated"),
+                plain,
+                "{context}"
+            );
             let report = work.report();
             for (name, count) in plain.lines().filter_map(|line| line.split_once(' ')) {
                 if report.is_skipped(name) {
@@ -139,7 +143,8 @@ fn check(compiler: &str) {
                 }
             }
             // Without its names the planner knows less, and must still do no harm.
-            let stripped = work.ok("strip generated && slowcall record --budget off --min-duration 1s -- ./generated");
+            let stripped = work
+                .ok("strip generated && slowcall record --kernel off --budget off --min-duration 1s -- ./generated");
             assert_eq!(stripped, plain, "{context}, stripped");
         }
     }

@@ -102,6 +102,7 @@ impl Script {
                 _ => None,
             },
             skipped: None,
+            span: false,
         });
         let module = Module { id: ModuleId(0), name: "server".into(), path: "/server".into(), build_id: String::new() };
         let mut writer = Writer::new(Vec::new(), &Start::default()).unwrap();

@@ -5,7 +5,7 @@ use std::path::Path;
 use crate::support::source;
 
 /// Each module, and those that it may use beside `base`.
-const LAYERS: [(&str, &[&str]); 18] = [
+const LAYERS: [(&str, &[&str]); 19] = [
     ("base", &[]),
     ("demo", &[]),
     ("format", &[]),
@@ -16,18 +16,19 @@ const LAYERS: [(&str, &[&str]); 18] = [
     ("binary", &[]),
     ("patch", &["binary"]),
     ("shm", &[]),
-    ("x86_64", &["patch", "shm"]),
+    ("bpf", &[]),
+    ("x86_64", &["bpf", "patch", "shm"]),
     ("process", &["binary", "x86_64"]),
     ("resident", &["patch", "process", "shm", "x86_64"]),
     ("kernel", &["format", "process"]),
-    ("record", &["binary", "format", "kernel", "patch", "process", "resident", "shm", "x86_64"]),
+    ("record", &["binary", "bpf", "format", "kernel", "patch", "process", "resident", "shm", "x86_64"]),
     ("doctor", &["binary", "process", "record", "resident"]),
     ("metrics", &["format", "http", "record"]),
     (
         "cli",
         &[
-            "analysis", "binary", "demo", "doctor", "export", "format", "metrics", "patch", "process", "record",
-            "resident", "shm", "view",
+            "analysis", "binary", "bpf", "demo", "doctor", "export", "format", "metrics", "patch", "process", "record",
+            "resident", "shm", "view", "x86_64",
         ],
     ),
 ];

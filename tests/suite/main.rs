@@ -2,6 +2,9 @@
 
 mod attach;
 mod behaviour;
+mod bpf;
+mod bpf_instructions;
+mod captures;
 mod causes;
 mod children;
 mod differential;
@@ -20,4 +23,5 @@ mod redis_stalls;
 mod report;
 mod servers;
 mod support;
+mod tracepoints;
 mod view;

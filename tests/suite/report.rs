@@ -20,6 +20,7 @@ fn write(work: &Work, file: &str, functions: &[(&str, &[(u64, u64)])]) {
             line: None,
             wait: None,
             skipped: None,
+            span: false,
         });
         let mut tally = Tally::default();
         calls.iter().for_each(|&(count, micros)| (0..count).for_each(|_| tally.add(Nanos(micros * 1000))));

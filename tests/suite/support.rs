@@ -120,6 +120,23 @@ impl Work {
         self
     }
 
+    /// Builds one of the objects in `tests/bpf/programs.bpf.c`, or an example. Returns its file.
+    pub fn bpf(&self, name: &str) -> String {
+        let example = source(&format!("examples/{name}.bpf.c"));
+        let file = if example.exists() { example } else { source("tests/bpf/programs.bpf.c") };
+        self.ok(&format!(
+            "clang-19 -O2 -g -target bpf -Wall -Werror -I/usr/include/x86_64-linux-gnu -D{} -c '{}' -o {name}.o",
+            name.to_uppercase(),
+            file.display()
+        ));
+        format!("{name}.o")
+    }
+
+    /// The hits and the spans of this name.
+    pub fn events(&self, name: &str) -> Vec<Value> {
+        self.calls_in("--events").0.into_iter().filter(|hit| hit["event"] == name).collect()
+    }
+
     #[track_caller]
     pub fn json(&self, arguments: &str) -> Value {
         serde_json::from_str(&self.ok(&format!("slowcall {arguments} --json"))).unwrap()

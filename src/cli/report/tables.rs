@@ -5,9 +5,12 @@ use std::io::{self, Write};
 use crate::analysis::changes::{Change, FACTOR, PERCENTILES};
 use crate::analysis::profile::Profile;
 use crate::analysis::report::{Function, Report};
+use crate::base::json;
 use crate::base::text::{Plain, counted, grouped, with_module};
+use crate::format::Entry;
 
 const LOCKS_SHOWN: usize = 5;
+const ENTRIES_SHOWN: usize = 64;
 /// Of the functions that only one side of a comparison called.
 const ONE_SIDED_SHOWN: usize = 5;
 
@@ -41,6 +44,21 @@ fn rows(
     Ok(())
 }
 
+fn map(out: &mut impl Write, name: &str, entries: &[Entry]) -> io::Result<()> {
+    let shown =
+        |value: &serde_json::Value| value.as_u64().map_or_else(|| Plain(value.to_string()).to_string(), grouped);
+    writeln!(out, "\n{:>15}  {}", "key", Plain(name))?;
+    let mut filled = entries.iter().filter(|entry| entries.len() == 1 || !json::is_blank(&entry.value));
+    filled
+        .by_ref()
+        .take(ENTRIES_SHOWN)
+        .try_for_each(|entry| writeln!(out, "{:>15}  {}", Plain(entry.key.to_string()), shown(&entry.value)))?;
+    match filled.count() {
+        0 => Ok(()),
+        more => writeln!(out, "{:17}and {} more, which --json lists", "", grouped(more as u64)),
+    }
+}
+
 pub fn table(out: &mut impl Write, report: &Report) -> io::Result<()> {
     rows(out, ["calls", "function"], &report.functions, |row| with_module(&row.name, &row.module))?;
     if !report.latencies.is_empty() {
@@ -64,7 +82,18 @@ pub fn table(out: &mut impl Write, report: &Report) -> io::Result<()> {
         writeln!(out)?;
     }
 
+    for (name, entries) in report.maps.iter().flat_map(|maps| &maps.0) {
+        map(out, name, entries)?;
+    }
+
     writeln!(out, "\nTracing took an estimated {:.1}% of the CPU time.", 100.0 * report.overhead)?;
+    if let Some(faults @ 1..) = report.bpf_faults {
+        writeln!(
+            out,
+            "{} of eBPF programs went out of bounds or on for too long, and had to be stopped.",
+            counted(faults, "run")
+        )?;
+    }
     if report.pauses > 0 {
         writeln!(
             out,

@@ -52,8 +52,14 @@ pub struct TrackEvent {
 
 #[derive(Message)]
 pub struct Annotation {
-    #[prost(string, required, tag = "6")]
-    pub string_value: String,
+    #[prost(uint64, optional, tag = "3")]
+    pub uint_value: Option<u64>,
+    #[prost(int64, optional, tag = "4")]
+    pub int_value: Option<i64>,
+    #[prost(string, optional, tag = "6")]
+    pub string_value: Option<String>,
+    #[prost(uint64, optional, tag = "7")]
+    pub pointer_value: Option<u64>,
     #[prost(string, tag = "10")]
     pub name: String,
 }

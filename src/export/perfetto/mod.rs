@@ -3,18 +3,20 @@
 
 mod messages;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io::{self, Write};
+use std::sync::Arc;
 
 use messages::*;
 use prost::Message;
 
 use super::roster::Roster;
 use super::{Edge, Exporter, Source, walk};
+use crate::analysis::custom::Values;
 use crate::analysis::explain::{self, Cause, Focus};
 use crate::analysis::stretches::{self, Doing, Stretch};
 use crate::base::units::Nanos;
-use crate::format::{End, ThreadId};
+use crate::format::{End, ThreadId, Value};
 
 /// States that are shorter are told by their majority.
 const GRAIN: Nanos = Nanos(10_000);
@@ -33,7 +35,22 @@ pub struct Perfetto<W> {
 }
 
 fn annotation(name: &str, value: impl ToString) -> Annotation {
-    Annotation { name: name.into(), string_value: value.to_string() }
+    Annotation { name: name.into(), string_value: Some(value.to_string()), ..Annotation::default() }
+}
+
+/// Leaves out those that are missing.
+fn annotations(values: Values) -> Vec<Annotation> {
+    let annotation = |(name, value): (Arc<str>, Value)| {
+        let blank = Annotation { name: name.to_string(), ..Annotation::default() };
+        Some(match value {
+            Value::Missing => return None,
+            Value::Signed(number) => Annotation { int_value: Some(number), ..blank },
+            Value::Unsigned(number) => Annotation { uint_value: Some(number), ..blank },
+            Value::Pointer(address) => Annotation { pointer_value: Some(address), ..blank },
+            Value::Text(text) => Annotation { string_value: Some(text), ..blank },
+        })
+    };
+    values.0.into_iter().filter_map(annotation).collect()
 }
 
 impl<W: Write> Perfetto<W> {
@@ -80,12 +97,16 @@ impl<W: Write> Perfetto<W> {
         Ok(uuid)
     }
 
+    fn describe_beside(&mut self, thread: ThreadId, name: &str) -> io::Result<u64> {
+        let parent_uuid = self.tracks.get(&(thread, "")).copied().unwrap_or_default();
+        self.describe(TrackDescriptor { name: name.into(), parent_uuid, ..TrackDescriptor::default() })
+    }
+
     fn track(&mut self, thread: ThreadId, name: &'static str) -> io::Result<u64> {
         if let Some(&track) = self.tracks.get(&(thread, name)) {
             return Ok(track);
         }
-        let parent_uuid = self.tracks.get(&(thread, "")).copied().unwrap_or_default();
-        let track = self.describe(TrackDescriptor { name: name.into(), parent_uuid, ..TrackDescriptor::default() })?;
+        let track = self.describe_beside(thread, name)?;
         self.tracks.insert((thread, name), track);
         Ok(track)
     }
@@ -113,7 +134,7 @@ impl<W: Write> Perfetto<W> {
         let rows = source.survey.rows;
         let mut is_interned = vec![false; rows.iter().count()];
         walk(source, |edge| match edge {
-            Edge::Begin(call, _) => {
+            Edge::Begin(call, _, values) => {
                 let (row, track) = (rows.id(call.function), self.track(call.thread, "")?);
                 let name_iid = u64::from(row.0) + 1;
                 if !std::mem::replace(&mut is_interned[row.0 as usize], true) {
@@ -124,8 +145,8 @@ impl<W: Write> Perfetto<W> {
                         ..Packet::default()
                     })?;
                 }
-                let debug_annotations =
-                    Vec::from_iter((call.end != End::Return).then(|| annotation("end", call.end.name())));
+                let mut debug_annotations = annotations(values);
+                debug_annotations.extend((call.end != End::Return).then(|| annotation("end", call.end.name())));
                 self.event(
                     call.start,
                     track,
@@ -138,6 +159,30 @@ impl<W: Write> Perfetto<W> {
                 self.event(call.ended(), track, END, TrackEvent::default())
             }
         })
+    }
+
+    fn hits(&mut self, source: &Source<'_>) -> io::Result<()> {
+        // Spans overlap, so each goes on a track that is free by then. Perfetto shows tracks of one name as one.
+        let mut lanes: BTreeSet<(ThreadId, Nanos, u64)> = BTreeSet::new();
+        for hit in source.hits() {
+            let event = TrackEvent {
+                name: hit.event.to_string(),
+                debug_annotations: annotations(hit.numbered()),
+                ..TrackEvent::default()
+            };
+            let Some(end) = hit.duration_ns.map(|duration| hit.time_ns + duration) else {
+                let track = self.track(hit.thread, "events")?;
+                self.event(hit.time_ns, track, INSTANT, event)?;
+                continue;
+            };
+            let track = match lanes.range((hit.thread, Nanos(0), 0)..(hit.thread, hit.time_ns, 0)).next().copied() {
+                Some(free @ (.., track)) => lanes.take(&free).map_or(track, |(.., track)| track),
+                None => self.describe_beside(hit.thread, "spans")?,
+            };
+            lanes.insert((hit.thread, end, track));
+            self.slice((hit.time_ns, end), track, event)?;
+        }
+        Ok(())
     }
 
     fn states(&mut self, source: &Source<'_>) -> io::Result<()> {
@@ -209,6 +254,7 @@ impl<W: Write> Exporter for Perfetto<W> {
     fn add(&mut self, source: &Source<'_>) -> io::Result<()> {
         self.begin(source)?;
         self.calls(source)?;
+        self.hits(source)?;
         self.states(source)?;
         self.stalls(source)
     }

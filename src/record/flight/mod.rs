@@ -18,6 +18,7 @@ pub use champions::{Champion, Champions};
 
 use super::chore::Chore;
 use super::family::Death;
+use super::image::Image;
 use super::sink::Sink;
 use super::tracer::Tracer;
 use crate::base::text::{counted, local_time, note};
@@ -32,6 +33,8 @@ use snapshot::{Order, Snapshot};
 const OVERDUE: Nanos = Nanos(250_000_000);
 /// Events are kept this long, and for as long as a call that could fire has been running.
 const KEPT_EVENTS: Nanos = Nanos(2_000_000_000);
+/// How long before it is seen a program may have asked for a snapshot.
+const TRIGGER_LAG: Nanos = Nanos(100_000_000);
 const WATCH_EVERY: Duration = Duration::from_millis(100);
 const SUMMARY_EVERY: Duration = Duration::from_secs(15 * 60);
 const SILENCE: Duration = Duration::from_secs(10);
@@ -49,8 +52,11 @@ pub struct Flight {
     deaths: Vec<Death>,
     /// The hangs that have fired.
     hanging: HashSet<(ThreadId, Nanos, u32)>,
-    /// The snapshots of crashes, the oldest first.
+    /// When an eBPF program was seen to ask for a snapshot that it has not got yet.
+    triggered: Option<Nanos>,
+    /// The snapshots of crashes, and those that programs asked for, the oldest first.
     crashes: VecDeque<PathBuf>,
+    triggers: VecDeque<PathBuf>,
     watch: Chore,
     lines: Chore,
     summary: Chore,
@@ -71,7 +77,9 @@ impl Flight {
             pending: Vec::new(),
             deaths: Vec::new(),
             hanging: HashSet::new(),
+            triggered: None,
             crashes: VecDeque::new(),
+            triggers: VecDeque::new(),
             watch: Chore::after(Duration::ZERO),
             lines: Chore::after(WATCH_EVERY),
             summary: Chore::after(SUMMARY_EVERY),
@@ -116,6 +124,7 @@ impl Flight {
     /// Writes what is still to be written, before the processes are restored.
     pub fn land(&mut self, tracer: &mut Tracer) {
         tracer.collect_threads();
+        tracer.settle_causes();
         self.take_news(tracer);
         self.write_news(tracer);
     }
@@ -126,6 +135,9 @@ impl Flight {
             .retain(|call| tracer.triggers.limit(call.function).is_some() && call.duration > tracer.triggers.floor);
         self.pending.sort_by_key(|call| Reverse(call.duration));
         self.pending.truncate(MAX_PENDING);
+        if tracer.images.iter_mut().map(Image::take_trigger).filter(|&is_new| is_new).count() > 0 {
+            self.triggered.get_or_insert(Nanos::now());
+        }
         self.deaths.append(&mut tracer.deaths);
         self.deaths.drain(..self.deaths.len().saturating_sub(MAX_PENDING));
     }
@@ -157,12 +169,15 @@ impl Flight {
 
     fn write_news(&mut self, tracer: &mut Tracer) {
         let began = Nanos::now();
-        let has_news = !(self.pending.is_empty() && self.deaths.is_empty());
+        let has_news = !(self.pending.is_empty() && self.deaths.is_empty() && self.triggered.is_none());
         if let Some(&slowest) = self.pending.first() {
             let _ = self.write_outliers(tracer, slowest);
         }
         if let Some(&first) = self.deaths.first() {
             let _ = self.write_crash(tracer, first);
+        }
+        if let Some(seen) = self.triggered.take() {
+            let _ = self.write_triggered(tracer, seen);
         }
         if has_news {
             self.pace.charge(began, Nanos::now());
@@ -210,10 +225,15 @@ impl Flight {
         let snapshot = snapshot::take(tracer, &Order::plain(Occasion::Crash, since))?;
         let written = self.folder.add_snapshot(snapshot.unix_ns, &snapshot.bytes);
         let path = self.announce(written, &snapshot, first.last_seen, &what)?;
-        self.crashes.push_back(path);
-        self.crashes
-            .drain(..self.crashes.len().saturating_sub(self.keep))
-            .for_each(|old| drop(std::fs::remove_file(old)));
+        keep_latest(&mut self.crashes, path, self.keep);
+        Ok(())
+    }
+
+    fn write_triggered(&mut self, tracer: &mut Tracer, seen: Nanos) -> io::Result<()> {
+        let snapshot = snapshot::take(tracer, &Order::plain(Occasion::Program, seen - TRIGGER_LAG - self.before))?;
+        let written = self.folder.add_snapshot(snapshot.unix_ns, &snapshot.bytes);
+        let path = self.announce(written, &snapshot, seen, "an eBPF program asked for a snapshot")?;
+        keep_latest(&mut self.triggers, path, self.keep);
         Ok(())
     }
 
@@ -262,6 +282,11 @@ impl Flight {
         }
         written
     }
+}
+
+fn keep_latest(paths: &mut VecDeque<PathBuf>, newest: PathBuf, count: usize) {
+    paths.push_back(newest);
+    paths.drain(..paths.len().saturating_sub(count)).for_each(|old| drop(std::fs::remove_file(old)));
 }
 
 /// Says so if the rings did not reach back far enough.

@@ -47,7 +47,12 @@ pub fn take(tracer: &mut Tracer, order: &Order) -> io::Result<Snapshot> {
         Occasion::Summary => Default::default(),
         _ => gather(tracer, since, now, &order.outliers),
     };
-    let still_off = tracer.settle_causes();
+    let mut latest_events = tracer.settle_causes();
+    for image in tracer.images.iter_mut().filter(|image| image.custom.has_orders && order.occasion != Occasion::Summary)
+    {
+        latest_events.extend(image.running_values(&tracer.clock, &tracer.library, now));
+        latest_events.extend(image.recent_messages(&tracer.clock, &tracer.library, since));
+    }
     let ring_bytes = tracer.options.buffer_size.0.next_power_of_two().max(record::SIZE);
     let needed = |whole: Nanos| ring_bytes as f64 * (now - since).0 as f64 / (now - whole).0.max(1) as f64;
     let flight = Flight {
@@ -70,7 +75,8 @@ pub fn take(tracer: &mut Tracer, order: &Order) -> io::Result<Snapshot> {
     let Tracer { sink, library, sources, start, .. } = tracer;
     let mut scribe = Scribe::new(Vec::new(), &Start { flight: Some(flight.clone()), ..start.clone() })?;
     if let Sink::Memory(history) = sink {
-        let events = || history.events_since(since).chain(&still_off).filter(|_| order.occasion != Occasion::Summary);
+        let events =
+            || history.events_since(since).chain(&latest_events).filter(|_| order.occasion != Occasion::Summary);
         events().for_each(|event| scribe.tell(library, event));
         let threads: HashSet<_> =
             calls.iter().map(|call| call.thread).chain(events().map(|event| event.thread)).collect();

@@ -154,6 +154,11 @@ export function functionView(page, row) {
       hint(facts.filter(Boolean).join(" · ")),
       row.buckets.length > 0 ? histogram(row) : hint("No call has ended."),
     ),
-    h("section", {}, h("h2", {}, "Latency over time"), awaiting(heat())),
+    h(
+      "section",
+      {},
+      h("h2", {}, "Latency over time"),
+      row.isSpan ? hint("A span has no heat map. `slowcall calls --events` lists its times.") : awaiting(heat()),
+    ),
   ];
 }

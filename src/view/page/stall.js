@@ -113,6 +113,7 @@ function explanation(page, stall, timeline) {
       stall.callers.length > 0 && " · under ",
       pathLinks(page, elided(stall.callers, stall.callers.length - INNERMOST)),
     ),
+    ...stall.circumstances.map((line) => h("div", { class: "path circumstance" }, line)),
     h("div", { class: "shares" }, ...stall.parts.map((part) => meter(part.cause, part.time / stall.duration))),
     h(
       "table",

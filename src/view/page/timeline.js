@@ -17,13 +17,13 @@ function padded({ from, to }, margin) {
 }
 
 /** @param {Picture} picture @param {Spot} spot */
-function describe(picture, { bar, state, sample }) {
+function describe(picture, { track, bar, state, sample }) {
   if (bar) {
-    const [, length, row, count, end] = bar;
+    const [start, length, row, count, end] = bar;
     const name = picture.names[row] ?? "";
     return count > 1
       ? [`${counted(count, "short call")} within ${duration(length)}`, `the longest is of ${name}`]
-      : [name, duration(length), ending(end)];
+      : [name + (track.values[start] ?? ""), duration(length), ending(end)];
   }
   if (state) {
     const other = state.other
@@ -32,6 +32,7 @@ function describe(picture, { bar, state, sample }) {
     const rough = state.isRough ? "inferred, or true for only most of that time" : "";
     return [state.label, `${duration(state.end - state.start)} in this picture`, state.resource ?? "", other, rough];
   }
+  if (sample?.[1] === "hit") return sample[2];
   return sample ? ["a sample of the stack", ...sample[2]] : [];
 }
 

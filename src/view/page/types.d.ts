@@ -43,6 +43,7 @@ export interface Row {
   p99: number | null;
   p999: number | null;
   max: number | null;
+  isSpan: boolean;
   isRetired: boolean;
   buckets: [low: number, high: number, count: number][];
 }
@@ -66,6 +67,8 @@ export interface Stall {
   duration: number;
   count: number;
   share: number;
+  /** What the user's own probes tell of it. */
+  circumstances: string[];
   callers: Path;
   parts: Part[];
 }
@@ -136,7 +139,10 @@ export interface Track {
   thread: Thread;
   lanes: [depth: number, bars: Bar[]][];
   states: State[];
+  /** With the hits. */
   samples: Sample[];
+  /** What was captured, by the start of its call. */
+  values: Record<number, string>;
 }
 
 export interface Picture {

@@ -9,13 +9,18 @@ use crate::shm::layout::{BUCKET_TABLE, PROBE_BITS, SHORT_TICKS, block, header};
 impl Generator<'_> {
     /// Takes the duration in `rax`, the start in `rdi`, the probe id and the end in `esi`, and in
     /// `ecx` the frame below the call's own. Uses those, `rdx` and `rbx`, and ends with `leave`.
+    /// `result` is where `keep` finds what a call has returned.
     ///
     /// ```text
     /// if duration >= min_duration: keep the call
     /// block = index[cpu][id], or a new one
     /// restartable { block.counts[bucket(duration)] += 1; block.total += duration }
     /// ```
-    pub(super) fn finish(&mut self, leave: impl Fn(&mut Self) -> Emitted) -> Result<Vec<Sequence>, IcedError> {
+    pub(super) fn finish(
+        &mut self,
+        result: AsmMemoryOperand,
+        leave: impl Fn(&mut Self) -> Emitted,
+    ) -> Result<Vec<Sequence>, IcedError> {
         let [rare, short, count, in_lane, shared, done] = self.labels();
         let min_duration = self.settings.min_duration.0;
         self.a.cmp(rax, min_duration.min(SHORT_TICKS.into()) as i32)?;
@@ -34,7 +39,7 @@ impl Generator<'_> {
         self.a.mov(rdx, min_duration)?;
         self.a.cmp(rax, rdx)?;
         self.a.jb(count)?;
-        let keeping = self.keep()?;
+        let keeping = self.keep(result)?;
         self.place(count)?;
         self.a.cmp(rax, SHORT_TICKS as i32)?;
         self.a.jb(short)?;

@@ -6,8 +6,9 @@
 use iced_x86::IcedError;
 use iced_x86::code_asm::*;
 
+use super::custom::Saved;
 use super::slow::{EXTEND, NEAR};
-use super::{ENTRY_SAVES, ENTRY_STEP, EXIT_SAVES, EXIT_STEP, Emitted, Generator, Home, Sequence, probe_id, top};
+use super::{ENTRY_SAVES, ENTRY_STEP, EXIT_SAVES, EXIT_STEP, Emitted, Generator, Home, Sequence, keep, probe_id, top};
 use crate::shm::layout::{DIRECTORY, MAX_CHAIN_DEPTH, PROBE_MASK, directory, frame, record};
 
 impl Generator<'_> {
@@ -63,7 +64,10 @@ impl Generator<'_> {
         let [slow] = self.labels();
         self.save(EXIT_SAVES)?;
         self.pop_frame(slow)?;
-        let sequences = self.finish(|generator| generator.leave(EXIT_SAVES, EXIT_STEP))?;
+        let sequences = self
+            .finish(rsp + Saved { more: keep::SAVES, below: 0 }.offset(rax).unwrap_or_default(), |generator| {
+                generator.leave(EXIT_SAVES, EXIT_STEP)
+            })?;
         self.place(slow)?;
         self.go_slowly(record::RETURN)?;
         Ok(sequences)

@@ -7,7 +7,7 @@ use iced_x86::code_asm::*;
 use super::{Emitted, Generator, RSEQ_CPU, Rseq, Sequence};
 use crate::shm::layout::{OWNERS, Ring, Rings, record, ring, stack_page};
 
-const SAVES: &[AsmRegister64] = &[r8, r9, r10];
+pub(super) const SAVES: &[AsmRegister64] = &[r8, r9, r10];
 /// How often to try a compare-and-swap. Another process could make it fail for ever.
 const TRIES: u32 = 1000;
 
@@ -24,6 +24,7 @@ impl Generator<'_> {
     /// Takes the arguments of `finish`, and leaves `rax` and `esi` as they are.
     ///
     /// ```text
+    /// send what was captured
     /// longest[id] = max(longest[id], duration)
     /// if duration > limits[id]: append the call to the alarms
     /// restartable {
@@ -32,9 +33,12 @@ impl Generator<'_> {
     ///     else: ring[ring.head] = { start, duration, thread, id, end, depth }; ring.head += 1
     /// }
     /// ```
-    pub(super) fn keep(&mut self) -> Result<Keeping, IcedError> {
+    pub(super) fn keep(&mut self, result: AsmMemoryOperand) -> Result<Keeping, IcedError> {
         let [new_longest, longest_is_set, full, done] = self.labels();
         self.push_all(SAVES)?;
+        if self.layout.capture_size > 0 {
+            self.keep_captured(result)?;
+        }
         self.a.mov(r9d, esi)?;
         self.a.and(r9d, self.layout.probes - 1)?;
         self.a.cmp(rax, self.longest())?;
@@ -53,16 +57,7 @@ impl Generator<'_> {
         if self.layout.is_flight {
             self.raise_alarm(full)?;
         }
-        let sequence = match (self.layout.rings, self.settings.rseq) {
-            (Rings::PerCpu, Some(rseq)) => Some((rseq, self.append_on_cpu(rseq, full)?)),
-            _ => {
-                self.a.mov(edx, dword_ptr(self.frame(rdx, stack_page::ROOT)))?;
-                self.a.and(edx, (1 << self.layout.ring_count().ilog2()) - 1)?;
-                self.find_ring()?;
-                self.append_contended(self.layout.ring(0), full)?;
-                None
-            }
-        };
+        let sequence = self.append(full)?;
         self.place(done)?;
         self.pop_all(SAVES)?;
         Ok(Keeping { new_longest, longest_is_set, full, done, sequence })
@@ -91,12 +86,36 @@ impl Generator<'_> {
         self.a.lock().inc(qword_ptr(r9 + ring::LOST))?;
         self.a.jmp(keeping.done)?;
 
-        let Some((rseq, mut sequence)) = keeping.sequence else { return Ok(None) };
+        self.append_after_abort(keeping.sequence, keeping.full, keeping.done)
+    }
+
+    /// Appends the record in `rdi`, `rax`, `rcx` and `r8` to the ring of the CPU, or of the page of stack in `rdx`.
+    /// Uses `r9` and `r10`, and goes to `full` with the ring in `r9`.
+    pub(super) fn append(&mut self, full: CodeLabel) -> Result<Option<(Rseq, Sequence)>, IcedError> {
+        Ok(match (self.layout.rings, self.settings.rseq) {
+            (Rings::PerCpu, Some(rseq)) => Some((rseq, self.append_on_cpu(rseq, full)?)),
+            _ => {
+                self.a.mov(edx, dword_ptr(self.frame(rdx, stack_page::ROOT)))?;
+                self.a.and(edx, (1 << self.layout.ring_count().ilog2()) - 1)?;
+                self.find_ring()?;
+                self.append_contended(self.layout.ring(0), full)?;
+                None
+            }
+        })
+    }
+
+    pub(super) fn append_after_abort(
+        &mut self,
+        sequence: Option<(Rseq, Sequence)>,
+        full: CodeLabel,
+        done: CodeLabel,
+    ) -> Result<Option<Sequence>, IcedError> {
+        let Some((rseq, mut sequence)) = sequence else { return Ok(None) };
         self.begin_abort(rseq, &mut sequence)?;
         self.a.mov(edx, self.layout.lanes)?;
         self.find_ring()?;
-        self.append_contended(self.layout.ring(self.layout.lanes), keeping.full)?;
-        self.a.jmp(keeping.done)?;
+        self.append_contended(self.layout.ring(self.layout.lanes), full)?;
+        self.a.jmp(done)?;
         Ok(Some(sequence))
     }
 

@@ -1,29 +1,35 @@
 //! Generates the three probes: entry, return and tail call. Each module gets a copy, within reach
 //! of its stubs, with every address and limit built in.
 //!
-//! A probe makes no system call and touches no vector register, and it leaves the registers, the
+//! A probe makes no system call, unless it is asked to read through a pointer. It touches no vector register, and it leaves the registers, the
 //! flags and the red zone as they were. A signal handler may run traced functions between any two
 //! of its instructions. What it reads from shared memory is only ever used as a masked offset.
 
+mod bpf;
 mod count;
+mod custom;
 mod fast;
 mod hooks;
 mod keep;
+mod message;
 mod note;
 mod slow;
 
 use iced_x86::code_asm::*;
 use iced_x86::{BlockEncoderOptions, IcedError};
 
+pub use bpf::run_bare;
+pub use custom::{Action, Custom, Order, Point, Surroundings};
 pub use hooks::Hook;
+use message::Messaging;
 
 use super::RED_ZONE;
 use crate::base::address::LiveAddress;
 use crate::base::units::{Nanos, Ticks};
-use crate::shm::layout::{Layout, OWN_PID, TID_MASK, TOPS, stack_page};
+use crate::shm::layout::{Layout, OWN_PID, ProbeId, TID_MASK, TOPS, stack_page};
 
-/// Room for the probes, which is checked when they are generated.
-pub const MAX_SIZE: u64 = 8192;
+/// Room for the probes of a module that has no orders, which is checked when they are generated.
+const MAX_SIZE: u64 = 8192;
 
 /// How the probes tell the time.
 #[derive(Clone, Copy, Debug)]
@@ -84,12 +90,22 @@ pub struct Probes {
     pub exit: LiveAddress,
     pub tail: LiveAddress,
     hooks: [LiveAddress; Hook::ALL.len()],
+    /// For each order: its function, its point and its routine.
+    routines: Vec<(ProbeId, Point, LiveAddress)>,
 }
 
 impl Probes {
     /// A stub calls a hook as it does the exit probe.
     pub fn hook(&self, hook: Hook) -> LiveAddress {
         self.hooks[hook as usize]
+    }
+
+    /// Likewise these.
+    pub fn routines(&self, function: ProbeId, point: Point) -> impl Iterator<Item = LiveAddress> {
+        let own = self.routines[self.routines.partition_point(|&(other, ..)| other < function)..].iter();
+        own.take_while(move |routine| routine.0 == function)
+            .filter(move |routine| routine.1 == point)
+            .map(|routine| routine.2)
     }
 }
 
@@ -132,6 +148,7 @@ struct Routines {
     slow_exit: CodeLabel,
     leave_exit: CodeLabel,
     finish: CodeLabel,
+    claim: CodeLabel,
 }
 
 /// Throughout a probe, `rbx` holds the base and `ecx` mostly the offset of a frame.
@@ -141,18 +158,27 @@ struct Generator<'a> {
     layout: &'a Layout,
     routines: Routines,
     sequences: Vec<Sequence>,
+    custom: Custom<'a>,
+    messaging: Messaging,
+    order_labels: Vec<CodeLabel>,
+}
+
+/// How many bytes a module's probes take at the most.
+pub fn size_bound(settings: &Settings, custom: Custom<'_>) -> Result<u64, IcedError> {
+    if custom.orders.is_empty() {
+        return Ok(MAX_SIZE);
+    }
+    let home = Home { start: LiveAddress(0), length: 0, bitmap: LiveAddress(0) };
+    Ok(generate(settings, home, custom, LiveAddress(0))?.code.len() as u64 + MAX_SIZE)
 }
 
 /// `at` must be aligned to 64 bytes.
-pub fn generate(settings: &Settings, home: Home, at: LiveAddress) -> Result<Probes, IcedError> {
-    let mut a = CodeAssembler::new(64)?;
-    let [slow_entry, push_frame, leave_entry, slow_exit, leave_exit, finish, entry, exit, tail] =
-        [(); 9].map(|()| a.create_label());
-    let routines = Routines { slow_entry, push_frame, leave_entry, slow_exit, leave_exit, finish };
-    let mut generator = Generator { a, settings, layout: &settings.layout, routines, sequences: Vec::new() };
+pub fn generate(settings: &Settings, home: Home, custom: Custom<'_>, at: LiveAddress) -> Result<Probes, IcedError> {
+    let mut generator = Generator::new(settings, custom)?;
+    let [entry, exit, tail] = generator.labels();
 
     // The sequences' descriptors come first, where they are aligned, and are filled in below.
-    for _ in 0..4 {
+    for _ in 0..4 + usize::from(generator.has_messages()) {
         let [descriptor, start, end, abort] = generator.labels();
         let descriptor = generator.place(descriptor)?;
         generator.a.db(&[0; RSEQ_DESCRIPTOR])?;
@@ -164,17 +190,22 @@ pub fn generate(settings: &Settings, home: Home, at: LiveAddress) -> Result<Prob
     let mut sequences = generator.exit()?;
     let tail = generator.place(tail)?;
     generator.tail(home)?;
-    generator.place(finish)?;
-    sequences.extend(generator.finish(|generator| {
+    generator.place(generator.routines.finish)?;
+    // A call that has returned comes here from the slow exit, which has the probe's stack pointer in `r9`.
+    sequences.extend(generator.finish(r9 + custom::Saved::NO_MORE.offset(rax).unwrap_or_default(), |generator| {
         generator.load_base()?;
         generator.a.ret()
     })?);
     generator.slow_paths()?;
     let hook_labels = generator.hooks()?;
+    if generator.has_messages() {
+        sequences.extend(generator.message_routines()?);
+    }
+    let order_labels = generator.custom_routines()?;
 
     let result = generator.a.assemble_options(at.0, BlockEncoderOptions::RETURN_NEW_INSTRUCTION_OFFSETS)?;
     let mut code = result.inner.code_buffer.clone();
-    assert!(code.len() as u64 <= MAX_SIZE, "the probes have outgrown their room");
+    assert!(code.len() as u64 <= MAX_SIZE || !custom.orders.is_empty(), "the probes have outgrown their room");
     for sequence in sequences {
         let [descriptor, start, end, abort] =
             [sequence.descriptor, sequence.start, sequence.end, sequence.abort].map(|label| result.label_ip(&label));
@@ -187,10 +218,31 @@ pub fn generate(settings: &Settings, home: Home, at: LiveAddress) -> Result<Prob
     for (hook, label) in hooks.iter_mut().zip(hook_labels) {
         *hook = LiveAddress(result.label_ip(&label)?);
     }
-    Ok(Probes { code, entry: entry?, exit: exit?, tail: tail?, hooks })
+    let routine = |(order, label): (&Order, CodeLabel)| {
+        Ok((ProbeId(custom.first.0 + order.function.0), order.point, LiveAddress(result.label_ip(&label)?)))
+    };
+    let routines = custom.orders.iter().zip(order_labels).map(routine).collect::<Result<_, IcedError>>()?;
+    Ok(Probes { code, entry: entry?, exit: exit?, tail: tail?, hooks, routines })
 }
 
-impl Generator<'_> {
+impl<'a> Generator<'a> {
+    fn new(settings: &'a Settings, custom: Custom<'a>) -> Result<Self, IcedError> {
+        let mut a = CodeAssembler::new(64)?;
+        let [slow_entry, push_frame, leave_entry, slow_exit, leave_exit, finish, claim] =
+            [(); 7].map(|()| a.create_label());
+        let [put, put_text, read, peek, send_captured] = [(); 5].map(|()| a.create_label());
+        Ok(Self {
+            order_labels: custom.orders.iter().map(|_| a.create_label()).collect(),
+            a,
+            settings,
+            layout: &settings.layout,
+            routines: Routines { slow_entry, push_frame, leave_entry, slow_exit, leave_exit, finish, claim },
+            sequences: Vec::new(),
+            custom,
+            messaging: Messaging { put, put_text, read, peek, send_captured },
+        })
+    }
+
     fn labels<const N: usize>(&mut self) -> [CodeLabel; N] {
         [(); N].map(|()| self.a.create_label())
     }
@@ -278,15 +330,20 @@ impl Generator<'_> {
             self.a.shl(rdx, 32)?;
             return self.a.or(rax, rdx);
         };
+        self.ask_vdso(function, libc::CLOCK_MONOTONIC)
+    }
+
+    /// `rax` = the nanoseconds of this clock. Uses `rdx` and the flags.
+    fn ask_vdso(&mut self, clock_gettime: LiveAddress, clock: i32) -> Emitted {
         // The vDSO is built like the kernel, without vector registers.
         let saved = [rcx, rsi, rdi, r8, r9, r10, r11, rbp];
         self.push_all(&saved)?;
         self.a.mov(rbp, rsp)?;
         self.a.sub(rsp, 16)?;
         self.a.and(rsp, -16)?;
-        self.a.mov(edi, libc::CLOCK_MONOTONIC)?;
+        self.a.mov(edi, clock)?;
         self.a.mov(rsi, rsp)?;
-        self.a.mov(rax, function.0)?;
+        self.a.mov(rax, clock_gettime.0)?;
         self.a.call(rax)?;
         self.a.imul_3(rax, qword_ptr(rsp), 1_000_000_000)?;
         self.a.add(rax, qword_ptr(rsp + 8))?;
@@ -346,7 +403,9 @@ mod tests {
             hold_loads: true,
         };
         let home = Home { start: LiveAddress(0x40_0000), length: 0x1000, bitmap: LiveAddress(0x20000) };
-        generate(&settings, home, AT).unwrap()
+        let surroundings = &Surroundings::default();
+        generate(&settings, home, Custom { orders: &[], first: ProbeId(0), bias: Default::default(), surroundings }, AT)
+            .unwrap()
     }
 
     #[test]

@@ -8,7 +8,7 @@ use crate::shm::layout::{OWN_PID, PROBE_MASK, frame, note, record, ring};
 
 impl Generator<'_> {
     /// Goes to `done` unless the top frame is that of the stub's own call. Leaves it in `ecx`.
-    fn find_own_frame(&mut self, done: CodeLabel) -> Emitted {
+    pub(super) fn find_own_frame(&mut self, done: CodeLabel) -> Emitted {
         self.a.mov(ecx, top(rax))?;
         self.a.cmp(qword_ptr(self.frame(rcx, frame::SP)), rsp)?;
         self.a.jne(done)

@@ -35,7 +35,7 @@ const SAVES: &[AsmRegister64] = &[rbp, r8, r9, r10, r11, r12, r13, r14];
 
 impl Generator<'_> {
     pub(super) fn slow_paths(&mut self) -> Emitted {
-        let [pop_to, claim] = self.labels();
+        let ([pop_to], claim) = (self.labels(), self.routines.claim);
         self.place(self.routines.slow_entry)?;
         self.slow_entry(pop_to, claim)?;
         self.place(self.routines.slow_exit)?;
@@ -240,7 +240,7 @@ impl Generator<'_> {
     }
 
     /// Sets `r8` and `r12`, and the zero flag if the thread's top lies in a page of its own.
-    fn find_thread(&mut self) -> Emitted {
+    pub(super) fn find_thread(&mut self) -> Emitted {
         self.load_tid(eax)?;
         self.a.lea(r8, top(rax))?;
         self.a.mov(r12d, dword_ptr(rbx + OWN_PID))?;
@@ -328,6 +328,7 @@ impl Generator<'_> {
         self.a.jz(again)?;
         self.a.and(esi, PROBE_MASK)?;
         self.a.or(esi, r13d)?;
+        self.return_for_chain()?;
         self.a.mov(rax, r10)?;
         self.a.sub(rax, rdi)?;
         self.a.call(self.routines.finish)?;

@@ -1,0 +1,112 @@
+//! Marks for slowcall: events, spans and request ids.
+//!
+//! Each is a USDT probe: a `nop`, and a note in the binary that says where its arguments lie. Nothing is linked
+//! and nothing runs until `slowcall record` patches it. Off Linux on x86-64 they compile to nothing.
+//!
+//! ```
+//! let _request = slowcall_marks::request("4bf92f3577b34da6");
+//! let span = slowcall_marks::span!("checkout");
+//! slowcall_marks::event!("cache_miss", 42);
+//! std::thread::spawn(move || drop(span)).join().unwrap();
+//! ```
+#![no_std]
+
+/// Records that the thread came by here, with a number if one is given.
+#[macro_export]
+macro_rules! event {
+    ($name:literal $(,)?) => {
+        $crate::probe!("event__", $name, "")
+    };
+    ($name:literal, $value:expr $(,)?) => {{
+        let value = $value as i64;
+        $crate::probe!("event__", $name, "-8@{}", in value)
+    }};
+}
+
+/// Begins a [`Span`]. Spans of one name share a histogram, and `--when` can name them.
+#[macro_export]
+macro_rules! span {
+    ($name:literal $(,)?) => {{
+        fn end_span(start: u64) {
+            $crate::probe!("end__", $name, "8@{}", in start)
+        }
+        #[allow(unused_mut)]
+        let mut start = 0u64;
+        $crate::probe!("begin__", $name, "8@{}", inout start);
+        $crate::Span { start, end: end_span }
+    }};
+}
+
+/// Ends when it is dropped, on whichever thread. It can be held across an `.await`.
+#[must_use = "a span ends when it is dropped"]
+#[derive(Debug)]
+pub struct Span {
+    /// The tracer's time, or zero if nothing traced its beginning.
+    #[doc(hidden)]
+    pub start: u64,
+    #[doc(hidden)]
+    pub end: fn(u64),
+}
+
+impl Drop for Span {
+    #[inline]
+    fn drop(&mut self) {
+        if self.start != 0 {
+            (self.end)(self.start);
+        }
+    }
+}
+
+/// Says that this process is serving a request, until the result is dropped. Its id has up to 256 bytes.
+#[inline]
+pub fn request<Id: AsRef<[u8]>>(id: Id) -> Request<Id> {
+    let (bytes, length) = (id.as_ref().as_ptr(), id.as_ref().len());
+    probe!("request__", "begin", "8@{} 8@{}", in bytes, in length);
+    Request(id)
+}
+
+#[must_use = "a request ends when it is dropped"]
+#[derive(Debug)]
+pub struct Request<Id: AsRef<[u8]>>(Id);
+
+impl<Id: AsRef<[u8]>> Drop for Request<Id> {
+    #[inline]
+    fn drop(&mut self) {
+        let (bytes, length) = (self.0.as_ref().as_ptr(), self.0.as_ref().len());
+        probe!("request__", "end", "8@{} 8@{}", in bytes, in length);
+    }
+}
+
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+#[doc(hidden)]
+#[macro_export]
+macro_rules! probe {
+    ($kind:literal, $name:literal, $arguments:literal $(, $way:tt $value:ident)*) => {
+        // SAFETY: the only instruction is a nop. A tracer sets nothing but a register that is an output.
+        unsafe {
+            ::core::arch::asm!(
+                // Five bytes, which is room for a jump.
+                "770: .byte 0x0f, 0x1f, 0x44, 0x00, 0x00",
+                ".pushsection .note.stapsdt, \"\", \"note\"",
+                ".balign 4",
+                ".long 8, 772f - 771f, 3",
+                ".asciz \"stapsdt\"",
+                "771: .quad 770b, 0, 0",
+                concat!(".asciz \"slowcall\", \"", $kind, $name, "\", \"", $arguments, "\""),
+                "772: .balign 4",
+                ".popsection",
+                $($way(reg) $value,)*
+                options(att_syntax, nostack, preserves_flags, readonly),
+            )
+        }
+    };
+}
+
+#[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
+#[doc(hidden)]
+#[macro_export]
+macro_rules! probe {
+    ($kind:literal, $name:literal, $arguments:literal $(, $way:tt $value:ident)*) => {{
+        $(let _ = $value;)*
+    }};
+}

@@ -1,0 +1,122 @@
+//! A program's functions, and the registers that are constant at each instruction. Each function has a
+//! fixed place on the stack, so the frame pointer is such a constant too.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use super::instruction::decode;
+use super::{Alu, Helper, Instruction, Operand, Result, pointer, refuse};
+
+/// As in the kernel.
+const MAX_FRAMES: u32 = 8;
+
+pub type Known = [Option<u64>; 11];
+
+pub struct Code {
+    pub instructions: Vec<Instruction>,
+    /// The first is the program's own.
+    pub functions: Vec<Range<usize>>,
+    /// Before each instruction. None if nothing leads there.
+    pub known: Vec<Option<Known>>,
+    pub stack_size: u32,
+}
+
+impl Code {
+    pub fn new(bytes: &[u8]) -> Result<Self> {
+        let instructions = decode(bytes)?;
+        let called = instructions.iter().filter_map(|instruction| {
+            if let Instruction::Call { target } = instruction { Some(*target) } else { None }
+        });
+        let edges = Vec::from_iter(BTreeSet::from_iter(called.chain([0, instructions.len()])));
+        let functions: Vec<Range<usize>> = edges.windows(2).map(|pair| pair[0]..pair[1]).collect();
+        let mut code = Self { known: vec![None; instructions.len()], instructions, functions, stack_size: 0 };
+        for (function, depth) in code.functions.clone().into_iter().zip(code.depths()?).filter(|&(_, depth)| depth > 0)
+        {
+            code.stack_size = code.stack_size.max(depth * pointer::FRAME);
+            code.follow(function, depth)?;
+        }
+        Ok(code)
+    }
+
+    pub fn function_at(&self, at: usize) -> usize {
+        self.functions.partition_point(|function| function.end <= at)
+    }
+
+    pub fn helpers(&self) -> impl Iterator<Item = Helper> {
+        self.instructions
+            .iter()
+            .filter_map(|instruction| if let Instruction::Helper(helper) = instruction { Some(*helper) } else { None })
+    }
+
+    /// False if it sets r1 before it can have looked at it.
+    pub fn may_use_context(&self) -> bool {
+        let first =
+            self.instructions.iter().find(|instruction| instruction.may_read(1) || instruction.written() == Some(1));
+        first.is_some_and(|instruction| instruction.may_read(1))
+    }
+
+    /// For each function, the most frames that there are while it runs. Zero if it never does.
+    fn depths(&self) -> Result<Vec<u32>> {
+        let (mut depths, mut level) = (vec![0; self.functions.len()], BTreeSet::from([0]));
+        for depth in 1..=MAX_FRAMES {
+            level.iter().for_each(|&function| depths[function] = depth);
+            let instructions = level.iter().flat_map(|&function| &self.instructions[self.functions[function].clone()]);
+            let calls = instructions.filter(|instruction| matches!(instruction, Instruction::Call { .. }));
+            level = calls.filter_map(|call| Some(self.function_at(call.target()?))).collect();
+        }
+        if level.is_empty() {
+            Ok(depths)
+        } else {
+            refuse(format!("is recursive, or has calls more than {MAX_FRAMES} deep"))
+        }
+    }
+
+    fn follow(&mut self, function: Range<usize>, depth: u32) -> Result<()> {
+        let mut first: Known = [None; 11];
+        first[1] = (depth == 1).then(|| pointer::to(pointer::CONTEXT, 0));
+        first[10] = Some(pointer::to(pointer::STACK, depth * pointer::FRAME));
+        let mut waiting = vec![(function.start, first)];
+        while let Some((at, arriving)) = waiting.pop() {
+            if !function.contains(&at) {
+                return refuse(format!("runs past the end of a function, or jumps into another, at instruction {at}"));
+            }
+            let known = self.known[at].map_or(arriving, |known| {
+                std::array::from_fn(|register| known[register].filter(|_| known[register] == arriving[register]))
+            });
+            if self.known[at].replace(known) == Some(known) {
+                continue;
+            }
+            let (instruction, after) = (self.instructions[at], after(self.instructions[at], known));
+            match instruction {
+                Instruction::Exit => {}
+                Instruction::Jump { target } => waiting.push((target, after)),
+                Instruction::Branch { target, .. } => waiting.extend([(target, after), (at + 1, after)]),
+                _ => waiting.push((at + 1, after)),
+            }
+        }
+        Ok(())
+    }
+}
+
+fn after(instruction: Instruction, mut known: Known) -> Known {
+    let value = |operand| match operand {
+        Operand::Register(register) => known[usize::from(register)],
+        Operand::Immediate(value) => Some(i64::from(value) as u64),
+    };
+    let result = match instruction {
+        Instruction::Constant { value, .. } => Some(value),
+        Instruction::Alu { alu: Alu::Move, is_wide, from, .. } => {
+            value(from).map(|value| if is_wide { value } else { value as u32 as u64 })
+        }
+        Instruction::Alu { alu: Alu::Add, is_wide: true, to, from } => {
+            known[usize::from(to)].zip(value(from)).map(|(a, b)| a.wrapping_add(b))
+        }
+        _ => None,
+    };
+    match instruction.written() {
+        Some(register) => known[usize::from(register)] = result,
+        None if matches!(instruction, Instruction::Helper(_) | Instruction::Call { .. }) => known[..6].fill(None),
+        None => {}
+    }
+    known
+}

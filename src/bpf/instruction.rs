@@ -1,0 +1,285 @@
+//! Decodes the instruction set of RFC 9669.
+
+use super::{Helper, Result, refuse};
+
+/// As many as the kernel takes from an ordinary user, sixteen times over.
+pub const MAX_INSTRUCTIONS: usize = 1 << 16;
+pub const WIDE_LOAD: u8 = 0x18;
+pub const CALL: u8 = 0x85;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operand {
+    Register(u8),
+    Immediate(i32),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Alu {
+    Add,
+    Subtract,
+    Multiply,
+    Divide {
+        is_signed: bool,
+        is_remainder: bool,
+    },
+    Or,
+    And,
+    Xor,
+    ShiftLeft,
+    ShiftRight {
+        is_signed: bool,
+    },
+    Negate,
+    Move,
+    /// Takes this many bytes and extends their sign.
+    Extend(u8),
+    /// Keeps this many bytes, in the other order if it swaps.
+    Order {
+        size: u8,
+        swaps: bool,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Condition {
+    Equal,
+    Unequal,
+    AnyBit,
+    Greater { is_signed: bool, or_equal: bool },
+    Less { is_signed: bool, or_equal: bool },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Atomic {
+    /// `Add`, `Or`, `And` or `Xor`.
+    Update {
+        alu: Alu,
+        fetches: bool,
+    },
+    Exchange,
+    CompareExchange,
+}
+
+/// Sizes are in bytes, and targets are indexes. There is one for each slot of eight bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Instruction {
+    Alu {
+        alu: Alu,
+        is_wide: bool,
+        to: u8,
+        from: Operand,
+    },
+    Constant {
+        to: u8,
+        value: u64,
+    },
+    /// The second half of a constant.
+    Filler,
+    Load {
+        size: u8,
+        is_signed: bool,
+        to: u8,
+        base: u8,
+        offset: i16,
+    },
+    Store {
+        size: u8,
+        base: u8,
+        offset: i16,
+        from: Operand,
+    },
+    Atomic {
+        atomic: Atomic,
+        size: u8,
+        base: u8,
+        offset: i16,
+        from: u8,
+    },
+    Jump {
+        target: usize,
+    },
+    Branch {
+        condition: Condition,
+        is_wide: bool,
+        left: u8,
+        right: Operand,
+        target: usize,
+    },
+    Helper(Helper),
+    Call {
+        target: usize,
+    },
+    Exit,
+}
+
+#[derive(Clone, Copy)]
+struct Slot {
+    opcode: u8,
+    dst: u8,
+    src: u8,
+    offset: i16,
+    imm: i32,
+}
+
+impl Instruction {
+    /// The register that it sets, unless it is a call.
+    pub fn written(self) -> Option<u8> {
+        match self {
+            Self::Alu { to, .. } | Self::Constant { to, .. } | Self::Load { to, .. } => Some(to),
+            Self::Atomic { atomic: Atomic::CompareExchange, .. } => Some(0),
+            Self::Atomic { atomic: Atomic::Exchange | Atomic::Update { fetches: true, .. }, from, .. } => Some(from),
+            _ => None,
+        }
+    }
+
+    /// Whether it uses the register's value. A call or a jump may.
+    pub fn may_read(self, register: u8) -> bool {
+        let is_it = |operand| operand == Operand::Register(register);
+        match self {
+            Self::Alu { alu, to, from, .. } => {
+                is_it(from) || (to == register && !matches!(alu, Alu::Move | Alu::Extend(_)))
+            }
+            Self::Constant { .. } | Self::Filler => false,
+            Self::Load { base, .. } => base == register,
+            Self::Store { base, from, .. } => base == register || is_it(from),
+            _ => true,
+        }
+    }
+
+    pub fn target(self) -> Option<usize> {
+        if let Self::Jump { target } | Self::Branch { target, .. } | Self::Call { target } = self {
+            Some(target)
+        } else {
+            None
+        }
+    }
+}
+
+pub fn decode(bytes: &[u8]) -> Result<Vec<Instruction>> {
+    let (slots, rest) = bytes.as_chunks::<8>();
+    if slots.is_empty() || !rest.is_empty() || slots.len() > MAX_INSTRUCTIONS {
+        return refuse(format!("has {} bytes; a program has 1 to {MAX_INSTRUCTIONS} instructions of 8", bytes.len()));
+    }
+    let mut slots = slots.iter().map(|&[opcode, registers, a, b, c, d, e, f]| Slot {
+        opcode,
+        dst: registers & 15,
+        src: registers >> 4,
+        offset: i16::from_le_bytes([a, b]),
+        imm: i32::from_le_bytes([c, d, e, f]),
+    });
+    let mut code = Vec::new();
+    while let Some(slot) = slots.next() {
+        let at = code.len();
+        let instruction = match slot.opcode {
+            _ if slot.dst > 10 || slot.src > 10 => None,
+            WIDE_LOAD if slot.src == 0 => {
+                slots.next().filter(|high| high.opcode == 0).map(|high| Instruction::Constant {
+                    to: slot.dst,
+                    value: u64::from(slot.imm as u32) | u64::from(high.imm as u32) << 32,
+                })
+            }
+            CALL if slot.src == 0 => Some(Instruction::Helper(Helper::numbered(slot.imm)?)),
+            opcode if opcode & 7 == 0 && matches!(opcode >> 5, 1 | 2) => {
+                return refuse(format!("has a legacy packet load at instruction {at}, and there is no packet here"));
+            }
+            _ => slot.plain(at),
+        };
+        match instruction {
+            None => return refuse(format!("has an invalid instruction at {at}, with the opcode {:#04x}", slot.opcode)),
+            Some(instruction) if instruction.written() == Some(10) => {
+                return refuse(format!("writes to r10 at instruction {at}"));
+            }
+            Some(constant @ Instruction::Constant { .. }) => code.extend([constant, Instruction::Filler]),
+            Some(instruction) => code.push(instruction),
+        }
+    }
+    let is_astray = |instruction: &Instruction| {
+        instruction.target().is_some_and(|target| matches!(code.get(target), None | Some(Instruction::Filler)))
+    };
+    match code.iter().position(is_astray) {
+        Some(at) => refuse(format!("jumps to no instruction at {at}")),
+        None => Ok(code),
+    }
+}
+
+impl Slot {
+    fn operand(self) -> Operand {
+        if self.opcode & 8 == 0 { Operand::Immediate(self.imm) } else { Operand::Register(self.src) }
+    }
+
+    fn plain(self, at: usize) -> Option<Instruction> {
+        let Self { opcode, dst, src, offset, imm } = self;
+        let size = [4, 2, 1, 8][usize::from(opcode >> 3 & 3)];
+        Some(match (opcode & 7, opcode >> 5) {
+            (1, 3) => Instruction::Load { size, is_signed: false, to: dst, base: src, offset },
+            (1, 4) if size < 8 => Instruction::Load { size, is_signed: true, to: dst, base: src, offset },
+            (2, 3) => Instruction::Store { size, base: dst, offset, from: Operand::Immediate(imm) },
+            (3, 3) => Instruction::Store { size, base: dst, offset, from: Operand::Register(src) },
+            (3, 6) if size >= 4 => Instruction::Atomic { atomic: self.atomic()?, size, base: dst, offset, from: src },
+            (class @ (4 | 7), _) => {
+                Instruction::Alu { alu: self.alu(class == 7)?, is_wide: class == 7, to: dst, from: self.operand() }
+            }
+            (class @ (5 | 6), _) => self.jump(class == 5, at)?,
+            _ => return None,
+        })
+    }
+
+    fn alu(self, is_wide: bool) -> Option<Alu> {
+        let has_register = self.opcode & 8 != 0;
+        Some(match (self.opcode >> 4, self.offset) {
+            (0, 0) => Alu::Add,
+            (1, 0) => Alu::Subtract,
+            (2, 0) => Alu::Multiply,
+            (code @ (3 | 9), 0 | 1) => Alu::Divide { is_signed: self.offset == 1, is_remainder: code == 9 },
+            (4, 0) => Alu::Or,
+            (5, 0) => Alu::And,
+            (6, 0) => Alu::ShiftLeft,
+            (code @ (7 | 12), 0) => Alu::ShiftRight { is_signed: code == 12 },
+            (8, 0) if !has_register => Alu::Negate,
+            (10, 0) => Alu::Xor,
+            (11, 0) => Alu::Move,
+            (11, bits @ (8 | 16 | 32)) if has_register && (is_wide || bits < 32) => Alu::Extend(bits as u8 / 8),
+            (13, 0) if matches!(self.imm, 16 | 32 | 64) && !(is_wide && has_register) => {
+                Alu::Order { size: self.imm as u8 / 8, swaps: is_wide || has_register }
+            }
+            _ => return None,
+        })
+    }
+
+    fn atomic(self) -> Option<Atomic> {
+        let update = |alu| Some(Atomic::Update { alu, fetches: self.imm & 1 != 0 });
+        match self.imm {
+            0x00 | 0x01 => update(Alu::Add),
+            0x40 | 0x41 => update(Alu::Or),
+            0x50 | 0x51 => update(Alu::And),
+            0xa0 | 0xa1 => update(Alu::Xor),
+            0xe1 => Some(Atomic::Exchange),
+            0xf1 => Some(Atomic::CompareExchange),
+            _ => None,
+        }
+    }
+
+    fn jump(self, is_wide: bool, at: usize) -> Option<Instruction> {
+        let by = |distance: i32| (at + 1).wrapping_add_signed(distance as isize);
+        let condition = match self.opcode >> 4 {
+            _ if self.opcode == CALL && self.src == 1 => return Some(Instruction::Call { target: by(self.imm) }),
+            0 if self.opcode & 8 == 0 => {
+                return Some(Instruction::Jump { target: by(if is_wide { self.offset.into() } else { self.imm }) });
+            }
+            9 if self.opcode == 0x95 => return Some(Instruction::Exit),
+            1 => Condition::Equal,
+            4 => Condition::AnyBit,
+            5 => Condition::Unequal,
+            code @ (2 | 3 | 6 | 7) => Condition::Greater { is_signed: code >= 6, or_equal: code & 1 != 0 },
+            code @ 10..=13 => Condition::Less { is_signed: code >= 12, or_equal: code & 1 != 0 },
+            _ => return None,
+        };
+        Some(Instruction::Branch {
+            condition,
+            is_wide,
+            left: self.dst,
+            right: self.operand(),
+            target: by(self.offset.into()),
+        })
+    }
+}

@@ -1,0 +1,114 @@
+//! Joins a program with the functions that it calls, and puts in what stands for its maps and variables.
+
+use std::collections::HashMap;
+
+use object::{File, Object as _, ObjectSection, ObjectSymbol, RelocationTarget, SectionIndex, Symbol, SymbolKind};
+
+use super::instruction::{CALL, MAX_INSTRUCTIONS, WIDE_LOAD};
+use super::{Helper, Refusal, Result, pointer, refuse};
+
+impl From<object::Error> for Refusal {
+    fn from(error: object::Error) -> Self {
+        Self(format!("is damaged: {error}"))
+    }
+}
+
+/// Each map's number, by its section and its offset there. A section of variables has no offset.
+pub type MapNumbers = HashMap<(SectionIndex, Option<u64>), usize>;
+
+pub struct Linker<'a> {
+    file: &'a File<'a>,
+    maps: &'a MapNumbers,
+    functions: HashMap<(SectionIndex, u64), Symbol<'a, 'a>>,
+    relocations: HashMap<(SectionIndex, u64), Symbol<'a, 'a>>,
+}
+
+impl<'a> Linker<'a> {
+    pub fn new(file: &'a File<'a>, maps: &'a MapNumbers) -> Result<Self> {
+        let functions = file.symbols().filter(|symbol| symbol.kind() == SymbolKind::Text);
+        let functions =
+            functions.filter_map(|symbol| Some(((symbol.section_index()?, symbol.address()), symbol))).collect();
+        let mut relocations = HashMap::new();
+        for section in file.sections().filter(|section| section.kind() == object::SectionKind::Text) {
+            for (offset, relocation) in section.relocations() {
+                if let RelocationTarget::Symbol(symbol) = relocation.target() {
+                    relocations.insert((section.index(), offset), file.symbol_by_index(symbol)?);
+                }
+            }
+        }
+        Ok(Self { file, maps, functions, relocations })
+    }
+
+    pub fn link(&self, section: SectionIndex, start: u64) -> Result<Vec<u8>> {
+        // Each function, with the index that its first instruction gets.
+        let mut order = vec![((section, start), 0)];
+        let mut end = self.bytes((section, start))?.len();
+        let (mut code, mut done) = (Vec::<[u8; 8]>::new(), 0);
+        while let Some(&(function @ (section, start), first)) = order.get(done) {
+            code.extend(self.bytes(function)?);
+            for at in first..code.len() {
+                let offset = start + 8 * (at - first) as u64;
+                let ([opcode, registers, _, _, imm @ ..], symbol) =
+                    (code[at], self.relocations.get(&(section, offset)));
+                let imm = i64::from(i32::from_le_bytes(imm));
+                match (opcode, symbol) {
+                    (WIDE_LOAD, Some(symbol)) if at + 1 < code.len() => {
+                        let value = self.value_of(symbol, imm)?.to_le_bytes();
+                        code[at][4..].copy_from_slice(&value[..4]);
+                        code[at + 1][4..].copy_from_slice(&value[4..]);
+                    }
+                    (CALL, _) if registers >> 4 == 1 => {
+                        let (home, from) = symbol.map_or(Ok((section, offset)), |symbol| {
+                            Ok::<_, Refusal>((defined(symbol)?, symbol.address()))
+                        })?;
+                        let callee = (home, from.wrapping_add_signed(8 * (imm + 1)));
+                        if let Some(helper) =
+                            self.functions.get(&callee).and_then(|symbol| Helper::instead_of(symbol.name().ok()?))
+                        {
+                            code[at][1] = 0;
+                            code[at][4..].copy_from_slice(&helper.to_le_bytes());
+                            continue;
+                        }
+                        let known = order.iter().find(|(other, _)| *other == callee).map(|&(_, first)| first);
+                        code[at][4..].copy_from_slice(&(known.unwrap_or(end) as i32 - at as i32 - 1).to_le_bytes());
+                        if known.is_none() {
+                            order.push((callee, end));
+                            end += self.bytes(callee)?.len();
+                        }
+                    }
+                    _ => {}
+                }
+                if end > MAX_INSTRUCTIONS {
+                    return refuse(format!("has more than {MAX_INSTRUCTIONS} instructions"));
+                }
+            }
+            done += 1;
+        }
+        Ok(code.into_flattened())
+    }
+
+    fn bytes(&self, function @ (section, start): (SectionIndex, u64)) -> Result<&'a [[u8; 8]]> {
+        let size = self.functions.get(&function).map_or(0, ObjectSymbol::size);
+        match self.file.section_by_index(section)?.data_range(start, size)?.map(<[u8]>::as_chunks) {
+            Some((slots @ [_, ..], [])) => Ok(slots),
+            _ => refuse("calls what is not the start of a function"),
+        }
+    }
+
+    fn value_of(&self, symbol: &Symbol<'_, '_>, addend: i64) -> Result<u64> {
+        let (section, offset) = (defined(symbol)?, symbol.address().wrapping_add_signed(addend));
+        match (self.maps.get(&(section, Some(offset))), self.maps.get(&(section, None))) {
+            (Some(&map), _) => Ok(pointer::handle(map)),
+            (_, Some(&map)) => Ok(pointer::to(pointer::FIRST_MAP + map as u8, offset as u32)),
+            _ => {
+                let section = self.file.section_by_index(section)?;
+                refuse(format!("takes an address in {}, which has neither maps nor variables", section.name()?))
+            }
+        }
+    }
+}
+
+fn defined(symbol: &Symbol<'_, '_>) -> Result<SectionIndex> {
+    let name = symbol.name()?;
+    symbol.section_index().map_or_else(|| refuse(format!("uses {name}, which only the kernel could give it")), Ok)
+}

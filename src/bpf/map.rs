@@ -1,0 +1,176 @@
+//! A program's maps, and where they lie in the shared memory. A section of global variables is an array of one.
+
+use aya_obj::generated::bpf_map_type::{self, *};
+
+use super::btf::{Btf, TypeId};
+use super::{Result, pointer, refuse};
+
+/// Of all an object's maps. Memory is only used as it is touched.
+pub const MAX_BYTES: u64 = 256 << 20;
+const MAX_KEY: u32 = 512;
+const MAX_LANES: u64 = 1024;
+/// A per-CPU array has as many lanes as fit in this.
+const LANES_BYTES: u64 = 16 << 20;
+
+/// A hash map is a head and then slots, of which a key takes the first free one from its home on.
+pub mod hash {
+    /// A `u32` in the head: how many keys there are.
+    pub const COUNT: i32 = 0;
+    pub const HEAD: u64 = 64;
+    /// A `u32`: zero for a slot that was never used, or one of the states below.
+    pub const STATE: i32 = 0;
+    /// A `u32`, held while a key with this home is put in.
+    pub const LOCK: i32 = 4;
+    pub const KEY: i32 = 8;
+
+    pub const CLAIMED: u32 = 1;
+    pub const DELETED: u32 = 2;
+    /// Together with the key's hash.
+    pub const LIVE: u32 = 4;
+    /// How far from its home a key can be.
+    pub const REACH: u32 = 128;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// With several lanes it is per CPU. A thread can be preempted in a program, as it can't in the kernel,
+    /// so a lane is really a thread's.
+    Array {
+        lanes: u32,
+    },
+    Hash {
+        slots: u32,
+    },
+    /// Its records go to the recording, so it has no memory.
+    Ring,
+    Variables {
+        is_constant: bool,
+    },
+}
+
+pub struct Variable {
+    pub name: String,
+    pub bytes: std::ops::Range<usize>,
+    pub kind: Option<TypeId>,
+}
+
+pub struct Map {
+    pub name: String,
+    pub kind: Kind,
+    pub key_size: u32,
+    pub value_size: u32,
+    pub entries: u32,
+    /// From the start of all the maps.
+    pub offset: u64,
+    /// What it holds at first, beyond which it is zero.
+    pub initial: Vec<u8>,
+    pub(super) key_type: Option<TypeId>,
+    pub(super) value_type: Option<TypeId>,
+    pub(super) variables: Vec<Variable>,
+}
+
+impl Map {
+    pub(super) fn defined(name: &str, btf: &Btf) -> Result<Self> {
+        let Some(definition) = btf.variable(name) else {
+            return refuse(format!("has no type for the map {name}; compile it with -g"));
+        };
+        let [key_type, value_type] = ["key", "value"].map(|member| btf.pointee(definition, member));
+        let size =
+            |member, kind: Option<TypeId>| btf.number(definition, member).or_else(|| btf.size(kind?)).unwrap_or(0);
+        let (key_size, value_size, entries) =
+            (size("key_size", key_type), size("value_size", value_type), size("max_entries", None));
+        let lanes = (LANES_BYTES / (u64::from(entries) * u64::from(value_size)).max(64)).clamp(1, MAX_LANES);
+        let number = size("type", None);
+        let kind = match bpf_map_type::try_from(number) {
+            Ok(BPF_MAP_TYPE_ARRAY) => Kind::Array { lanes: 1 },
+            Ok(BPF_MAP_TYPE_PERCPU_ARRAY) => Kind::Array { lanes: 1 << lanes.ilog2() },
+            Ok(BPF_MAP_TYPE_HASH) => Kind::Hash { slots: 2 * entries.min(1 << 30).next_power_of_two() },
+            Ok(BPF_MAP_TYPE_RINGBUF) => Kind::Ring,
+            other => {
+                let kind = other.map_or_else(|_| format!("type {number}"), |kind| format!("{kind:?}"));
+                return refuse(format!(
+                    "has the map {name} of {kind}; slowcall has ARRAY, PERCPU_ARRAY, HASH and RINGBUF"
+                ));
+            }
+        };
+        let is_sound = match kind {
+            Kind::Array { .. } => key_size == 4,
+            _ => (1..=MAX_KEY).contains(&key_size),
+        };
+        if kind != Kind::Ring && !(is_sound && value_size > 0 && entries > 0) {
+            return refuse(format!(
+                "has the map {name}, which needs max_entries, a value, and a key: of 4 bytes for an array, and else up to {MAX_KEY}"
+            ));
+        }
+        let map = Self {
+            name: name.into(),
+            kind,
+            key_size,
+            value_size,
+            entries,
+            offset: 0,
+            initial: Vec::new(),
+            key_type,
+            value_type,
+            variables: Vec::new(),
+        };
+        if u64::from(map.elements()) > pointer::MAX_ELEMENTS {
+            return refuse(format!(
+                "has the map {name} with more entries than the limit of {}",
+                pointer::MAX_ELEMENTS / 2
+            ));
+        }
+        Ok(map)
+    }
+
+    pub(super) fn of_variables(name: &str, size: u32, initial: &[u8], variables: Vec<Variable>) -> Self {
+        Self {
+            name: name.into(),
+            kind: Kind::Variables { is_constant: name.starts_with(".rodata") },
+            key_size: 4,
+            value_size: size,
+            entries: 1,
+            offset: 0,
+            initial: initial[..initial.len().min(size as usize)].into(),
+            key_type: None,
+            value_type: None,
+            variables,
+        }
+    }
+
+    pub fn elements(&self) -> u32 {
+        match self.kind {
+            Kind::Array { lanes } => lanes.saturating_mul(self.lane_length()),
+            Kind::Hash { slots } => slots,
+            Kind::Ring => 0,
+            Kind::Variables { .. } => 1,
+        }
+    }
+
+    /// In elements. Two lanes share no cache line.
+    pub fn lane_length(&self) -> u32 {
+        if self.kind == (Kind::Array { lanes: 1 }) {
+            self.entries
+        } else {
+            self.entries.max(64u64.div_ceil(self.stride()) as u32 * 2)
+        }
+    }
+
+    /// Where an element's value lies in it.
+    pub fn value_offset(&self) -> u32 {
+        if matches!(self.kind, Kind::Hash { .. }) { hash::KEY as u32 + self.key_size.next_multiple_of(8) } else { 0 }
+    }
+
+    pub fn stride(&self) -> u64 {
+        (u64::from(self.value_offset()) + u64::from(self.value_size)).max(1).next_multiple_of(8)
+    }
+
+    /// From the start of all the maps.
+    pub fn first_element(&self) -> u64 {
+        self.offset + if matches!(self.kind, Kind::Hash { .. }) { hash::HEAD } else { 0 }
+    }
+
+    pub fn end(&self) -> u64 {
+        self.first_element() + u64::from(self.elements()) * self.stride()
+    }
+}

@@ -1,0 +1,28 @@
+//! Reads an eBPF object into programs and maps. Nothing here needs to prove a program safe: the code that
+//! is generated for it checks every access and counts its steps.
+
+mod btf;
+mod contents;
+pub mod flow;
+mod helper;
+mod instruction;
+mod link;
+mod map;
+mod object;
+pub mod pointer;
+
+pub use helper::Helper;
+pub use instruction::{Alu, Atomic, Condition, Instruction, Operand};
+pub use map::{Kind, Map, hash};
+pub use object::{Attachment, Object, Program};
+
+/// Why an object or a program is refused. It follows the file's name.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Refusal(String);
+
+type Result<T> = std::result::Result<T, Refusal>;
+
+fn refuse<T>(why: impl Into<String>) -> Result<T> {
+    Err(Refusal(why.into()))
+}

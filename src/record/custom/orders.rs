@@ -1,0 +1,301 @@
+//! Turns the wishes into orders for one module's stubs.
+
+use std::sync::Arc;
+
+use super::channels::{Channel, Channels};
+use super::marks::{self, Mark};
+use super::wish::{Capture, Item};
+use super::{Wishes, label};
+use crate::base::address::FileAddress;
+use crate::base::operand::{Operand, Source, Type};
+use crate::binary::parameters::{self, Class, Signature};
+use crate::binary::tracepoints::Tracepoint;
+use crate::binary::{ElfFile, Segment, names};
+use crate::bpf::{Attachment, Helper};
+use crate::format::FunctionId;
+use crate::patch::{self, Function, Method, Plan};
+use crate::record::selection::{Choice, Selection};
+use crate::x86_64::probe::{Action, Order, Point};
+
+/// A module that has been planned. Its spans are added to its functions.
+pub struct Module<'a> {
+    pub name: &'a str,
+    pub first: FunctionId,
+    pub functions: &'a mut Vec<Function>,
+    pub choices: &'a mut Vec<Choice>,
+    pub segments: &'a [Segment],
+    /// The one that has its debug information, if any has.
+    pub debug: &'a ElfFile,
+}
+
+#[derive(Default)]
+pub struct Orders {
+    /// By function.
+    pub all: Vec<Order>,
+    pub semaphores: Vec<FileAddress>,
+    /// The functions from here on are spans.
+    pub first_span: usize,
+    /// Whether any reads through a pointer.
+    pub reads: bool,
+    /// Each wish that names something here, with why that can't be done if it can't.
+    pub outcomes: Vec<(String, Option<String>)>,
+    /// The names of all its tracepoints.
+    pub tracepoints: Vec<String>,
+}
+
+impl Orders {
+    /// Whether the tracepoint needs a window.
+    pub fn wants(selection: &Selection, module: &str, tracepoint: &Tracepoint) -> bool {
+        is_marked(selection, module, tracepoint)
+            || selection
+                .wishes
+                .all()
+                .any(|(_, pattern, is_one)| is_one && pattern.matches(&tracepoint.full_name(), module))
+    }
+
+    pub fn new(
+        selection: &Selection,
+        mut module: Module<'_>,
+        tracepoints: &[Tracepoint],
+        channels: &mut Channels,
+    ) -> Self {
+        let mut orders = Self { first_span: module.functions.len(), ..Self::default() };
+        orders.tracepoints = tracepoints.iter().map(Tracepoint::full_name).collect();
+        orders.for_functions(&selection.wishes, &module, channels);
+        for tracepoint in tracepoints.iter().filter(|tracepoint| Self::wants(selection, module.name, tracepoint)) {
+            orders.for_tracepoint(selection, &mut module, tracepoint, channels);
+        }
+        orders.all.sort_by_key(|order| order.function.0);
+        orders.semaphores.sort_unstable();
+        orders.semaphores.dedup();
+        orders
+    }
+
+    /// For a process in which some module reads: those that see it take on a seccomp filter.
+    pub fn with_guards(&self, functions: &[Function]) -> Vec<Order> {
+        let guard = |(function, index): (&Function, u32)| {
+            Some(Order { function: (index, function.address), point: Point::Entry, action: guard(function)? })
+        };
+        let mut all: Vec<Order> =
+            functions[..self.first_span].iter().zip(0..).filter_map(guard).chain(self.all.iter().cloned()).collect();
+        all.sort_by_key(|order| order.function.0);
+        all
+    }
+
+    /// Whether the function must keep its stubs.
+    pub fn needs(&self, index: usize, function: &Function) -> bool {
+        guard(function).is_some() || self.all.binary_search_by_key(&(index as u32), |order| order.function.0).is_ok()
+    }
+
+    fn for_functions(&mut self, wishes: &Wishes, module: &Module<'_>, channels: &mut Channels) {
+        let all = module.functions.iter().enumerate().take_while(|_| wishes.functions().next().is_some());
+        let all = all.map(|(index, function)| (index, function, function.name(module.name)));
+        let named: Vec<_> =
+            all.filter(|(.., name)| wishes.functions().any(|pattern| pattern.matches(name, module.name))).collect();
+        let is_copy = |function: &Function| {
+            function.symbol.as_deref().is_some_and(|symbol| names::without_suffix(symbol) != symbol)
+        };
+        let described = named
+            .iter()
+            .filter(|_| !wishes.captures.is_empty())
+            .map(|(_, function, _)| (function.address, is_copy(function)));
+        let signatures = parameters::read(module.debug, &described.collect());
+        for (index, function, name) in named {
+            let host = (index as u32, function.address);
+            // A wildcard doesn't reach the runtime's functions, and needn't say so of each.
+            if module.choices[index] == Choice::No
+                && !wishes.functions().any(|pattern| pattern.is_specific() && pattern.matches(&name, module.name))
+            {
+                continue;
+            }
+            let refusal = || match (&function.plan, module.choices[index]) {
+                (Err(skip), _) => Some(format!("{name} can't be traced: {skip}")),
+                (_, Choice::No) => Some(format!("{name} in {} is not traced; see --skip and --lib", module.name)),
+                _ => None,
+            };
+            // A call has one slot, so the first wish that names its function has it.
+            for (capture, rank) in
+                wishes.captures.iter().filter(|capture| capture.pattern.matches(&name, module.name)).zip(0..)
+            {
+                let taken =
+                    (rank > 0).then(|| format!("an earlier --capture names {name} too; list all its values in one"));
+                let resolved =
+                    refusal().or(taken).map_or_else(|| resolve(capture, &name, signatures.get(&function.address)), Err);
+                self.outcomes.push((capture.to_string(), resolved.as_ref().err().cloned()));
+                let Ok((named, result)) = resolved else { continue };
+                let (arguments, returns_text) =
+                    (Vec::from_iter(named.iter().map(|&(_, operand)| operand)), result.is_some_and(Type::is_text));
+                self.reads |= returns_text || arguments.iter().any(reads);
+                let channel = channels.add(Channel::Capture {
+                    function: FunctionId(module.first.0 + index as u32),
+                    arguments: named,
+                    result,
+                });
+                self.all.push(Order {
+                    function: host,
+                    point: Point::Entered,
+                    action: Action::Capture { channel, arguments, returns_text },
+                });
+            }
+            for (number, program) in
+                wishes.programs().enumerate().filter(|(_, program)| program.pattern.matches(&name, module.name))
+            {
+                let point = match program.attachment {
+                    Attachment::Entry => Point::Entry,
+                    Attachment::Return => Point::Return,
+                    Attachment::Tracepoint => continue,
+                };
+                self.outcomes.push((label(program), refusal()));
+                if refusal().is_none() {
+                    self.reads |= program.code.helpers().any(Helper::reads);
+                    self.all.push(Order {
+                        function: host,
+                        point,
+                        action: Action::Bpf { program: number, arguments: Vec::new() },
+                    });
+                }
+            }
+        }
+    }
+
+    fn for_tracepoint(
+        &mut self,
+        selection: &Selection,
+        module: &mut Module<'_>,
+        tracepoint: &Tracepoint,
+        channels: &mut Channels,
+    ) {
+        let (wishes, full_name, name) = (&selection.wishes, tracepoint.full_name(), marks::name(tracepoint));
+        let asked: Vec<_> =
+            wishes.tracepoints.iter().filter(|usdt| usdt.pattern.matches(&full_name, module.name)).collect();
+        let programs =
+            wishes.programs().enumerate().filter(|(_, program)| program.attachment == Attachment::Tracepoint);
+        let programs: Vec<_> =
+            programs.filter(|(_, program)| program.pattern.matches(&full_name, module.name)).collect();
+        let is_marked = is_marked(selection, module.name, tracepoint);
+        let host = patch::host_of(&module.functions[..self.first_span], tracepoint.address);
+        let refusal = host.err().map(|skip| {
+            format!("{full_name} at {:#x} in {} can't be traced: {skip}", tracepoint.address.0, module.name)
+        });
+        let labels = asked.iter().map(ToString::to_string).chain(programs.iter().map(|(_, program)| label(program)));
+        self.outcomes.extend(labels.chain(is_marked.then(|| "a mark".into())).map(|label| (label, refusal.clone())));
+        let Ok(host) = host else { return };
+
+        let mut actions = Vec::new();
+        match Mark::of(tracepoint) {
+            _ if !is_marked && asked.is_empty() => {}
+            Some(Mark::Begin(_, start)) => actions.push(Action::BeginSpan(start)),
+            Some(Mark::End(_, start)) => {
+                actions.push(Action::EndSpan { start, span: module.add_span(&name, tracepoint.address) })
+            }
+            _ => {
+                let mut arguments = marks::arguments(tracepoint);
+                for (number, kind) in
+                    asked.iter().flat_map(|usdt| &usdt.arguments).filter_map(|item| item.number().zip(item.kind))
+                {
+                    arguments.iter_mut().skip(number).take(1).for_each(|argument| argument.kind = kind);
+                }
+                self.reads |= arguments.iter().any(reads);
+                actions.push(Action::Hit {
+                    channel: channels.add(Channel::Hit { name: name.into(), arguments: arguments.clone() }),
+                    arguments,
+                });
+            }
+        }
+        for (number, program) in programs {
+            self.reads |= program.code.helpers().any(Helper::reads);
+            actions.push(Action::Bpf { program: number, arguments: tracepoint.arguments.clone() });
+        }
+        let (function, point) = ((host as u32, module.functions[host].address), Point::Tracepoint(tracepoint.address));
+        self.all.extend(actions.into_iter().map(|action| Order { function, point, action }));
+        let is_data = |semaphore: &FileAddress| {
+            module.segments.iter().any(|segment| segment.writable && segment.range.contains(&(*semaphore + 1)))
+        };
+        self.semaphores.extend(tracepoint.semaphore.filter(is_data));
+    }
+}
+
+impl Module<'_> {
+    /// Returns its index. The ends of one span have one name, and so share a row.
+    fn add_span(&mut self, name: &str, address: FileAddress) -> u32 {
+        let plan =
+            Plan { method: Method::Patch, start: address, windows: [].into(), sites: [].into(), labels: [].into() };
+        self.functions.push(Function {
+            address,
+            symbol: Some(name.into()),
+            instructions: 0,
+            wait: None,
+            argument: None,
+            role: None,
+            plan: Ok(plan),
+        });
+        self.choices.push(Choice::Named);
+        self.functions.len() as u32 - 1
+    }
+}
+
+fn guard(function: &Function) -> Option<Action> {
+    match function.symbol.as_deref()? {
+        "prctl" | "__prctl" => Some(Action::Confine { is_prctl: true }),
+        "syscall" => Some(Action::Confine { is_prctl: false }),
+        _ => None,
+    }
+}
+
+/// Marks are traced as functions are, except that `--only` leaves the requests' ids.
+fn is_marked(selection: &Selection, module: &str, tracepoint: &Tracepoint) -> bool {
+    match (Mark::of(tracepoint), marks::name(tracepoint)) {
+        (None, _) => false,
+        (Some(Mark::Request(_)), name) => !selection.skip.iter().any(|pattern| pattern.matches(&name, module)),
+        (Some(_), name) => selection.choose_named(module, &name, true) != Choice::No,
+    }
+}
+
+fn reads(operand: &Operand) -> bool {
+    operand.kind.is_text() || operand.source.is_fallible()
+}
+
+type Resolved = (Vec<(Arc<str>, Operand)>, Option<Type>);
+
+fn resolve(capture: &Capture, function: &str, signature: Option<&Signature>) -> Result<Resolved, String> {
+    let parameters = signature.map_or(&[][..], |signature| &signature.parameters);
+    let argument = |item: &Item| {
+        let name = &item.name;
+        let (source, declared) = match (parameters.iter().find(|parameter| parameter.name == *name), item.number()) {
+            (Some(parameter), _) => {
+                let kind = parameter
+                    .kind
+                    .ok_or_else(|| format!("{name} of {function} is neither an integer nor a pointer"))?;
+                let lost =
+                    || format!("the debug information doesn't tell where {name} is when {function} begins; write argN");
+                (parameter.source.ok_or_else(lost)?, Some(kind))
+            }
+            (None, Some(number)) => {
+                let source = Source::argument(number);
+                (
+                    source,
+                    parameters
+                        .iter()
+                        .find(|parameter| parameter.source == Some(source) && parameter.kind.is_some())
+                        .and_then(|parameter| parameter.kind),
+                )
+            }
+            (None, None) if signature.is_none() => {
+                return Err(format!(
+                    "{function} has no debug information to find {name} by; write arg0, arg1 and so on, or give --debug-dir"
+                ));
+            }
+            (None, None) => {
+                let known = Vec::from_iter(parameters.iter().map(|parameter| parameter.name.as_str())).join(", ");
+                return Err(format!("{function} has no parameter {name}; it has ({known})"));
+            }
+        };
+        Ok((name.as_str().into(), Operand { source, kind: item.kind.or(declared).unwrap_or(Type::Signed(8)) }))
+    };
+    let result = capture.result.as_ref().map(|item| match (item.kind, signature.map(|signature| signature.result)) {
+        (Some(kind), _) | (None, Some(Class::Word(kind))) => Ok(kind),
+        (None, Some(Class::Float | Class::Void)) => Err(format!("{function} returns neither an integer nor a pointer")),
+        (None, _) => Ok(Type::Signed(8)),
+    });
+    Ok((capture.arguments.iter().map(argument).collect::<Result<_, _>>()?, result.transpose()?))
+}

@@ -2,6 +2,7 @@
 //! packages that `scripts/test` installs, and an idle machine. Words choose: `cargo bench -- probe`.
 
 mod attaching;
+mod custom;
 mod flight;
 mod probes;
 mod reading;
@@ -13,8 +14,10 @@ mod support;
 
 use std::time::{Duration, Instant};
 
-const BENCHMARKS: [(&str, fn()); 18] = [
+const BENCHMARKS: [(&str, fn()); 20] = [
     ("probe", probes::cycles),
+    ("bpf", custom::bpf),
+    ("tracepoint", custom::tracepoint),
     ("perl", probes::perl),
     ("start", attaching::start),
     ("plan", attaching::plan),

@@ -197,8 +197,8 @@ fn add_spans(stalls: &mut Vec<Stall>, survey: &Survey<'_>, is_chosen: &[bool], o
         (survey.rows[span].is_span && is_chosen[span.0 as usize] && (is_slow || is_asked_for)).then_some(named)
     };
     if let Some(fired) = outlier.and_then(|one| stall(one.function?, one.thread, one.start_ns, one.duration_ns, true)) {
-        stalls
-            .retain(|other| other.thread != fired.thread || other.start < fired.start || other.ended() > fired.ended());
+        let shared = |other: &Stall| other.ended().min(fired.ended()) - other.start.max(fired.start);
+        stalls.retain(|other| other.thread != fired.thread || shared(other).0 < other.duration.0 / 2);
         stalls.push(fired);
     }
     let slow = survey.backdrop.spans.iter().filter_map(|event| match event.what {

@@ -30,10 +30,11 @@ impl Code {
         let edges = Vec::from_iter(BTreeSet::from_iter(called.chain([0, instructions.len()])));
         let functions: Vec<Range<usize>> = edges.windows(2).map(|pair| pair[0]..pair[1]).collect();
         let mut code = Self { known: vec![None; instructions.len()], instructions, functions, stack_size: 0 };
+        let frame = if code.functions.len() == 1 { code.reach() } else { pointer::FRAME };
         for (function, depth) in code.functions.clone().into_iter().zip(code.depths()?).filter(|&(_, depth)| depth > 0)
         {
-            code.stack_size = code.stack_size.max(depth * pointer::FRAME);
-            code.follow(function, depth)?;
+            code.stack_size = code.stack_size.max(depth * frame);
+            code.follow(function, depth == 1, depth * frame)?;
         }
         Ok(code)
     }
@@ -55,6 +56,41 @@ impl Code {
         first.is_some_and(|instruction| instruction.may_read(1))
     }
 
+    /// How far below the frame pointer it can get, if it goes about that as compilers do. The stack is the traced
+    /// thread's, which may have little to spare.
+    fn reach(&self) -> u32 {
+        let (mut by_offset, mut by_addition) = (0, 0);
+        for (at, instruction) in self.instructions.iter().enumerate() {
+            match *instruction {
+                Instruction::Load { offset, .. }
+                | Instruction::Store { offset, .. }
+                | Instruction::Atomic { offset, .. } => by_offset = offset.min(by_offset),
+                Instruction::Alu { alu: Alu::Move, to, from: Operand::Register(10), .. } => match self
+                    .instructions
+                    .get(at + 1)
+                {
+                    Some(&Instruction::Alu {
+                        alu: Alu::Add, to: same, from: Operand::Immediate(value @ ..0), ..
+                    }) if same == to => by_addition = value.min(by_addition),
+                    _ => return pointer::FRAME,
+                },
+                Instruction::Alu { from: Operand::Register(10), .. } | Instruction::Branch { left: 10, .. } => {
+                    return pointer::FRAME;
+                }
+                _ => {}
+            }
+        }
+        let stores_it = self
+            .instructions
+            .iter()
+            .any(|instruction| matches!(instruction, Instruction::Store { from: Operand::Register(10), .. }));
+        if stores_it {
+            pointer::FRAME
+        } else {
+            (u32::from(by_offset.unsigned_abs()) + by_addition.unsigned_abs()).min(pointer::FRAME).next_multiple_of(8)
+        }
+    }
+
     /// For each function, the most frames that there are while it runs. Zero if it never does.
     fn depths(&self) -> Result<Vec<u32>> {
         let (mut depths, mut level) = (vec![0; self.functions.len()], BTreeSet::from([0]));
@@ -71,10 +107,10 @@ impl Code {
         }
     }
 
-    fn follow(&mut self, function: Range<usize>, depth: u32) -> Result<()> {
+    fn follow(&mut self, function: Range<usize>, is_main: bool, frame_end: u32) -> Result<()> {
         let mut first: Known = [None; 11];
-        first[1] = (depth == 1).then(|| pointer::to(pointer::CONTEXT, 0));
-        first[10] = Some(pointer::to(pointer::STACK, depth * pointer::FRAME));
+        first[1] = is_main.then(|| pointer::to(pointer::CONTEXT, 0));
+        first[10] = Some(pointer::to(pointer::STACK, frame_end));
         let mut waiting = vec![(function.start, first)];
         while let Some((at, arriving)) = waiting.pop() {
             if !function.contains(&at) {

@@ -19,14 +19,15 @@ pub mod hash {
     pub const HEAD: u64 = 64;
     /// A `u32`: zero for a slot that was never used, or one of the states below.
     pub const STATE: i32 = 0;
-    /// A `u32`, held while a key with this home is put in.
-    pub const LOCK: i32 = 4;
     pub const KEY: i32 = 8;
 
-    pub const CLAIMED: u32 = 1;
+    /// It was pending, and its writer is to give it up.
+    pub const OUSTED: u32 = 1;
     pub const DELETED: u32 = 2;
-    /// Together with the key's hash.
+    /// These two come with the rest of the key's hash.
     pub const LIVE: u32 = 4;
+    pub const PENDING: u32 = 8;
+    pub const FLAGS: u32 = 15;
     /// How far from its home a key can be.
     pub const REACH: u32 = 128;
 }

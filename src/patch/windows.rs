@@ -48,15 +48,25 @@ pub fn plan(
     let is_live = |step: &usize| body.steps[*step].role == Role::Movable;
     let mut own: Vec<usize> = tracepoints.iter().filter_map(|&at| body.step_at(at).filter(is_live)).collect();
     own.dedup();
-    let with_all = (!own.is_empty()).then(|| fit(contents, body.clone(), (&own, &[]), is_last_resort).ok());
-    with_all.flatten().map_or_else(|| fit(contents, body, (&[], &own), is_last_resort), Ok)
+    let mut ranks = [Rank::BeforeProbes, Rank::AfterProbes].into_iter().filter(|_| !own.is_empty());
+    let with_all = ranks.find_map(|rank| fit(contents, body.clone(), &own, rank, is_last_resort).ok());
+    with_all.map_or_else(|| fit(contents, body, &own, Rank::Optional, is_last_resort), Ok)
 }
 
-/// The steps are those of tracepoints.
+/// When the tracepoints take their pick of the room.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Rank {
+    BeforeProbes,
+    AfterProbes,
+    Optional,
+}
+
+/// `tracepoints` are steps.
 fn fit(
     contents: &Contents<'_>,
     body: Body,
-    (required, optional): (&[usize], &[usize]),
+    tracepoints: &[usize],
+    rank: Rank,
     is_last_resort: bool,
 ) -> Result<Plan, Skip> {
     let jumps = body.steps.iter().enumerate().filter_map(|(index, step)| Some((step.jumps_to?, index)));
@@ -73,7 +83,11 @@ fn fit(
     let loops = [body.start, body.sites[0].at].into_iter().flat_map(|head| fitter.jumps_to(head));
     needed.extend(loops.map(|step| (step, Skip::NoRoomAtEntry)));
 
+    let (required, optional) = tracepoints.split_at(if rank == Rank::Optional { 0 } else { tracepoints.len() });
     needed.extend(required.iter().map(|&step| (step, Skip::NoRoomAtTracepoint)));
+    if rank == Rank::BeforeProbes {
+        needed[1..].rotate_right(required.len());
+    }
 
     needed.retain(|&(step, _)| !fitter.fit_long(step, Arrival::None));
     while let Some((step, failure)) = needed.pop() {

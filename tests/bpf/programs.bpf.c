@@ -51,6 +51,18 @@ ORDER(enter) {
 SEC("uretprobe/orders:forward_order") int BPF_KRETPROBE(forwarded, long result) { from_five += 1 + result; return 0; }
 SEC("uretprobe/place_order") int BPF_KRETPROBE(leave, long result) { __sync_fetch_and_add(&results, result); return 0; }
 SEC("usdt/shop:order") int BPF_USDT(hit, long id, int negative) { __sync_fetch_and_add(&traced, id - negative); return 0; }
+#elif defined RACE
+MAP(seen, HASH, 30000, long, long);
+long inserted;
+ORDER(race) {
+    for (long more = 0; more < 20; more++) {
+        long key = 20 * id + more, zero = 0;
+        if (!bpf_map_update_elem(&seen, &key, &zero, BPF_NOEXIST)) __sync_fetch_and_add(&inserted, 1);
+        long *count = bpf_map_lookup_elem(&seen, &key);
+        if (count) __sync_fetch_and_add(count, 1);
+    }
+    return 0;
+}
 #elif defined EVERYWHERE
 MAP(depths, HASH, 1024, __u64, __u64);
 SEC("uprobe/*") int enter(struct pt_regs *registers) {

@@ -19,12 +19,11 @@ fn maps_variables_and_helpers_are_exact_on_several_threads() {
     let (printed, report) = record(work.workload("orders"), "MAPS", "orders 8");
     let maps = &report["maps"];
     assert_eq!(printed, "11988000\n");
-    // A thread that loses its CPU while it puts a key in makes another give up on the same key, which is counted.
-    if report["bpf_faults"] == 0 {
-        assert_eq!(maps["sums"], table((0..4).map(|key| (json!(key), json!(8 * (key..1000).step_by(4).sum::<u64>())))));
-        assert_eq!((&maps["lost"][0]["value"], &maps["passing"]), (&json!(0), &json!([])));
-    }
-    assert!(report["bpf_faults"].as_u64() < Some(20), "{}", report["bpf_faults"]);
+    assert_eq!(maps["sums"], table((0..4).map(|key| (json!(key), json!(8 * (key..1000).step_by(4).sum::<u64>())))));
+    assert_eq!(
+        (&maps["lost"][0]["value"], &maps["passing"], &report["bpf_faults"]),
+        (&json!(0), &json!([]), &json!(0))
+    );
     assert_eq!(maps["counts"], table([(json!(0), json!(0)), (json!(1), json!(8001))]));
     assert_eq!(maps["last"][1]["value"], json!({"id": 999, "twice": 1998, "key": "key-999"}));
     assert_eq!((maps["shelves"].as_array().unwrap().len(), &maps["shelves"][0]["key"]["row"]), (2, &json!(-1)));
@@ -48,6 +47,15 @@ fn maps_variables_and_helpers_are_exact_on_several_threads() {
     }
     assert_eq!(maps["rare"].as_array().unwrap().len(), 16);
     assert!(work.ok("slowcall report").contains("key  counts\n              1  8,001\n"));
+}
+
+#[test]
+fn threads_that_put_the_same_keys_in_at_once_make_each_once() {
+    let work = Work::new();
+    let maps = &record(work.workload("orders"), "RACE", "orders 32").1["maps"];
+    let entries = maps["seen"].as_array().unwrap();
+    assert_eq!((entries.len(), &maps["inserted"][0]["value"]), (20_000, &json!(20_000)));
+    assert!(entries[20..].iter().all(|entry| entry["value"] == 32));
 }
 
 #[test]
@@ -104,14 +112,16 @@ fn a_damaged_object_is_refused_or_read_without_a_panic() {
 #[test]
 fn the_examples_do_what_they_say() {
     let work = Work::new();
-    let perl = "/usr/bin/perl -e 'syswrite STDOUT, q(a) for 1..7; $x[$_] = q(x) x (70000 + $_) for 1..5; open F, q(>/dev/full); syswrite F, q(b)'";
+    let perl = "/usr/bin/perl -e 'syswrite STDOUT, q(a) for 1..7; open F, q(>/dev/full); syswrite F, q(b)'";
     let maps = &record(&work, "latency_by_argument", perl).1["maps"];
     assert_eq!(
         (&maps["by_descriptor"][0]["key"], &maps["by_descriptor"][0]["value"]["calls"], &maps["running"]),
         (&json!(1), &json!(7), &json!([]))
     );
     assert!(maps["by_descriptor"][0]["value"]["total_ns"].as_u64() > Some(0));
-    assert!(record(&work, "size_histogram", perl).1["maps"]["by_power_of_two"][16]["value"].as_u64() >= Some(5));
+    work.write("five.c", "#include <stdlib.h>\nint main(void) { for (int i = 0; i < 5; i++) free(malloc(70000)); }");
+    work.ok("gcc -fno-builtin five.c -o five");
+    assert_eq!(record(&work, "size_histogram", "five").1["maps"]["by_power_of_two"][16]["value"], 5);
     record(&work, "trigger", perl);
     assert_eq!((work.ok("ls slowcall.data/snapshot-* | wc -l").as_str(), work.events("snapshot").len()), ("1\n", 1));
     assert!(work.events("printk")[0]["args"][0].as_str().unwrap().starts_with("a write failed on thread"));

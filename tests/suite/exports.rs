@@ -82,8 +82,8 @@ fn perfetto_has_the_calls_the_states_and_a_flow_from_the_holder() {
     ]);
     assert_eq!((slices(found), complaints), (listed(&calls), Vec::new()));
     let (waiter, holder) = (&calls.of("handle_request")[0]["tid"], &calls.of("compact_table")[0]["tid"]);
-    assert!(waits[0].starts_with(&format!("{waiter} ")), "{waits:?}");
-    assert!(flows.contains(&format!("{} from {holder}", waits[0])), "{flows:?} {waits:?}");
+    let wait = waits.iter().find(|wait| wait.starts_with(&format!("{waiter} "))).unwrap();
+    assert!(flows.contains(&format!("{wait} from {holder}")), "{flows:?} {waits:?}");
     assert!(stalls.iter().any(|stall| stall.starts_with("handle_request took")), "{stalls:?}");
 }
 

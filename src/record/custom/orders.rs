@@ -102,8 +102,8 @@ impl Orders {
         let signatures = parameters::read(module.debug, &described.collect());
         for (index, function, name) in named {
             let host = (index as u32, function.address);
-            // A wildcard doesn't reach the runtime's functions, and needn't say so of each.
-            if module.choices[index] == Choice::No
+            // A wildcard doesn't reach the runtime's functions or the skipped ones, and needn't say so of each.
+            if (module.choices[index] == Choice::No || function.plan.is_err())
                 && !wishes.functions().any(|pattern| pattern.is_specific() && pattern.matches(&name, module.name))
             {
                 continue;

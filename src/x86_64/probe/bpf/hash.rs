@@ -1,4 +1,4 @@
-//! The helpers of hash maps. Only putting a new key in takes a lock, that of its home, and nobody waits long for it.
+//! The helpers of hash maps. They take no lock, so a thread that loses its CPU in one holds up no other.
 //!
 //! Throughout, `rsi` is the key's address, `r10d` its slot's state when it is live, and `r11d` its home.
 
@@ -7,11 +7,12 @@ use iced_x86::code_asm::*;
 use super::maps::{EXIST, NO_EXIST};
 use super::{Compiler, Emitted, Routine, area};
 use crate::bpf::hash;
-use crate::shm::layout::header;
 
 const MULTIPLIER: u64 = 0x9e37_79b9_7f4a_7c15;
-/// Some tens of microseconds. A holder that takes longer has lost its CPU, or is what this signal handler interrupted.
-const SPINS: u32 = 1000;
+/// What turns a live state into the pending one.
+const TO_PENDING: i32 = (hash::PENDING - hash::LIVE) as i32;
+/// What one more try to put a key in takes of the fuel.
+const RETRY: i32 = 2000;
 
 /// The offsets and sizes of the loads that cover a key.
 fn pieces(size: u32) -> impl Iterator<Item = (i32, u32)> {
@@ -35,6 +36,7 @@ impl Compiler<'_, '_> {
         self.g.a.imul_2(rax, rcx)?;
         self.g.a.shr(rax, 32)?;
         self.g.a.mov(r10d, eax)?;
+        self.g.a.and(r10d, !hash::FLAGS)?;
         self.g.a.or(r10d, hash::LIVE)?;
         self.g.a.shr(eax, 32 - map.elements().ilog2())?;
         self.g.a.mov(r11d, eax)
@@ -57,13 +59,25 @@ impl Compiler<'_, '_> {
         self.g.a.jb(again)
     }
 
-    /// Finds the key's slot as `find_slot` does, or sets the sign flag.
-    pub(super) fn search_routine(&mut self, map: usize) -> Emitted {
+    /// Finds the key's slot as `find_slot` does (if it `ousts`, only `rdx`), or sets the sign flag. If it `ousts`, its caller has pushed its own slot.
+    pub(super) fn search_routine(&mut self, map: usize, ousts: bool) -> Emitted {
         let [again, other, none] = self.g.labels();
         self.g.a.xor(ecx, ecx)?;
         self.g.place(again)?;
         self.find_slot(map)?;
         self.g.a.mov(eax, dword_ptr(rdx + hash::STATE))?;
+        if ousts {
+            let [has_state] = self.g.labels();
+            self.g.a.cmp(rdx, qword_ptr(rsp + 8))?;
+            self.g.a.je(other)?;
+            self.g.a.lea(edi, ptr(r10 + TO_PENDING))?;
+            self.g.a.cmp(eax, edi)?;
+            self.g.a.jne(has_state)?;
+            // If this fails, `eax` has what the slot has become.
+            self.g.a.mov(edi, hash::OUSTED)?;
+            self.g.a.lock().cmpxchg(dword_ptr(rdx + hash::STATE), edi)?;
+            self.g.place(has_state)?;
+        }
         self.g.a.test(eax, eax)?;
         self.g.a.jz(none)?;
         self.g.a.cmp(eax, r10d)?;
@@ -90,7 +104,7 @@ impl Compiler<'_, '_> {
     pub(super) fn look_up_in_hash(&mut self, map: usize) -> Emitted {
         let [none] = self.g.labels();
         self.hash_key(map)?;
-        self.call(Routine::Search(map))?;
+        self.call(Routine::Search { map, ousts: false })?;
         self.g.a.js(none)?;
         self.g.a.mov(eax, edi)?;
         self.point_to_element(map)?;
@@ -102,7 +116,7 @@ impl Compiler<'_, '_> {
     pub(super) fn delete_from_hash(&mut self, map: usize) -> Emitted {
         let [none] = self.g.labels();
         self.hash_key(map)?;
-        self.call(Routine::Search(map))?;
+        self.call(Routine::Search { map, ousts: false })?;
         self.g.a.js(none)?;
         self.g.a.mov(eax, r10d)?;
         self.g.a.mov(ecx, hash::DELETED)?;
@@ -122,23 +136,29 @@ impl Compiler<'_, '_> {
         self.g.a.lock().xadd(dword_ptr(rcx + hash::COUNT), eax)
     }
 
-    /// Takes the lock's address off the stack.
-    fn unlock(&mut self) -> Emitted {
+    /// Frees the slot whose address is on the stack, and takes that off.
+    fn give_up_slot(&mut self, map: usize) -> Emitted {
         self.g.a.pop(rax)?;
-        self.g.a.mov(dword_ptr(rax), 0)
+        self.g.a.mov(dword_ptr(rax + hash::STATE), hash::DELETED)?;
+        self.change_count(map, -1)
     }
 
+    /// Of two threads that put one key in, each has its slot before it looks for the other's, so at least one sees the other.
+    ///
     /// ```text
-    /// if the key is not there:
-    ///     lock its home; if it is still not there: claim a free slot, fill it, and make it live
-    /// else: copy the value
+    /// while the key is not there:
+    ///     make a free slot pending, and fill it
+    ///     search again, and oust every other slot that is pending for this hash
+    ///     if the key is still not there, and this slot was not ousted: make it live, and return
+    /// copy the value
     /// ```
     pub(super) fn update_hash(&mut self, number: usize) -> Emitted {
-        let [exists, overwrite, absent, spin, locked, insert, again, taken, full] = self.g.labels();
+        let [retry, exists, overwrite, absent, may_insert, again, is_alone, ousted, taken, full] = self.g.labels();
         let (map, value) = (&self.maps[number], rdx + self.maps[number].value_offset() as i32);
         self.resolve_register(r8, map.value_size, false)?;
         self.hash_key(number)?;
-        self.call(Routine::Search(number))?;
+        self.g.place(retry)?;
+        self.call(Routine::Search { map: number, ousts: false })?;
         self.g.a.js(absent)?;
         self.g.place(exists)?;
         self.g.a.cmp(r9, NO_EXIST)?;
@@ -148,34 +168,11 @@ impl Compiler<'_, '_> {
         self.copy(value, ptr(r8), map.value_size)?;
         self.answer(0)?;
 
-        let [may_insert] = self.g.labels();
         self.g.place(absent)?;
         self.g.a.cmp(r9, EXIST)?;
         self.g.a.jne(may_insert)?;
         self.answer((-libc::ENOENT).into())?;
         self.g.place(may_insert)?;
-        self.g.a.xor(ecx, ecx)?;
-        self.find_slot(number)?;
-        self.g.a.add(rdx, hash::LOCK)?;
-        self.g.place(spin)?;
-        self.g.a.lock().bts(dword_ptr(rdx), 0)?;
-        self.g.a.jnc(locked)?;
-        self.g.a.pause()?;
-        self.g.a.inc(ecx)?;
-        self.g.a.cmp(ecx, SPINS)?;
-        self.g.a.jb(spin)?;
-        self.g.a.lock().inc(qword_ptr(rbx + header::BPF_FAULTS))?;
-        self.g.a.sub(qword_ptr(rbp + area::FUEL), 100 * SPINS as i32)?;
-        self.answer((-libc::EBUSY).into())?;
-
-        self.g.place(locked)?;
-        self.g.a.push(rdx)?;
-        self.call(Routine::Search(number))?;
-        self.g.a.js(insert)?;
-        self.unlock()?;
-        self.g.a.jmp(exists)?;
-
-        self.g.place(insert)?;
         self.change_count(number, 1)?;
         self.g.a.cmp(eax, map.entries)?;
         self.g.a.jae(full)?;
@@ -185,19 +182,35 @@ impl Compiler<'_, '_> {
         self.g.a.mov(eax, dword_ptr(rdx + hash::STATE))?;
         self.g.a.test(eax, !hash::DELETED)?;
         self.g.a.jnz(taken)?;
-        self.g.a.mov(edi, hash::CLAIMED)?;
+        self.g.a.lea(edi, ptr(r10 + TO_PENDING))?;
         self.g.a.lock().cmpxchg(dword_ptr(rdx + hash::STATE), edi)?;
         self.g.a.jne(taken)?;
+        self.g.push_all(&[rdx, rsi])?;
         self.copy(rdx + hash::KEY, ptr(rsi), map.key_size)?;
         self.copy(value, ptr(r8), map.value_size)?;
-        self.g.a.mov(dword_ptr(rdx + hash::STATE), r10d)?;
-        self.unlock()?;
+        self.g.a.pop(rsi)?;
+        self.call(Routine::Search { map: number, ousts: true })?;
+        self.g.a.js(is_alone)?;
+        self.give_up_slot(number)?;
+        self.g.a.jmp(exists)?;
+
+        self.g.place(is_alone)?;
+        self.g.a.mov(rdx, qword_ptr(rsp))?;
+        self.g.a.lea(eax, ptr(r10 + TO_PENDING))?;
+        self.g.a.lock().cmpxchg(dword_ptr(rdx + hash::STATE), r10d)?;
+        self.g.a.jne(ousted)?;
+        self.g.a.pop(rdx)?;
         self.answer(0)?;
+        self.g.place(ousted)?;
+        self.give_up_slot(number)?;
+        self.g.a.sub(qword_ptr(rbp + area::FUEL), RETRY)?;
+        self.g.a.js(self.out_of_fuel)?;
+        self.g.a.jmp(retry)?;
+
         self.g.place(taken)?;
         self.next_slot(number, again)?;
         self.g.place(full)?;
         self.change_count(number, -1)?;
-        self.unlock()?;
         self.answer((-libc::E2BIG).into())
     }
 }

@@ -70,7 +70,10 @@ enum Routine {
     PutText,
     /// Sends the `r8` bytes at `rsi` as a record of this ring buffer.
     Send(usize),
-    Search(usize),
+    Search {
+        map: usize,
+        ousts: bool,
+    },
 }
 
 struct Compiler<'g, 'a> {
@@ -186,7 +189,7 @@ impl Compiler<'_, '_> {
                     self.g.put_text(read)?;
                 }
                 Routine::Send(map) => self.send_routine(map)?,
-                Routine::Search(map) => self.search_routine(map)?,
+                Routine::Search { map, ousts } => self.search_routine(map, ousts)?,
             }
         }
         self.g.place(table)?;

@@ -1,5 +1,5 @@
-//! A program's functions, and the registers that are constant at each instruction. Each function has a
-//! fixed place on the stack, so the frame pointer is such a constant too.
+//! A program's functions, and what is known of the registers at each instruction. Each function has a
+//! fixed place on the stack, so the frame pointer is a constant.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -10,7 +10,72 @@ use super::{Alu, Helper, Instruction, Operand, Result, pointer, refuse};
 /// As in the kernel.
 const MAX_FRAMES: u32 = 8;
 
-pub type Known = [Option<u64>; 11];
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Fact {
+    Constant(u64),
+    /// What a lookup in the map of this number gave: null, or the start of a value.
+    Found(usize),
+}
+
+/// What each register is sure to have.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub struct Known([Option<Fact>; 11]);
+
+impl Known {
+    pub fn constant(&self, register: u8) -> Option<u64> {
+        if let Some(Fact::Constant(value)) = self.0[usize::from(register)] { Some(value) } else { None }
+    }
+
+    pub fn frame_pointer(&self) -> u64 {
+        self.constant(10).unwrap_or_default()
+    }
+
+    /// The number of the map that a helper's first argument stands for. There may be no such map.
+    pub fn map(&self) -> Option<usize> {
+        self.constant(1)
+            .map(|handle| (handle, handle as u32 as usize))
+            .filter(|&(handle, map)| handle == pointer::handle(map))
+            .map(|(_, map)| map)
+    }
+
+    /// The map whose lookup gave the register's value.
+    pub fn found_in(&self, register: u8) -> Option<usize> {
+        if let Some(Fact::Found(map)) = self.0[usize::from(register)] { Some(map) } else { None }
+    }
+
+    fn shared_with(self, other: Self) -> Self {
+        Self(std::array::from_fn(|register| self.0[register].filter(|_| self.0[register] == other.0[register])))
+    }
+
+    fn after(mut self, instruction: Instruction) -> Self {
+        let value = |operand| match operand {
+            Operand::Register(register) => self.constant(register),
+            Operand::Immediate(value) => Some(i64::from(value) as u64),
+        };
+        let result = match instruction {
+            Instruction::Constant { value, .. } => Some(Fact::Constant(value)),
+            Instruction::Alu { alu: Alu::Move, is_wide: true, from: Operand::Register(from), .. } => {
+                self.0[usize::from(from)]
+            }
+            Instruction::Alu { alu: Alu::Move, is_wide, from, .. } => {
+                value(from).map(|value| Fact::Constant(if is_wide { value } else { value as u32 as u64 }))
+            }
+            Instruction::Alu { alu: Alu::Add, is_wide: true, to, from } => {
+                self.constant(to).zip(value(from)).map(|(a, b)| Fact::Constant(a.wrapping_add(b)))
+            }
+            Instruction::Helper(Helper::Lookup) => self.map().map(Fact::Found),
+            _ => None,
+        };
+        match instruction.written() {
+            Some(register) => self.0[usize::from(register)] = result,
+            None if matches!(instruction, Instruction::Helper(_) | Instruction::Call { .. }) => {
+                self.0[..6].copy_from_slice(&[result, None, None, None, None, None])
+            }
+            None => {}
+        }
+        self
+    }
+}
 
 pub struct Code {
     pub instructions: Vec<Instruction>,
@@ -108,21 +173,19 @@ impl Code {
     }
 
     fn follow(&mut self, function: Range<usize>, is_main: bool, frame_end: u32) -> Result<()> {
-        let mut first: Known = [None; 11];
-        first[1] = is_main.then(|| pointer::to(pointer::CONTEXT, 0));
-        first[10] = Some(pointer::to(pointer::STACK, frame_end));
+        let mut first = Known::default();
+        first.0[1] = is_main.then(|| Fact::Constant(pointer::to(pointer::CONTEXT, 0)));
+        first.0[10] = Some(Fact::Constant(pointer::to(pointer::STACK, frame_end)));
         let mut waiting = vec![(function.start, first)];
         while let Some((at, arriving)) = waiting.pop() {
             if !function.contains(&at) {
                 return refuse(format!("runs past the end of a function, or jumps into another, at instruction {at}"));
             }
-            let known = self.known[at].map_or(arriving, |known| {
-                std::array::from_fn(|register| known[register].filter(|_| known[register] == arriving[register]))
-            });
+            let known = self.known[at].map_or(arriving, |known| known.shared_with(arriving));
             if self.known[at].replace(known) == Some(known) {
                 continue;
             }
-            let (instruction, after) = (self.instructions[at], after(self.instructions[at], known));
+            let (instruction, after) = (self.instructions[at], known.after(self.instructions[at]));
             match instruction {
                 Instruction::Exit => {}
                 Instruction::Jump { target } => waiting.push((target, after)),
@@ -132,27 +195,4 @@ impl Code {
         }
         Ok(())
     }
-}
-
-fn after(instruction: Instruction, mut known: Known) -> Known {
-    let value = |operand| match operand {
-        Operand::Register(register) => known[usize::from(register)],
-        Operand::Immediate(value) => Some(i64::from(value) as u64),
-    };
-    let result = match instruction {
-        Instruction::Constant { value, .. } => Some(value),
-        Instruction::Alu { alu: Alu::Move, is_wide, from, .. } => {
-            value(from).map(|value| if is_wide { value } else { value as u32 as u64 })
-        }
-        Instruction::Alu { alu: Alu::Add, is_wide: true, to, from } => {
-            known[usize::from(to)].zip(value(from)).map(|(a, b)| a.wrapping_add(b))
-        }
-        _ => None,
-    };
-    match instruction.written() {
-        Some(register) => known[usize::from(register)] = result,
-        None if matches!(instruction, Instruction::Helper(_) | Instruction::Call { .. }) => known[..6].fill(None),
-        None => {}
-    }
-    known
 }

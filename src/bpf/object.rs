@@ -91,7 +91,7 @@ fn check_reservations(code: &Code) -> Result<()> {
         .filter(|(instruction, _)| **instruction == super::Instruction::Helper(Helper::Reserve));
     let sizes = reserving
         .filter_map(|(_, known)| *known)
-        .map(|known| known[1].and(known[2]).map(|size| size.clamp(32, 1 << 32)));
+        .map(|known| known.map().and(known.constant(2)).map(|size| size.clamp(32, 1 << 32)));
     match sizes.sum::<Option<u64>>() {
         Some(..=Object::MAX_RECORD) => Ok(()),
         Some(_) => refuse(format!("reserves more than {} bytes in ring buffers", Object::MAX_RECORD)),

@@ -248,6 +248,9 @@ pub fn tell(outcome: &Outcome) -> String {
     };
     let kept = match outcome.snapshots {
         Some(count) => format!("wrote {} and a summary", counted(count, "snapshot")),
+        None if outcome.kept_hits > 0 => {
+            format!("kept {}, and {},", grouped(outcome.kept_calls), counted(outcome.kept_hits, "hit"))
+        }
         None => format!("kept {}", grouped(outcome.kept_calls)),
     };
     format!("timed {calls} of {}{retired} and {kept}", counted(tallies().count() as u64, "function"))

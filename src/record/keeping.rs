@@ -107,8 +107,15 @@ impl Keeping {
         }
         let is_restored = tracer.stop();
         let summary = tracer.summary();
-        let mut outcome =
-            Outcome { status: 0, summary, kept_calls: 0, snapshots: None, has_write_failed: false, is_restored };
+        let mut outcome = Outcome {
+            status: 0,
+            summary,
+            kept_calls: 0,
+            kept_hits: 0,
+            snapshots: None,
+            has_write_failed: false,
+            is_restored,
+        };
         if let Self::Outliers(flight) = &mut self {
             (outcome.snapshots, outcome.has_write_failed) =
                 (Some(flight.snapshots), flight.write_summary(&mut tracer).is_err());
@@ -116,7 +123,7 @@ impl Keeping {
         if let Sink::Stream(mut scribe) = tracer.sink {
             scribe.context.clock.push(tracer.clock.adjust());
             scribe.summary(&tracer.library, &outcome.summary);
-            outcome.kept_calls = scribe.kept_calls;
+            (outcome.kept_calls, outcome.kept_hits) = (scribe.kept_calls, scribe.kept_hits);
             if let Err(error) = scribe.finish(&tracer.library, &mut tracer.sources, Duration::MAX) {
                 let path = tracer.options.output.display();
                 note(format!("can't write to {path}: {error}; tracing has stopped, and what was written can be read"));

@@ -31,6 +31,7 @@ pub struct Scribe<W> {
     covered: Option<Event>,
     listed_binaries: usize,
     pub kept_calls: u64,
+    pub kept_hits: u64,
 }
 
 fn describe(binary: &Binary, index: usize, skip: Option<Skip>) -> format::Function {
@@ -62,6 +63,7 @@ impl<W: Write> Scribe<W> {
             covered: None,
             listed_binaries: 0,
             kept_calls: 0,
+            kept_hits: 0,
         })
     }
 
@@ -106,6 +108,7 @@ impl<W: Write> Scribe<W> {
             (What::Off(off), _) => &off.stack,
             _ => &[],
         };
+        self.kept_hits += u64::from(matches!(event.what, What::Hit { .. }));
         let fresh = stack.iter().filter(|&&frame| self.places.insert(frame));
         self.catalog.places.extend(fresh.filter_map(|&frame| library.place(frame)));
         self.writer.push_event(event);

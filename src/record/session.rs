@@ -36,6 +36,7 @@ pub struct Outcome {
     pub status: u8,
     pub summary: Summary,
     pub kept_calls: u64,
+    pub kept_hits: u64,
     /// How many a flight recorder wrote.
     pub snapshots: Option<u64>,
     /// Whether the recording ends early, or a flight recorder's last summary is missing.

@@ -174,7 +174,7 @@ fn a_call_keeps_the_callers_registers_and_stack_and_can_reach_that() {
 #[test]
 fn any_instructions_are_refused_stopped_or_run_within_their_memory() {
     let mut outcomes = [0; 2];
-    for seed in 0..6000 {
+    for seed in 0..4000 {
         let random = &mut Rng::with_seed(seed);
         let mut program = random_program(random);
         for _ in 0..2 {

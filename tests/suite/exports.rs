@@ -87,8 +87,11 @@ fn perfetto_has_the_calls_the_states_and_a_flow_from_the_holder() {
     assert!(stalls.iter().any(|stall| stall.starts_with("handle_request took")), "{stalls:?}");
 }
 
-/// Each of speedscope's profiles, with its frames as their path and their length.
-fn speedscope(work: &Work) -> Vec<(String, Vec<(Vec<String>, f64)>)> {
+/// Its path and its length.
+type Frame = (Vec<String>, f64);
+
+/// Each of speedscope's profiles, by name.
+fn speedscope(work: &Work) -> Vec<(String, Vec<Frame>)> {
     let read: Value = serde_json::from_str(&work.reader("speedscope", "out")).unwrap();
     let profile = |profile: &Value| {
         let (mut path, mut starts, mut frames) = (Vec::new(), Vec::new(), Vec::new());

@@ -31,7 +31,7 @@ impl Compiler<'_, '_> {
     pub(super) fn map_helper(&mut self, helper: Helper, map: usize) -> Emitted {
         match (self.maps[map].kind, helper) {
             (Kind::Array { .. }, Helper::Lookup) => {
-                self.look_up_in_array(map, &[None; 11])?;
+                self.look_up_in_array(map, &Known::default())?;
                 self.succeed()
             }
             (Kind::Array { .. }, Helper::Update) => self.update_array(map),
@@ -72,7 +72,9 @@ impl Compiler<'_, '_> {
             self.g.a.mov(edx, dword_ptr(rbp + area::TOP))?;
             self.g.a.and(edx, mask)?;
             self.g.a.mov(edx, dword_ptr(root))?;
-            self.g.a.and(edx, lanes - 1)?;
+            // No thread's first page is the first of all, so that lane is free for the threads beyond the last.
+            self.g.a.cmp(edx, lanes)?;
+            self.g.a.cmovae(edx, r11d)?;
             self.g.a.imul_3(edx, edx, map.lane_length() as i32)?;
             self.g.a.add(eax, edx)?;
         }
@@ -82,7 +84,7 @@ impl Compiler<'_, '_> {
 
     fn update_array(&mut self, map: usize) -> Emitted {
         let ([is_within, may_exist], size) = (self.g.labels(), self.maps[map].value_size);
-        self.look_up_in_array(map, &[None; 11])?;
+        self.look_up_in_array(map, &Known::default())?;
         self.g.a.test(r11, r11)?;
         self.g.a.jnz(is_within)?;
         self.answer((-libc::E2BIG).into())?;

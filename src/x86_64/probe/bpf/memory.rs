@@ -75,7 +75,23 @@ impl Compiler<'_, '_> {
         writes: bool,
         known: &Known,
     ) -> Result<AsmMemoryOperand, IcedError> {
-        let Some(pointer) = known[usize::from(base)] else {
+        let found = known
+            .found_in(base)
+            .filter(|&map| map < self.maps.len())
+            .map(|map| self.regions[usize::from(pointer::FIRST_MAP) + map]);
+        if let Some(region) = found.filter(|region| {
+            region.is_writable && u32::try_from(offset).is_ok_and(|offset| offset + u32::from(size) <= region.size)
+        }) {
+            self.g.a.mov(rax, R64[usize::from(base)])?;
+            self.g.a.shr(rax, pointer::ELEMENT_SHIFT)?;
+            self.g.a.jz(self.fault)?;
+            self.g.a.and(eax, pointer::MAX_ELEMENTS as u32 - 1)?;
+            self.g.a.imul_3(eax, eax, region.stride as i32)?;
+            self.g.a.mov(rcx, region.base + offset as u64)?;
+            self.g.a.add(rax, rcx)?;
+            return Ok(ptr(rax));
+        }
+        let Some(pointer) = known.constant(base) else {
             self.g.a.lea(rax, ptr(R64[usize::from(base)] + i32::from(offset)))?;
             self.g.a.mov(ecx, u32::from(size))?;
             self.resolve(writes)?;
@@ -194,20 +210,42 @@ impl Compiler<'_, '_> {
         }
     }
 
-    /// One that isn't aligned is a fault, as in the kernel: it could lock the bus, or be killed for trying.
-    pub(super) fn atomic(
-        &mut self,
-        atomic: Atomic,
-        place: AsmMemoryOperand,
-        size: u8,
-        from: u8,
-        known: &Known,
-    ) -> Emitted {
-        let (is_wide, word, old, new) = (size == 8, (qword_ptr(rdx), dword_ptr(rdx)), (rax, eax), (rcx, ecx));
-        self.g.a.lea(rdx, place)?;
+    /// Takes the address in `rdx`. One that isn't aligned is a fault, as in the kernel: it could lock the bus, or be
+    /// killed for trying.
+    pub(super) fn atomic(&mut self, atomic: Atomic, size: u8, (base, from): (u8, u8), known: &Known) -> Emitted {
+        let ([shared, done], is_wide) = (self.g.labels(), size == 8);
         self.g.a.test(dl, u32::from(size) - 1)?;
         self.g.a.jnz(self.fault)?;
         let from = self.operand(Operand::Register(from), known)?;
+        // In a lane of the thread's own, one instruction is atomic enough, and the lock is most of what counting costs.
+        let map = known.found_in(base).and_then(|number| Some((number, self.maps.get(number)?)));
+        if let (
+            Some((number, map @ Map { kind: Kind::Array { lanes: 2.. }, .. })),
+            Atomic::Update { alu: Alu::Add, fetches },
+        ) = (map, atomic)
+        {
+            let word = (qword_ptr(rdx), dword_ptr(rdx));
+            self.g.a.mov(
+                rax,
+                pointer::to(pointer::FIRST_MAP + number as u8, 0)
+                    + (u64::from(map.lane_length()) << pointer::ELEMENT_SHIFT),
+            )?;
+            self.g.a.cmp(R64[usize::from(base)], rax)?;
+            self.g.a.jb(shared)?;
+            if fetches {
+                sized!(self.g.a, is_wide, xadd, word, from)
+            } else {
+                sized!(self.g.a, is_wide, add, word, from)
+            }?;
+            self.g.a.jmp(done)?;
+            self.g.place(shared)?;
+        }
+        self.locked(atomic, is_wide, from)?;
+        self.g.place(done).map(drop)
+    }
+
+    fn locked(&mut self, atomic: Atomic, is_wide: bool, from: (AsmRegister64, AsmRegister32)) -> Emitted {
+        let (word, old, new) = ((qword_ptr(rdx), dword_ptr(rdx)), (rax, eax), (rcx, ecx));
         let apply = |a: &mut CodeAssembler, alu| match alu {
             Alu::Or => sized!(a, is_wide, or, new, from),
             Alu::And => sized!(a, is_wide, and, new, from),

@@ -20,7 +20,7 @@ use memory::Region;
 
 use super::{Emitted, Generator};
 use crate::bpf::flow::{Code, Known};
-use crate::bpf::{Condition, Helper, Instruction, Map, Operand, pointer};
+use crate::bpf::{Condition, Helper, Instruction, Map, Operand};
 
 /// r0 to r9. r10 is a constant.
 const R64: [AsmRegister64; 10] = [r11, rdi, rsi, r8, r9, r10, r12, r13, r14, r15];
@@ -209,7 +209,7 @@ impl Compiler<'_, '_> {
     fn operand(&mut self, operand: Operand, known: &Known) -> Result<(AsmRegister64, AsmRegister32), IcedError> {
         match operand {
             Operand::Register(register @ ..10) => return Ok((R64[usize::from(register)], R32[usize::from(register)])),
-            Operand::Register(_) => self.g.a.mov(rcx, known[10].unwrap_or_default())?,
+            Operand::Register(_) => self.g.a.mov(rcx, known.frame_pointer())?,
             Operand::Immediate(value) => self.g.a.mov(rcx, i64::from(value))?,
         }
         Ok((rcx, ecx))
@@ -236,7 +236,8 @@ impl Compiler<'_, '_> {
             }
             Instruction::Atomic { atomic, size, base, offset, from } => {
                 let place = self.locate((base, offset), size, true, known)?;
-                self.atomic(atomic, place, size, from, known)
+                self.g.a.lea(rdx, place)?;
+                self.atomic(atomic, size, (base, from), known)
             }
             Instruction::Jump { target } => self.g.a.jmp(labels[target]),
             Instruction::Branch { condition, is_wide, left, right, target } => {
@@ -258,7 +259,7 @@ impl Compiler<'_, '_> {
     fn compare(&mut self, condition: Condition, is_wide: bool, left: u8, right: Operand, known: &Known) -> Emitted {
         let (wide, narrow) = match usize::from(left) {
             left @ ..10 => (R64[left], R32[left]),
-            _ => self.g.a.mov(rax, known[10].unwrap_or_default()).map(|()| (rax, eax))?,
+            _ => self.g.a.mov(rax, known.frame_pointer()).map(|()| (rax, eax))?,
         };
         let right = self.operand(right, known)?;
         match (condition, is_wide) {
@@ -286,10 +287,10 @@ impl Compiler<'_, '_> {
     }
 
     fn call_helper(&mut self, helper: Helper, known: &Known) -> Emitted {
-        let map = (0..self.maps.len()).find(|&map| helper.takes_map() && known[1] == Some(pointer::handle(map)));
+        let map = known.map().filter(|&map| helper.takes_map() && map < self.maps.len());
         self.burn(self.cost(helper, map))?;
         match (helper, map) {
-            (Helper::Reserve, _) => return self.reserve(map, known[2]),
+            (Helper::Reserve, _) => return self.reserve(map, known.constant(2)),
             (Helper::Lookup, Some(map)) if self.is_array(map) => return self.look_up_in_array(map, known),
             _ => self.call(Routine::Helper(helper, map))?,
         }

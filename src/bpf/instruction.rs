@@ -172,16 +172,20 @@ pub fn decode(bytes: &[u8]) -> Result<Vec<Instruction>> {
         let at = code.len();
         let instruction = match slot.opcode {
             _ if slot.dst > 10 || slot.src > 10 => None,
-            WIDE_LOAD if slot.src == 0 => {
-                slots.next().filter(|high| high.opcode == 0).map(|high| Instruction::Constant {
-                    to: slot.dst,
-                    value: u64::from(slot.imm as u32) | u64::from(high.imm as u32) << 32,
-                })
-            }
-            CALL if slot.src == 0 => Some(Instruction::Helper(Helper::numbered(slot.imm)?)),
             opcode if opcode & 7 == 0 && matches!(opcode >> 5, 1 | 2) => {
                 return refuse(format!("has a legacy packet load at instruction {at}, and there is no packet here"));
             }
+            _ if slot.unused() != 0 => {
+                return refuse(format!("has an unused field that is not zero at instruction {at}"));
+            }
+            WIDE_LOAD if slot.src == 0 => slots
+                .next()
+                .filter(|high| (high.opcode, high.dst, high.src, high.offset) == (0, 0, 0, 0))
+                .map(|high| Instruction::Constant {
+                    to: slot.dst,
+                    value: u64::from(slot.imm as u32) | u64::from(high.imm as u32) << 32,
+                }),
+            CALL if slot.src == 0 => Some(Instruction::Helper(Helper::numbered(slot.imm)?)),
             _ => slot.plain(at),
         };
         match instruction {
@@ -203,6 +207,24 @@ pub fn decode(bytes: &[u8]) -> Result<Vec<Instruction>> {
 }
 
 impl Slot {
+    /// The bits of the fields that its opcode has no use for.
+    fn unused(self) -> i32 {
+        let [dst, src, offset, imm] = [self.dst.into(), self.src.into(), self.offset.into(), self.imm];
+        match (self.opcode & 7, self.opcode >> 4) {
+            (0, _) => offset,
+            (3, 12 | 13) => 0,
+            (1 | 3, _) => imm,
+            (2, _) | (4 | 7, 13) => src,
+            (4 | 7, 8) => src | imm,
+            (5, 0) => dst | src | imm,
+            (6, 0) => dst | src | offset,
+            (5 | 6, 8) => dst | offset,
+            (5 | 6, 9) => dst | src | offset | imm,
+            _ if self.opcode & 8 == 0 => src,
+            _ => imm,
+        }
+    }
+
     fn operand(self) -> Operand {
         if self.opcode & 8 == 0 { Operand::Immediate(self.imm) } else { Operand::Register(self.src) }
     }

@@ -257,8 +257,13 @@ impl Library {
     /// A message for each pattern that matches no function in the binaries so far.
     pub fn unmatched(&self) -> Vec<String> {
         let patterns = self.selection.only.iter().chain(&self.selection.skip);
-        let unmatched =
-            patterns.filter(|pattern| !self.names().any(|(name, binary, _)| pattern.matches(&name, &binary.name)));
+        let marks = || {
+            self.binaries
+                .iter()
+                .flat_map(|binary| binary.orders.tracepoints.iter().map(|name| (name.clone(), &binary.name)))
+        };
+        let names = || self.names().map(|(name, binary, _)| (name, &binary.name)).chain(marks());
+        let unmatched = patterns.filter(|pattern| !names().any(|(name, module)| pattern.matches(&name, module)));
         unmatched.map(|pattern| pattern.no_match(self.names().map(|(name, ..)| name))).collect()
     }
 }

@@ -14,6 +14,11 @@ fn slot(opcode: u8, dst: u8, src: u8, offset: i16, imm: i32) -> Slot {
     [opcode, src << 4 | dst, a, b, c, d, e, f]
 }
 
+/// Takes either the register or the immediate, as the opcode says.
+fn either(opcode: u8, dst: u8, src: u8, offset: i16, imm: i32) -> Slot {
+    if opcode & 8 == 0 { slot(opcode, dst, 0, offset, imm) } else { slot(opcode, dst, src, offset, 0) }
+}
+
 fn constant(dst: u8, value: u64) -> [Slot; 2] {
     [slot(0x18, dst, 0, 0, value as i32), slot(0, 0, 0, 0, (value >> 32) as i32)]
 }
@@ -51,7 +56,7 @@ fn random_program(random: &mut Rng) -> Vec<Slot> {
                 // rbpf doesn't extend the sign of an unsigned comparison's immediate.
                 let class = random.u8(5..=6);
                 vec![
-                    slot(condition | source | class, dst, src, 1, if class == 5 { imm & i32::MAX } else { imm }),
+                    either(condition | source | class, dst, src, 1, if class == 5 { imm & i32::MAX } else { imm }),
                     slot(0x07, 0, 0, 0, imm | 1),
                 ]
             }
@@ -60,7 +65,7 @@ fn random_program(random: &mut Rng) -> Vec<Slot> {
                     (random.choice([0, 1, 2, 3, 4, 5, 6, 7, 9, 10, 11, 12]).unwrap(), random.choice([4, 7]).unwrap());
                 // rbpf leaves the upper half after a 32-bit remainder by zero.
                 let clear = (code == 9 && class == 4).then(|| slot(0xbc, dst, dst, 0, 0));
-                [slot(code << 4 | source | class, dst, src, 0, imm)].into_iter().chain(clear).collect()
+                [either(code << 4 | source | class, dst, src, 0, imm)].into_iter().chain(clear).collect()
             }
         });
     }
@@ -177,14 +182,14 @@ fn any_instructions_are_refused_stopped_or_run_within_their_memory() {
     for seed in 0..4000 {
         let random = &mut Rng::with_seed(seed);
         let mut program = random_program(random);
-        for _ in 0..2 {
+        for _ in 0..random.u8(1..3) {
             let at = random.usize(..program.len() - 1);
-            program[at] = slot(
+            program[at] = either(
                 random.u8(..),
                 random.u8(..11),
                 random.u8(..11),
-                random.choice([0, 0, 1, 8, 135, -600]).unwrap(),
-                random.i32(0..2),
+                random.choice([0, 0, 0, 1, 8, 135, -600]).unwrap(),
+                0,
             );
         }
         let mut memory = [0x55; 400];
@@ -213,6 +218,7 @@ fn bpf_run_speaks_the_plugin_protocol() {
         (vec![slot(0xb7, 10, 0, 0, 0), EXIT], "r10"),
         (vec![slot(0x05, 0, 0, 5, 0), EXIT], "jumps to no instruction"),
         (vec![slot(0xb7, 0, 0, 0, 0)], "runs past the end"),
+        (vec![slot(0x07, 0, 1, 0, 0), EXIT], "unused field"),
         (vec![], "0 bytes"),
     ];
     wrong.into_iter().for_each(|(program, word)| work.refuses(&piped(&program, ""), 1, &[word]));

@@ -32,6 +32,16 @@ fn a_snapshot_of_version_1_opens_with_its_events() {
     );
 }
 
+/// `orders` with the eBPF object MAPS, and then `marked`.
+#[test]
+fn version_1_opens_with_its_values_hits_spans_and_maps() {
+    let recording = source("tests/recordings/version-1-custom.data");
+    let readers = "report $0; slowcall calls $0 | grep echo | cut -c1-100; slowcall calls --events $0 | head -9; slowcall explain $0";
+    insta::assert_snapshot!(
+        Work::new().ok(&format!("TZ=UTC sh -c 'slowcall {readers}' '{}' 2>&1", recording.display()))
+    );
+}
+
 #[test]
 fn no_cut_and_no_flipped_bit_goes_unnoticed() {
     let (work, clean) = with_sample();

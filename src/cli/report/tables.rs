@@ -44,9 +44,11 @@ fn rows(
     Ok(())
 }
 
+fn shown(value: &serde_json::Value) -> String {
+    value.as_u64().map_or_else(|| Plain(value.to_string()).to_string(), grouped)
+}
+
 fn map(out: &mut impl Write, name: &str, entries: &[Entry]) -> io::Result<()> {
-    let shown =
-        |value: &serde_json::Value| value.as_u64().map_or_else(|| Plain(value.to_string()).to_string(), grouped);
     writeln!(out, "\n{:>15}  {}", "key", Plain(name))?;
     let mut filled = entries.iter().filter(|entry| entries.len() == 1 || !json::is_blank(&entry.value));
     filled
@@ -82,9 +84,15 @@ pub fn table(out: &mut impl Write, report: &Report) -> io::Result<()> {
         writeln!(out)?;
     }
 
-    for (name, entries) in report.maps.iter().flat_map(|maps| &maps.0) {
-        map(out, name, entries)?;
+    let is_variable = |(_, entries): &(&String, &Vec<Entry>)| matches!(&entries[..], [only] if only.key == 0);
+    let (variables, maps): (Vec<_>, Vec<_>) = report.maps.iter().flat_map(|maps| &maps.0).partition(is_variable);
+    maps.into_iter().try_for_each(|(name, entries)| map(out, name, entries))?;
+    if !variables.is_empty() {
+        writeln!(out, "\n{:>15}  value", "variable")?;
     }
+    variables
+        .into_iter()
+        .try_for_each(|(name, entries)| writeln!(out, "{:>15}  {}", Plain(name), shown(&entries[0].value)))?;
 
     writeln!(out, "\nTracing took an estimated {:.1}% of the CPU time.", 100.0 * report.overhead)?;
     if let Some(faults @ 1..) = report.bpf_faults {

@@ -39,7 +39,7 @@ pub struct Orders {
     pub reads: bool,
     /// Each wish that names something here, with why that can't be done if it can't.
     pub outcomes: Vec<(String, Option<String>)>,
-    /// The names of all its tracepoints.
+    /// The names of all its tracepoints and marks.
     pub tracepoints: Vec<String>,
 }
 
@@ -60,7 +60,7 @@ impl Orders {
         channels: &mut Channels,
     ) -> Self {
         let mut orders = Self { first_span: module.functions.len(), ..Self::default() };
-        orders.tracepoints = tracepoints.iter().map(Tracepoint::full_name).collect();
+        orders.tracepoints = tracepoints.iter().map(marks::name).collect();
         orders.for_functions(&selection.wishes, &module, channels);
         for tracepoint in tracepoints.iter().filter(|tracepoint| Self::wants(selection, module.name, tracepoint)) {
             orders.for_tracepoint(selection, &mut module, tracepoint, channels);

@@ -18,7 +18,7 @@ pub fn view() {
 pub fn exports() {
     const FORMATS: [&str; 6] = ["perfetto", "chrome", "folded", "pprof", "dot", "ctf"];
     let work = sample_of_redis();
-    let [small, large] = [3_000_000, 30_000_000].map(|least| {
+    let [small, large] = [2_000_000, 20_000_000].map(|least| {
         let count = repeat(&work, |count| count < least) as f64;
         let listing = timed(|| drop(work.ok("slowcall calls --json >out; rm out"))).as_secs_f64();
         FORMATS.map(|format| {
@@ -32,7 +32,7 @@ pub fn exports() {
     for ((format, (.., less)), (rate, ratio, bytes, memory)) in FORMATS.into_iter().zip(small).zip(large) {
         println!(
             "  {format:8} {rate:4.1} million calls a second, {ratio:.2} times as long as `calls --json`; {bytes:.0} bytes a call; \
-             {memory:.0} MiB for 30 million calls and {less:.0} MiB for 3"
+             {memory:.0} MiB for 20 million calls and {less:.0} MiB for 2"
         );
     }
 }

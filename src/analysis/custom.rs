@@ -160,6 +160,9 @@ impl<'a> Captures<'a> {
     }
 
     pub fn of(&mut self, call: &Call) -> Values {
+        if self.ordered.chunks.is_empty() && self.ordered.waiting.is_empty() && self.current.is_empty() {
+            return Values::default();
+        }
         self.current.retain(|event| event.start == call.start);
         self.current.extend(
             std::iter::from_fn(|| self.ordered.next_until(call.start)).filter(|event| event.start == call.start),

@@ -7,8 +7,6 @@
 use std::collections::HashMap;
 use std::ops::ControlFlow;
 
-use rayon::prelude::*;
-
 use super::intervals::{Intervals, Lives};
 use crate::base::units::Nanos;
 use crate::format::{Call, Recording, ThreadId, Timeline};
@@ -208,7 +206,7 @@ impl<'a> Tree<'a> {
     }
 }
 
-/// Shows `visit` each chunk's calls in turn, or no calls for None. A few chunks are decoded side by side.
+/// Shows `visit` each chunk's calls in turn, or no calls for None. The next few are decoded meanwhile.
 fn read<F: FnMut(&Call) -> bool>(
     recording: &Recording,
     timeline: &Timeline,
@@ -216,13 +214,22 @@ fn read<F: FnMut(&Call) -> bool>(
     filter_for: impl Fn(usize) -> F + Sync,
     mut visit: impl FnMut(&[Call]) -> ControlFlow<()>,
 ) -> ControlFlow<()> {
-    let mut rooms: [Vec<Call>; AT_ONCE] = Default::default();
-    Vec::from_iter(chunks).chunks(AT_ONCE).try_for_each(|group| {
-        rooms.par_iter_mut().zip(group).for_each(|(room, chunk)| {
-            room.clear();
-            chunk.iter().for_each(|&chunk| recording.read_wanted_calls(timeline, chunk, filter_for(chunk), room));
+    let [mut decoded, mut rooms]: [[Vec<Call>; AT_ONCE]; 2] = Default::default();
+    let mut count = 0;
+    Vec::from_iter(chunks).chunks(AT_ONCE).chain([&[][..]]).try_for_each(|group| {
+        let flow = rayon::in_place_scope(|scope| {
+            for (room, &chunk) in rooms.iter_mut().zip(group) {
+                let filter_for = &filter_for;
+                room.clear();
+                if let Some(chunk) = chunk {
+                    scope.spawn(move |_| recording.read_wanted_calls(timeline, chunk, filter_for(chunk), room));
+                }
+            }
+            decoded[..count].iter().try_for_each(|calls| visit(calls))
         });
-        rooms[..group.len()].iter().try_for_each(|calls| visit(calls))
+        std::mem::swap(&mut decoded, &mut rooms);
+        count = group.len();
+        flow
     })
 }
 

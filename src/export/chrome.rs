@@ -1,6 +1,5 @@
 //! The Trace Event format of Chrome, which speedscope also opens: a complete event for each call.
 
-use std::fmt;
 use std::io::{self, Write};
 
 use serde_json::json;
@@ -18,12 +17,12 @@ pub struct Chrome<W> {
     spans: u64,
 }
 
-struct Micros(Nanos);
-
-impl fmt::Display for Micros {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}.{:03}", self.0.0 / 1000, self.0.0 % 1000)
-    }
+/// Writes `key` and then the time in microseconds. `write!` would take most of an export's time.
+fn micros(out: &mut impl Write, key: &str, Nanos(time): Nanos) -> io::Result<()> {
+    let digit = |unit: u64| b'0' + (time / unit % 10) as u8;
+    out.write_all(key.as_bytes())?;
+    out.write_all(itoa::Buffer::new().format(time / 1000).as_bytes())?;
+    out.write_all(&[b'.', digit(100), digit(10), digit(1)])
 }
 
 /// In nanoseconds: more than rounding can move a time like this one.
@@ -58,15 +57,24 @@ impl<W: Write> Exporter for Chrome<W> {
         }
         let head = |name, module| format!(r#"{{"ph":"X","name":{},"cat":{}"#, json!(name), json!(module));
         let heads: Vec<String> = rows.iter().map(|row| head(&row.name, &row.module)).collect();
+        let mut ids = (None, String::new());
         walk(source, |edge| {
             let Edge::Begin(call, callers, mut values) = edge else { return Ok(()) };
-            let (head, ThreadId { pid, tid }) = (&heads[rows.id(call.function).0 as usize], cast.id(call.thread));
+            if ids.0 != Some(call.thread) {
+                let ThreadId { pid, tid } = cast.id(call.thread);
+                ids = (Some(call.thread), format!(r#","pid":{pid},"tid":{tid},"ts":"#));
+            }
             let (out, start) = (self.next()?, call.start + source.shift);
-            write!(out, r#"{head},"pid":{pid},"tid":{tid},"ts":{},"dur":"#, Micros(start))?;
+            out.write_all(heads[rows.id(call.function).0 as usize].as_bytes())?;
+            micros(out, &ids.1, start)?;
             match callers.iter().rev().take_while(|(caller, ())| caller.ended() == call.ended()).count() {
-                0 => write!(out, "{}", Micros(call.duration))?,
+                0 => micros(out, r#","dur":"#, call.duration)?,
                 // Readers add in floating point, where a tail call could end after its caller. A hair less keeps it within.
-                level => write!(out, "{}", (call.duration.0 as f64 - level as f64 * hair(start)).max(0.0) / 1000.0)?,
+                level => write!(
+                    out,
+                    r#","dur":{}"#,
+                    (call.duration.0 as f64 - level as f64 * hair(start)).max(0.0) / 1000.0
+                )?,
             }
             values.0.extend((call.end != End::Return).then(|| ("end".into(), Value::Text(call.end.name().into()))));
             if !values.is_empty() {
@@ -79,17 +87,14 @@ impl<W: Write> Exporter for Chrome<W> {
             let (ThreadId { pid, tid }, start) = (cast.id(hit.thread), hit.time_ns + source.shift);
             let common = format!(r#""name":{},"pid":{pid},"tid":{tid}"#, json!(hit.event));
             let Some(duration) = hit.duration_ns else {
-                write!(
-                    self.next()?,
-                    r#"{{"ph":"i",{common},"ts":{},"args":{}}}"#,
-                    Micros(start),
-                    json!(hit.numbered())
-                )?;
+                micros(self.next()?, &format!(r#"{{"ph":"i",{common},"ts":"#), start)?;
+                write!(self.out, r#","args":{}}}"#, json!(hit.numbered()))?;
                 continue;
             };
             self.spans += 1;
             for (phase, time, id) in [("b", start, self.spans), ("e", start + duration, self.spans)] {
-                write!(self.next()?, r#"{{"ph":"{phase}","cat":"span","id":{id},{common},"ts":{}}}"#, Micros(time))?;
+                micros(self.next()?, &format!(r#"{{"ph":"{phase}","cat":"span","id":{id},{common},"ts":"#), time)?;
+                self.out.write_all(b"}")?;
             }
         }
         Ok(())

@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use super::roster::{Cast, Roster};
 use super::{Edge, Exporter, Source, walk};
 use crate::analysis::custom::{Hit, Values};
+use crate::analysis::rows::Row;
 use crate::base::units::Nanos;
 use crate::format::{Call, ThreadId};
 
@@ -50,8 +51,10 @@ struct Stream<'a> {
     file: File,
     source: &'a Source<'a>,
     cast: Cast,
-    /// For each row, the address of one of its functions.
-    addresses: Vec<u64>,
+    /// For each row, the fields that have its name and the address of one of its functions.
+    functions: Vec<Vec<u8>>,
+    /// The last event's thread, and the context that it has.
+    context: (Option<ThreadId>, Vec<u8>),
     events: Vec<u8>,
     times: (Nanos, Nanos),
 }
@@ -74,25 +77,31 @@ impl Stream<'_> {
         }
         let time = time + self.source.shift;
         self.times = (if self.events.is_empty() { time } else { self.times.0 }, time);
-        let (id, name) = self.cast.threads.get(&thread).map_or((thread, ""), |(id, name)| (*id, name));
+        if self.context.0 != Some(thread) {
+            let (id, name) = self.cast.threads.get(&thread).map_or((thread, ""), |(id, name)| (*id, name));
+            self.context = (Some(thread), [id.pid, id.tid].map(u32::to_le_bytes).concat());
+            Self::text(&mut self.context.1, name);
+        }
         self.events.push(kind);
         self.events.extend(time.0.to_le_bytes());
-        self.events.extend([id.pid, id.tid].map(u32::to_le_bytes).as_flattened());
-        Self::text(&mut self.events, name);
+        self.events.extend(&self.context.1);
         Ok(())
     }
 
     fn function(&mut self, kind: u8, call: &Call, time: Nanos) -> io::Result<()> {
         let rows = self.source.survey.rows;
         self.begin(kind, call.thread, time)?;
-        self.events.extend(self.addresses[rows.id(call.function).0 as usize].to_le_bytes());
-        Self::text(&mut self.events, &rows.of(call).name);
+        self.events.extend(&self.functions[rows.id(call.function).0 as usize]);
         Ok(())
     }
 
     fn enter(&mut self, call: &Call, values: &Values) -> io::Result<()> {
         self.function(ENTRY, call, call.start)?;
-        write!(self.events, "{values}\0")
+        if !values.is_empty() {
+            write!(self.events, "{values}")?;
+        }
+        self.events.push(0);
+        Ok(())
     }
 
     fn exit(&mut self, call: &Call) -> io::Result<()> {
@@ -134,9 +143,23 @@ impl Exporter for Ctf {
             .functions
             .values()
             .for_each(|function| addresses[survey.rows.id(function.id).0 as usize] = function.address);
+        let fields = |(row, address): (&Row, u64)| {
+            let mut bytes = address.to_le_bytes().to_vec();
+            Stream::text(&mut bytes, &row.name);
+            bytes
+        };
+        let functions = survey.rows.iter().zip(addresses).map(fields).collect();
         let (file, cast) = (self.create(&format!("{}{}", Self::STREAM, self.streams))?, self.roster.admit(source)?);
         self.streams += 1;
-        let mut stream = Stream { file, source, cast, addresses, events: Vec::new(), times: Default::default() };
+        let mut stream = Stream {
+            file,
+            source,
+            cast,
+            functions,
+            context: Default::default(),
+            events: Vec::new(),
+            times: Default::default(),
+        };
 
         // A stream is in order of time over all threads. Of the calls that end at once, the last begun is first.
         let (mut open, mut begun) = (BinaryHeap::<(Reverse<Nanos>, u64, Call)>::new(), 0);

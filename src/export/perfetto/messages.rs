@@ -109,3 +109,81 @@ pub struct ThreadDescriptor {
     #[prost(string, tag = "5")]
     pub thread_name: String,
 }
+
+/// The bytes of a [`Trace`] whose event has no more than an interned name. Nearly all are such, and encoding them
+/// field by field would be most of an export's time.
+pub struct Bare {
+    bytes: [u8; 64],
+    length: usize,
+}
+
+impl Bare {
+    pub fn new(timestamp: u64, sequence: u32, track: u64, name_iid: u64) -> Self {
+        let mut bare = Self { bytes: [0; 64], length: 0 };
+        let packet = bare.open(1);
+        bare.number(8, timestamp);
+        bare.number(10, sequence.into());
+        let event = bare.open(11);
+        bare.number(9, if name_iid == 0 { END } else { BEGIN } as u64);
+        if name_iid != 0 {
+            bare.number(10, name_iid);
+        }
+        bare.number(11, track);
+        bare.close(event);
+        if name_iid != 0 {
+            bare.number(13, NEEDS_STATE.into());
+        }
+        bare.close(packet);
+        bare
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes[..self.length]
+    }
+
+    fn push(&mut self, byte: u8) {
+        self.bytes[self.length] = byte;
+        self.length += 1;
+    }
+
+    fn number(&mut self, tag: u8, mut value: u64) {
+        self.push(tag << 3);
+        while value >= 0x80 {
+            self.push(value as u8 | 0x80);
+            value >>= 7;
+        }
+        self.push(value as u8);
+    }
+
+    /// Begins a message, and returns where its fields do.
+    fn open(&mut self, tag: u8) -> usize {
+        self.push(tag << 3 | 2);
+        self.push(0);
+        self.length
+    }
+
+    fn close(&mut self, start: usize) {
+        self.bytes[start - 1] = (self.length - start) as u8;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bare_event_is_what_prost_would_make() {
+        for (timestamp, track_uuid, name_iid) in [(0, 1, 0), (1 << 40, 128, 127), (u64::MAX, u64::MAX, u64::MAX)] {
+            let (kind, sequence_flags) = if name_iid == 0 { (END, 0) } else { (BEGIN, NEEDS_STATE) };
+            let track_event = Some(TrackEvent { kind, name_iid, track_uuid, ..TrackEvent::default() });
+            let packet = Packet {
+                timestamp: Some(timestamp),
+                trusted_packet_sequence_id: u32::MAX,
+                sequence_flags,
+                track_event,
+                ..Packet::default()
+            };
+            assert_eq!(Bare::new(timestamp, u32::MAX, track_uuid, name_iid).bytes(), Trace { packet }.encode_to_vec());
+        }
+    }
+}

@@ -18,8 +18,25 @@ use crate::analysis::stretches::{self, Doing, Stretch};
 use crate::base::units::Nanos;
 use crate::format::{End, ThreadId, Value};
 
-/// States that are shorter are told by their majority.
-const GRAIN: Nanos = Nanos(10_000);
+/// No shorter wait is recorded by itself, so no shorter call is needed to name one.
+const GRAIN: Nanos = Nanos(50_000);
+
+/// Those that a thread can have.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Track {
+    Calls,
+    State,
+    WakeUps,
+    Stalls,
+    Events,
+    Spans,
+}
+
+impl Track {
+    fn name(self) -> &'static str {
+        ["", "state", "wake-ups", "stalls", "events", "spans"][self as usize]
+    }
+}
 
 pub struct Perfetto<W> {
     out: W,
@@ -29,8 +46,8 @@ pub struct Perfetto<W> {
     shift: Nanos,
     /// The last number that a track or a flow was given.
     last_id: u64,
-    /// The recording's, by thread and name. That of the calls has none.
-    tracks: BTreeMap<(ThreadId, &'static str), u64>,
+    /// The recording's.
+    tracks: BTreeMap<(ThreadId, Track), u64>,
     buffer: Vec<u8>,
 }
 
@@ -81,9 +98,14 @@ impl<W: Write> Perfetto<W> {
         })
     }
 
+    /// Begins a slice that has only this name, or without one ends a slice.
+    fn bare_event(&mut self, time: Nanos, track: u64, name_iid: u64) -> io::Result<()> {
+        self.out.write_all(Bare::new((time + self.shift).0, self.sequence, track, name_iid).bytes())
+    }
+
     fn slice(&mut self, (start, end): (Nanos, Nanos), track: u64, event: TrackEvent) -> io::Result<()> {
         self.event(start, track, BEGIN, event)?;
-        self.event(end, track, END, TrackEvent::default())
+        self.bare_event(end, track, 0)
     }
 
     fn new_id(&mut self) -> u64 {
@@ -97,12 +119,12 @@ impl<W: Write> Perfetto<W> {
         Ok(uuid)
     }
 
-    fn describe_beside(&mut self, thread: ThreadId, name: &str) -> io::Result<u64> {
-        let parent_uuid = self.tracks.get(&(thread, "")).copied().unwrap_or_default();
-        self.describe(TrackDescriptor { name: name.into(), parent_uuid, ..TrackDescriptor::default() })
+    fn describe_beside(&mut self, thread: ThreadId, kind: Track) -> io::Result<u64> {
+        let parent_uuid = self.tracks.get(&(thread, Track::Calls)).copied().unwrap_or_default();
+        self.describe(TrackDescriptor { name: kind.name().into(), parent_uuid, ..TrackDescriptor::default() })
     }
 
-    fn track(&mut self, thread: ThreadId, name: &'static str) -> io::Result<u64> {
+    fn track(&mut self, thread: ThreadId, name: Track) -> io::Result<u64> {
         if let Some(&track) = self.tracks.get(&(thread, name)) {
             return Ok(track);
         }
@@ -125,7 +147,7 @@ impl<W: Write> Perfetto<W> {
         for (id, (ThreadId { pid, tid }, thread_name)) in cast.threads {
             let thread = Some(ThreadDescriptor { pid, tid, thread_name });
             let track = self.describe(TrackDescriptor { thread, ..TrackDescriptor::default() })?;
-            self.tracks.insert((id, ""), track);
+            self.tracks.insert((id, Track::Calls), track);
         }
         Ok(())
     }
@@ -135,7 +157,7 @@ impl<W: Write> Perfetto<W> {
         let mut is_interned = vec![false; rows.iter().count()];
         walk(source, |edge| match edge {
             Edge::Begin(call, _, values) => {
-                let (row, track) = (rows.id(call.function), self.track(call.thread, "")?);
+                let (row, track) = (rows.id(call.function), self.track(call.thread, Track::Calls)?);
                 let name_iid = u64::from(row.0) + 1;
                 if !std::mem::replace(&mut is_interned[row.0 as usize], true) {
                     let name = InternedData { event_name: EventName { iid: name_iid, name: rows[row].name.clone() } };
@@ -144,6 +166,9 @@ impl<W: Write> Perfetto<W> {
                         sequence_flags: NEEDS_STATE,
                         ..Packet::default()
                     })?;
+                }
+                if values.is_empty() && call.end == End::Return {
+                    return self.bare_event(call.start, track, name_iid);
                 }
                 let mut debug_annotations = annotations(values);
                 debug_annotations.extend((call.end != End::Return).then(|| annotation("end", call.end.name())));
@@ -155,8 +180,8 @@ impl<W: Write> Perfetto<W> {
                 )
             }
             Edge::End(call) => {
-                let track = self.track(call.thread, "")?;
-                self.event(call.ended(), track, END, TrackEvent::default())
+                let track = self.track(call.thread, Track::Calls)?;
+                self.bare_event(call.ended(), track, 0)
             }
         })
     }
@@ -171,13 +196,13 @@ impl<W: Write> Perfetto<W> {
                 ..TrackEvent::default()
             };
             let Some(end) = hit.duration_ns.map(|duration| hit.time_ns + duration) else {
-                let track = self.track(hit.thread, "events")?;
+                let track = self.track(hit.thread, Track::Events)?;
                 self.event(hit.time_ns, track, INSTANT, event)?;
                 continue;
             };
             let track = match lanes.range((hit.thread, Nanos(0), 0)..(hit.thread, hit.time_ns, 0)).next().copied() {
                 Some(free @ (.., track)) => lanes.take(&free).map_or(track, |(.., track)| track),
-                None => self.describe_beside(hit.thread, "spans")?,
+                None => self.describe_beside(hit.thread, Track::Spans)?,
             };
             lanes.insert((hit.thread, end, track));
             self.slice((hit.time_ns, end), track, event)?;
@@ -214,7 +239,7 @@ impl<W: Write> Perfetto<W> {
                 && source.survey.lives.contains_key(&other.thread)
         };
         let Some(waker) = wait.other.as_ref().filter(is_waker) else { return Ok(None) };
-        let (flow, track) = (self.new_id(), self.track(waker.thread, "wake-ups")?);
+        let (flow, track) = (self.new_id(), self.track(waker.thread, Track::WakeUps)?);
         let event = TrackEvent { name: format!("wakes {}", thread.tid), flow_ids: vec![flow], ..TrackEvent::default() };
         self.event(wait.end, track, INSTANT, event).map(|()| Some(flow))
     }
@@ -231,7 +256,7 @@ impl<W: Write> Perfetto<W> {
             terminating_flow_ids: flow.into_iter().collect(),
             ..TrackEvent::default()
         };
-        let track = self.track(thread, "state")?;
+        let track = self.track(thread, Track::State)?;
         self.slice((stretch.start, stretch.end), track, event)
     }
 
@@ -243,7 +268,7 @@ impl<W: Write> Perfetto<W> {
                 stall.causes.iter().zip(1..).map(|(part, rank)| annotation(&format!("cause {rank}"), part.summary()));
             let event =
                 TrackEvent { name: stall.headline(), debug_annotations: causes.collect(), ..TrackEvent::default() };
-            let track = self.track(stall.id, "stalls")?;
+            let track = self.track(stall.id, Track::Stalls)?;
             self.slice((stall.start_ns, stall.start_ns + stall.duration_ns), track, event)?;
         }
         Ok(())

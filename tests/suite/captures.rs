@@ -123,7 +123,7 @@ fn a_stall_shows_its_values_in_a_snapshot_even_while_it_hangs_and_in_the_exports
     }
     for format in ["perfetto", "chrome"] {
         work.ok(&format!("slowcall export --format {format} hang -o out"));
-        let query = "select display_value from slice join args using (arg_set_id) where name = 'wait_for' and (key glob '*.what' or key glob '*.milliseconds') order by 1";
+        let query = "select display_value from slice join args using (arg_set_id) where name = 'wait_for' and dur not between 0 and 1e8 and (key glob '*.what' or key glob '*.milliseconds') order by 1";
         assert_eq!(work.perfetto("out", [query]), [["1500", "the warehouse"]]);
     }
     assert!(work.ok("slowcall export --format ctf hang -o ctf && babeltrace2 ctf").contains("milliseconds=1500"));

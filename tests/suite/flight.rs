@@ -136,9 +136,10 @@ fn a_crash_or_a_kill_leaves_the_last_moments_and_an_exit_leaves_none() {
 
 #[test]
 fn the_slowest_snapshots_stay_and_so_do_those_of_an_earlier_run() {
-    let work = Work::new();
+    // Snapshots that are slow to make use up their share of the time, and outliers then have to share one.
+    let work = Work::alone();
     for run in 1..=2 {
-        let mut recorder = launch(&work, "--when 'doze > 20ms' --keep 2", 0);
+        let mut recorder = launch(&work, "--when 'doze > 20ms' --keep 2 --kernel off", 0);
         for milliseconds in [100, 600, 30, 200, 1000, 50] {
             recorder.order(&format!("slow {milliseconds}"));
             // An answer comes after the alarms that were raised before it have been seen to.

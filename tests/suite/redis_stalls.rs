@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use nix::sys::signal::Signal;
 use serde_json::Value;
 
 use crate::support::*;
@@ -38,7 +39,9 @@ impl<'a> Redis<'a> {
             // For the governor to retire what it would in production.
             std::thread::sleep(Duration::from_secs(2));
             plant();
-            recorder.interrupt();
+            // It may note that a child which is busy saving could not unmap slowcall's memory yet.
+            recorder.signal(Signal::SIGINT);
+            assert_eq!(recorder.finish().0, 0);
             let stalls = self.work.json("explain")["stalls"].as_array().unwrap().clone();
             let all = stalls.iter().flat_map(|stall| stall["causes"].as_array().unwrap());
             let mut parts =

@@ -116,7 +116,7 @@ impl Places {
         // The frames from here on lie outside the path. A call without a frame has made a tail call, or is
         // beyond the copy of the stack; unless a caller of it has one, there is no telling what it led to.
         let first_found = || found[..shown].iter().flatten().next_back().map_or(frames.len().min(1), |frame| frame + 1);
-        // The frame of a retired function between a head like that and its caller may be on either side of it.
+        // The frame of a retired function next to a call like that may be on either side of it, and is left out.
         let is_retired = |frame: &usize| self.is_retired.get(frames[*frame][0].name.0 as usize) == Some(&true);
         let before_caller = |&caller: &usize| (first_found()..caller).find(is_retired).unwrap_or(caller);
         let mut outer = head
@@ -135,7 +135,13 @@ impl Places {
                     );
                     outer = frame;
                 }
-                None => path.push(self.start_of(row).clone()),
+                None => {
+                    path.push(self.start_of(row).clone());
+                    let has_caller = found[index..].iter().any(Option::is_some);
+                    if let Some(callee) = found[..index].iter().flatten().next_back().filter(|_| has_caller) {
+                        outer = (callee + 1..outer).find(is_retired).unwrap_or(outer);
+                    }
+                }
             }
         }
         path.extend(frames[..outer].iter().rev().copied().flatten().cloned());
@@ -155,7 +161,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn retired_callers_are_not_put_under_a_head_that_made_a_tail_call() {
+    fn retired_callers_are_not_put_under_a_function_that_made_a_tail_call() {
         let names = ["loop", "dispatch", "command", "generic", "free"];
         let frame = |address| Frame { module: ModuleId(0), address };
         let step = |name| Step { name: NameId(name), file: None, line: None };
@@ -165,7 +171,12 @@ mod tests {
             is_retired: vec![false, true, false, false, true],
             steps: (0..5).map(|name| (frame(name.into()), vec![step(name)])).collect(),
         };
-        let path = places.weave(&[3, 2, 0].map(RowId), Some(1), &[4, 3, 1, 0].map(frame));
-        assert_eq!(Vec::from_iter(path.iter().map(|step| names[step.name.0 as usize])), ["command", "generic", "free"]);
+        let path = |head| {
+            let steps = places.weave(&[3, 2, 0].map(RowId), head, &[4, 3, 1, 0].map(frame));
+            Vec::from_iter(steps.iter().map(|step| names[step.name.0 as usize]))
+        };
+        assert_eq!(path(Some(1)), ["command", "generic", "free"]);
+        assert_eq!(path(Some(2)), ["loop", "command", "generic", "free"]);
+        assert_eq!(path(None), path(Some(2)));
     }
 }

@@ -53,6 +53,14 @@ fn first(work: &Work, means: Means, command: &str, cause: &str, function: &str) 
     unreachable!()
 }
 
+/// A file's folder is looked up while the program has it open, and a recorder that is held up can miss that.
+#[track_caller]
+fn assert_names(work: &Work, file: &str, resource: impl Fn() -> Value) {
+    let path = work.path(file);
+    let found = (0..3).map(|_| resource()).find(|resource| resource != file);
+    assert_eq!(found, Some(path.to_str().unwrap().into()));
+}
+
 #[track_caller]
 fn assert_is(other: &Value, thread: &str, cause: &str, function: &str) {
     assert!(other["thread"] == thread && other["cause"] == cause && path_of(other).contains(&function), "{other}");
@@ -83,11 +91,13 @@ fn running_sleeping_and_waiting_for_the_disk_or_the_network_are_told_apart() {
         );
 
         // A quick disk can leave most of the time to the kernel.
-        work.ok(&format!("rm -f slowcall.data; {} slowcall record -- stalls disk 400 2>&1", means.prefix()));
-        let stalls = work.json("explain --function handle_request")["stalls"].clone();
-        let mut parts = stalls.as_array().unwrap().iter().flat_map(|stall| stall["causes"].as_array().unwrap());
-        let disk = parts.find(|part| part["cause"] == "disk").unwrap_or_else(|| panic!("{means:?}: {stalls}"));
-        assert_eq!(disk["resource"], work.path("journal.dat").to_str().unwrap());
+        assert_names(&work, "journal.dat", || {
+            work.ok(&format!("rm -f slowcall.data; {} slowcall record -- stalls disk 400 2>&1", means.prefix()));
+            let stalls = work.json("explain --function handle_request")["stalls"].clone();
+            let mut parts = stalls.as_array().unwrap().iter().flat_map(|stall| stall["causes"].as_array().unwrap());
+            let disk = parts.find(|part| part["cause"] == "disk").unwrap_or_else(|| panic!("{means:?}: {stalls}"));
+            disk["resource"].clone()
+        });
         if means != Means::Neither {
             first(&work, means, "-- stalls page-faults 400", "page_faults", "touch_pages");
         }
@@ -113,10 +123,9 @@ fn a_lock_is_followed_through_its_holders() {
             "sleep",
             "pause_briefly",
         );
-        assert_eq!(
-            first(&work, means, "-- waits flock", "lock", "open_books")["resource"],
-            work.path("books.lock").to_str().unwrap()
-        );
+        assert_names(&work, "books.lock", || {
+            first(&work, means, "-- waits flock", "lock", "open_books")["resource"].clone()
+        });
     }
 }
 

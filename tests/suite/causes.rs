@@ -90,9 +90,9 @@ fn running_sleeping_and_waiting_for_the_disk_or_the_network_are_told_apart() {
             work.read("output").trim()
         );
 
-        // A quick disk can leave most of the time to the kernel.
+        // A quick disk can leave most of the time to the kernel. The program outlasts the reading of the kernel's symbols.
         assert_names(&work, "journal.dat", || {
-            work.ok(&format!("rm -f slowcall.data; {} slowcall record -- stalls disk 400 2>&1", means.prefix()));
+            work.ok(&format!("rm -f slowcall.data; {} slowcall record -- stalls disk 6000 2>&1", means.prefix()));
             let stalls = work.json("explain --function handle_request")["stalls"].clone();
             let mut parts = stalls.as_array().unwrap().iter().flat_map(|stall| stall["causes"].as_array().unwrap());
             let disk = parts.find(|part| part["cause"] == "disk").unwrap_or_else(|| panic!("{means:?}: {stalls}"));

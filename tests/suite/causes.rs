@@ -124,7 +124,7 @@ fn a_lock_is_followed_through_its_holders() {
             "pause_briefly",
         );
         assert_names(&work, "books.lock", || {
-            first(&work, means, "-- waits flock", "lock", "open_books")["resource"].clone()
+            first(&work, means, "-- waits flock 2500", "lock", "open_books")["resource"].clone()
         });
     }
 }

@@ -1,4 +1,4 @@
-// A request loop in which one request meets a wait of 200 ms that involves others. Usage: waits KIND
+// A request loop in which one request meets a wait of 200 ms that involves others. Usage: waits KIND [REQUESTS]
 //
 //   chain     a mutex whose holder waits for another mutex      rwlock    an rwlock that a writer holds
 //   cond      a condition that another thread signals           deadlock  two mutexes in two orders, for ever
@@ -130,7 +130,7 @@ int main(int argc, char **argv) {
     sem_init(&ready, 0, 0);
     for (size_t kind = 0; argc > 1 && kind < sizeof kinds / sizeof *kinds; kind++) {
         if (strcmp(argv[1], kinds[kind].name)) continue;
-        for (int i = 0; i < 300; i++) {
+        for (int i = 0; i < (argc > 2 ? atoi(argv[2]) : 300); i++) {
             if (i == 250 && kinds[kind].set) kinds[kind].set();
             handle_request(i == 250 ? kinds[kind].meet : NULL);
             usleep(500);

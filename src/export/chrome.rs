@@ -92,7 +92,8 @@ impl<W: Write> Exporter for Chrome<W> {
                 continue;
             };
             self.spans += 1;
-            for (phase, time, id) in [("b", start, self.spans), ("e", start + duration, self.spans)] {
+            let id = self.spans;
+            for (phase, time) in [("b", start), ("e", start + duration)] {
                 micros(self.next()?, &format!(r#"{{"ph":"{phase}","cat":"span","id":{id},{common},"ts":"#), time)?;
                 self.out.write_all(b"}")?;
             }

@@ -201,7 +201,10 @@ impl<W: Write> Perfetto<W> {
                 continue;
             };
             let track = match lanes.range((hit.thread, Nanos(0), 0)..(hit.thread, hit.time_ns, 0)).next().copied() {
-                Some(free @ (.., track)) => lanes.take(&free).map_or(track, |(.., track)| track),
+                Some(free @ (.., track)) => {
+                    lanes.remove(&free);
+                    track
+                }
                 None => self.describe_beside(hit.thread, Track::Spans)?,
             };
             lanes.insert((hit.thread, end, track));

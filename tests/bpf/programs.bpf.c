@@ -39,7 +39,9 @@ ORDER(enter) {
     struct order order = {id, 2 * id};
     if (bpf_probe_read_user_str(order.key, sizeof order.key, key) < 0) __sync_fetch_and_add(&unreadable, 1);
     if (id == 999) bpf_map_update_elem(&last, &second, &order, BPF_ANY);
-    struct shelf shelf = {{'A' + (__u64)id % 3}, -1};
+    struct shelf shelf;
+    __builtin_memset(&shelf, 0, sizeof shelf); // Its padding is part of the key.
+    shelf.letter[0] = 'A' + (__u64)id % 3, shelf.row = -1;
     if (bpf_map_update_elem(&shelves, &shelf, &second, BPF_ANY)) full = 1;
     if (id == 0 || (__u64)id % every) return 0;
     struct order *record = bpf_ringbuf_reserve(&rare, sizeof *record, 0);

@@ -28,9 +28,14 @@ typedef uint64_t slowcall_span;
 
 #define SLOWCALL_EVENT(name, value) SLOWCALL_PROBE_("event__" name, "-8@%0", : "r"((int64_t)(value)))
 
-// This process serves the request from the one to the other. An id has up to 256 bytes.
+// This process serves the request from the one to the other: end it just before the reply is sent.
+// An id is text of up to 256 bytes, such as the traceparent that came with the request.
 #define SLOWCALL_REQUEST_BEGIN(id, length) SLOWCALL_ID_("request__begin", id, length)
 #define SLOWCALL_REQUEST_END(id, length) SLOWCALL_ID_("request__end", id, length)
+
+// From just before a request is sent to another process until its reply is there, with the id that the other will mark.
+#define SLOWCALL_SUBREQUEST_BEGIN(id, length) SLOWCALL_ID_("subrequest__begin", id, length)
+#define SLOWCALL_SUBREQUEST_END(id, length) SLOWCALL_ID_("subrequest__end", id, length)
 
 #define SLOWCALL_ID_(name, id, length) \
     SLOWCALL_PROBE_(name, "8@%0 8@%1", : "r"((const void *)(id)), "r"((uint64_t)(length)) : "memory")

@@ -7,6 +7,7 @@
 //! let _request = slowcall_marks::request("4bf92f3577b34da6");
 //! let span = slowcall_marks::span!("checkout");
 //! slowcall_marks::event!("cache_miss", 42);
+//! let _subrequest = slowcall_marks::subrequest("4bf92f3577b34da6");
 //! std::thread::spawn(move || drop(span)).join().unwrap();
 //! ```
 #![no_std]
@@ -57,11 +58,18 @@ impl Drop for Span {
     }
 }
 
-/// Says that this process is serving a request, until the result is dropped. Its id has up to 256 bytes.
+macro_rules! probe_id {
+    ($kind:literal, $name:literal, $id:expr) => {{
+        let (bytes, length) = ($id.as_ref().as_ptr(), $id.as_ref().len());
+        probe!($kind, $name, "8@{} 8@{}", in bytes, in length)
+    }};
+}
+
+/// Says that this process is serving a request, until the result is dropped: do that just before the reply is sent.
+/// The id is text of up to 256 bytes, such as the `traceparent` that came with the request.
 #[inline]
 pub fn request<Id: AsRef<[u8]>>(id: Id) -> Request<Id> {
-    let (bytes, length) = (id.as_ref().as_ptr(), id.as_ref().len());
-    probe!("request__", "begin", "8@{} 8@{}", in bytes, in length);
+    probe_id!("request__", "begin", id);
     Request(id)
 }
 
@@ -72,8 +80,26 @@ pub struct Request<Id: AsRef<[u8]>>(Id);
 impl<Id: AsRef<[u8]>> Drop for Request<Id> {
     #[inline]
     fn drop(&mut self) {
-        let (bytes, length) = (self.0.as_ref().as_ptr(), self.0.as_ref().len());
-        probe!("request__", "end", "8@{} 8@{}", in bytes, in length);
+        probe_id!("request__", "end", self.0);
+    }
+}
+
+/// Says that this process is about to send a request to another, which will give this id to [`request`].
+/// Drop the result once the reply is there.
+#[inline]
+pub fn subrequest<Id: AsRef<[u8]>>(id: Id) -> Subrequest<Id> {
+    probe_id!("subrequest__", "begin", id);
+    Subrequest(id)
+}
+
+#[must_use = "a subrequest ends when it is dropped"]
+#[derive(Debug)]
+pub struct Subrequest<Id: AsRef<[u8]>>(Id);
+
+impl<Id: AsRef<[u8]>> Drop for Subrequest<Id> {
+    #[inline]
+    fn drop(&mut self) {
+        probe_id!("subrequest__", "end", self.0);
     }
 }
 

@@ -1,40 +1,42 @@
 //! Explains each stall by its causes, follows those to other threads, and groups stalls of one shape.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 
 use serde::Serialize;
 
 pub use super::causes::Cause;
-use super::causes::{Involved, Judge, Share};
 use super::custom::{self, Captured, Hit, Values};
-use super::parts::{self, Gathered};
-use super::places::Step;
+use super::grouping::{Loss, Origin};
+use super::requests::Id;
+use super::requests::legs::Served;
 pub use super::rows::MIN_CALLS;
 use super::rows::{RowId, Rows};
 pub use super::stalls::{FACTOR, Focus, MIN_EXCESS};
 use super::survey::Survey;
-use super::{scene, stalls};
+use super::teller::Teller;
+use super::{parts, scene, stalls};
 use crate::base::units::Nanos;
-use crate::format::{Call, End, ModuleId, Recording, ThreadId, Timeline, What};
+use crate::format::{Call, End, Recording, ThreadId, What};
 
-const SLOWEST_SHOWN: usize = 5;
+pub(super) const SLOWEST_SHOWN: usize = 5;
 const MAX_CAPTURED: usize = 8;
-const MAX_CALLERS: usize = 64;
-/// How many threads a chain of holders is followed through.
-const MAX_CHAIN: usize = 16;
 
 #[derive(Debug, Default, Serialize)]
 pub struct Explanation {
     /// The worst first.
     pub stalls: Vec<Stall>,
+    /// If there are several: the one that lost the most time first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub hosts: Vec<Loss>,
+    pub complete: bool,
     /// The slowest functions, for when there is no stall: name, slowest call and median.
     #[serde(skip)]
     pub slowest: Vec<(String, Nanos, Nanos)>,
 }
 
 /// The chief cause, and the calls in which it struck unless it can strike anywhere.
-type Shape = (Cause, Vec<String>);
+pub type Shape = (Cause, Vec<String>);
 
 /// The worst of `count` stalls of one shape.
 #[derive(Debug, Serialize)]
@@ -67,13 +69,25 @@ pub struct Stall {
     /// Of each kind of hit on its thread: the last before it, and the first within it.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub events: Vec<Hit>,
+    /// If there are several hosts.
+    #[serde(flatten)]
+    pub origin: Option<Origin>,
     #[serde(skip)]
     pub call: Option<Call>,
+    /// Those within it that have a good part of its time, in the order in which they began.
     #[serde(skip)]
-    shape: Shape,
-    /// Its own, and that of all of its shape.
+    pub long_calls: Vec<Call>,
+    /// The one that its thread was serving. Only [`each`] looks for it.
     #[serde(skip)]
-    excess: (Nanos, Nanos),
+    pub request: Option<Id>,
+    #[serde(skip)]
+    pub shape: Shape,
+    /// The time that it lost,
+    #[serde(skip)]
+    pub excess_ns: Nanos,
+    /// and that all of its shape did.
+    #[serde(skip)]
+    pub lost_ns: Nanos,
 }
 
 #[derive(Debug, Serialize)]
@@ -109,31 +123,11 @@ pub struct Frame {
 }
 
 impl Explanation {
-    /// Adds the stalls of a later snapshot.
-    pub fn merge(&mut self, later: Self) {
-        let mut shapes: HashMap<Shape, Stall> = HashMap::new();
-        // A call that was open in one snapshot is longer in the next.
-        for stall in &mut self.stalls {
-            if later.stalls.iter().any(|again| (again.id, again.start_ns) == (stall.id, stall.start_ns)) {
-                (stall.count, stall.excess.1) = (stall.count - 1, stall.excess.1 - stall.excess.0);
-            }
-        }
-        for mut stall in self.stalls.drain(..).chain(later.stalls).filter(|stall| stall.count > 0) {
-            if let Some(other) = shapes.remove(&stall.shape) {
-                let (count, total) = (other.count + stall.count, other.excess.1 + stall.excess.1);
-                stall = std::cmp::max_by_key(other, stall, |stall| stall.excess.0);
-                (stall.count, stall.excess.1) = (count, total);
-            }
-            shapes.insert(stall.shape.clone(), stall);
-        }
-        *self = Self::rank(shapes.into_values().collect(), later.slowest);
-    }
-
-    fn rank(mut stalls: Vec<Stall>, slowest: Vec<(String, Nanos, Nanos)>) -> Self {
-        let lost: Nanos = stalls.iter().map(|stall| stall.excess.1).sum();
-        stalls.iter_mut().for_each(|stall| stall.share = stall.excess.1.0 as f64 / lost.0.max(1) as f64);
-        stalls.sort_by_key(|stall| (Reverse(stall.excess.0), stall.start_ns, stall.id));
-        Self { stalls, slowest }
+    pub(super) fn rank(mut stalls: Vec<Stall>, slowest: Vec<(String, Nanos, Nanos)>) -> Self {
+        let lost: Nanos = stalls.iter().map(|stall| stall.lost_ns).sum();
+        stalls.iter_mut().for_each(|stall| stall.share = stall.lost_ns.0 as f64 / lost.0.max(1) as f64);
+        stalls.sort_by_key(|stall| (Reverse(stall.excess_ns), stall.start_ns, stall.id));
+        Self { stalls, hosts: Vec::new(), complete: true, slowest }
     }
 }
 
@@ -142,8 +136,32 @@ pub fn explain(recording: &Recording, rows: &Rows, focus: Focus<'_>) -> Explanat
 }
 
 pub fn explain_surveyed(survey: &Survey<'_>, focus: Focus<'_>) -> Explanation {
+    let mut worst = worst_of_shapes(survey, stalls::find(survey, focus), None);
+    worst.iter_mut().for_each(|stall| add_context(stall, survey));
+    Explanation::rank(worst, slowest(survey.rows, |id| focus.chooses(id)))
+}
+
+/// Shows every stall that an explanation counts, by itself and in no order.
+pub fn each(survey: &Survey<'_>, focus: Focus<'_>, mut visit: impl FnMut(Stall)) {
+    let found = stalls::find(survey, focus);
+    let served = Served::during(survey, &found);
+    let mut visit = |stall: Stall| {
+        let request = served.by(stall.id, stall.start_ns, stall.start_ns + stall.duration_ns).cloned();
+        visit(Stall { request, count: 1, lost_ns: stall.excess_ns, ..stall });
+    };
+    let mut worst = worst_of_shapes(survey, found, Some(&mut visit));
+    worst.sort_by_key(|stall| (stall.start_ns, stall.id));
+    worst.into_iter().for_each(visit);
+}
+
+/// The others are told too if there is somebody to show them to.
+fn worst_of_shapes(
+    survey: &Survey<'_>,
+    found: Vec<stalls::Stall>,
+    mut others: Option<&mut dyn FnMut(Stall)>,
+) -> Vec<Stall> {
     let mut shapes: HashMap<Shape, Stall> = HashMap::new();
-    scene::visit(survey, stalls::find(survey, focus), |scene, stall| {
+    scene::visit(survey, found, |scene, stall| {
         let teller = Teller { judge: survey.judge(scene), timeline: survey.timeline };
         let (track, head) = (scene.track(stall.thread), stall.call.as_ref());
         let shares = teller.judge.shares(stall.thread, stall.start, stall.ended());
@@ -154,16 +172,19 @@ pub fn explain_surveyed(survey: &Survey<'_>, focus: Focus<'_>) -> Explanation {
         if shape.0 == Cause::Kernel && teller.is_part_of_a_job(stall, &shares) {
             return;
         }
-        let (count, total) =
-            shapes.get(&shape).map_or((1, stall.excess), |known| (known.count + 1, known.excess.1 + stall.excess));
-        if shapes.get(&shape).is_none_or(|known| stall.excess > known.excess.0) {
-            let parts = parts::gather(&teller.judge, track, head, &shares, true);
-            shapes.insert(shape.clone(), teller.stall(stall, &parts, shape.clone()));
+        let tell = || teller.stall(stall, &parts::gather(&teller.judge, track, head, &shares, true), shape.clone());
+        let Some(known) = shapes.get_mut(&shape) else {
+            shapes.insert(shape.clone(), tell());
+            return;
+        };
+        let (count, lost) = (known.count + 1, known.lost_ns + stall.excess);
+        let displaced = (stall.excess > known.excess_ns).then(|| std::mem::replace(known, tell()));
+        (known.count, known.lost_ns) = (count, lost);
+        if let Some(show) = &mut others {
+            show(displaced.unwrap_or_else(tell));
         }
-        shapes.entry(shape).and_modify(|known| (known.count, known.excess.1) = (count, total));
     });
-    shapes.values_mut().for_each(|stall| add_context(stall, survey));
-    Explanation::rank(without_holders(shapes.into_values().collect()), slowest(survey.rows, |id| focus.chooses(id)))
+    without_holders(shapes.into_values().collect())
 }
 
 fn add_context(stall: &mut Stall, survey: &Survey<'_>) {
@@ -212,163 +233,4 @@ fn slowest(rows: &Rows, is_chosen: impl Fn(RowId) -> bool) -> Vec<(String, Nanos
     slowest.sort_by_key(|&(_, max, _)| Reverse(max));
     slowest.truncate(SLOWEST_SHOWN);
     slowest
-}
-
-/// The longest part of the cause that has the most time.
-fn chief<'a, 'b>(parts: &'b [Gathered<'a>]) -> Option<&'b Gathered<'a>> {
-    let mut totals: BTreeMap<Cause, Nanos> = BTreeMap::new();
-    parts.iter().for_each(|part| *totals.entry(part.cause).or_default() += part.time);
-    let (cause, _) = totals.into_iter().max_by_key(|&(_, time)| time)?;
-    parts.iter().find(|part| part.cause == cause)
-}
-
-struct Teller<'a, 'b> {
-    judge: Judge<'a, 'b>,
-    timeline: &'a Timeline,
-}
-
-impl<'a> Teller<'a, '_> {
-    fn shape(&self, parts: &[Gathered<'a>]) -> Shape {
-        match chief(parts) {
-            Some(part) if matches!(part.cause, Cause::Preempted | Cause::Throttled | Cause::Tracer) => {
-                (part.cause, Vec::new())
-            }
-            Some(part) => {
-                (part.cause, part.path.iter().map(|step| self.judge.places.name(step.name).0.clone()).collect())
-            }
-            None => (Cause::Unknown, Vec::new()),
-        }
-    }
-
-    /// A system call's median is that of all its callers. If it has much to do for a function that is
-    /// rarely called and soon returns, that is the size of the job and no outlier.
-    fn is_part_of_a_job(&self, stall: &stalls::Stall, shares: &[Share<'a>]) -> bool {
-        let Judge { scene, rows, .. } = self.judge;
-        let (Some(head), Some(share), Some(typical_of)) = (stall.call, shares.first(), stall.typical_of) else {
-            return false;
-        };
-        let mut outwards = scene
-            .track(stall.thread)
-            .chain(share.call)
-            .map(|(_, call)| call)
-            .skip_while(|call| call.key() != head.key());
-        let is_job = |caller: &Call| {
-            rows.of(caller).is_rare() && caller.end != End::Open && caller.duration.0 / FACTOR < head.duration.0
-        };
-        let caller = if rows.id(head.function) == typical_of { outwards.nth(1) } else { outwards.next() };
-        rows[typical_of].wait.is_some() && stall.typical.0 > 0 && !stall.is_asked_for && caller.is_some_and(is_job)
-    }
-
-    fn stall(&self, stall: &stalls::Stall, parts: &[Gathered<'a>], shape: Shape) -> Stall {
-        let rows = self.judge.rows;
-        Stall {
-            function: stall.call.map(|call| rows.id(call.function)).or(stall.span).map(|row| rows[row].name.clone()),
-            id: stall.thread,
-            thread: self.timeline.threads.get(&stall.thread).cloned().unwrap_or_default(),
-            count: 1,
-            share: 0.0,
-            start_ns: stall.start,
-            unix_ns: self.timeline.unix_ns(stall.start),
-            duration_ns: stall.duration,
-            typical_ns: stall.typical,
-            typical_of: stall.typical_of.map(|row| rows[row].name.clone()).unwrap_or_default(),
-            end: stall.call.map_or(End::Return, |call| call.end),
-            callers: self.callers(stall, parts).iter().map(|step| self.frame(step)).collect(),
-            causes: parts.iter().map(|part| self.part(part, &mut vec![stall.thread])).collect(),
-            values: Values::default(),
-            captured: Vec::new(),
-            events: Vec::new(),
-            call: stall.call,
-            shape,
-            excess: (stall.excess, stall.excess),
-        }
-    }
-
-    fn callers(&self, stall: &stalls::Stall, parts: &[Gathered<'a>]) -> Vec<Step> {
-        let Judge { scene, rows, places, .. } = self.judge;
-        let shares = parts.iter().flat_map(|part| &part.shares);
-        let (Some(head), Some(share)) = (stall.call, shares.max_by_key(|share| (share.stack.len().min(4), share.time)))
-        else {
-            return Vec::new();
-        };
-        let chain: Vec<_> = scene.track(stall.thread).chain(share.call).map(|(_, call)| call).collect();
-        let Some(top) = chain.iter().position(|call| call.key() == head.key()) else { return Vec::new() };
-        let calls: Vec<RowId> = chain.iter().map(|call| rows.id(call.function)).collect();
-        let within = places.weave(&calls, Some(top), share.stack);
-        let mut all = places.weave(&calls, None, share.stack);
-        // A head that made a tail call is woven in before the frames around it.
-        let is_within = |step: &Step| within.iter().any(|inner| inner.name == step.name);
-        all.retain(|step| !is_within(step));
-        all.drain(..all.len().saturating_sub(MAX_CALLERS));
-        all
-    }
-
-    /// `chain` has the threads that have led here.
-    fn part(&self, part: &Gathered<'a>, chain: &mut Vec<ThreadId>) -> Part {
-        // A name or a thread stands for the part only if it has a fair share of its time.
-        let fair = |shares: Vec<&Share<'a>>| {
-            shares
-                .first()
-                .map(|&&share| share)
-                .filter(|_| shares.iter().map(|share| share.time).sum::<Nanos>().0 >= part.time.0 / 4)
-        };
-        let in_kernel = |share: &Share<'a>| {
-            let stack = if share.sleep_stack.is_empty() { share.stack } else { share.sleep_stack };
-            &stack[..stack.iter().take_while(|frame| frame.module == ModuleId::KERNEL).count()]
-        };
-        let kernel = part.commonest(|share| in_kernel(share).first().map(|frame| frame.address));
-        let mut kernel_path: Vec<String> = kernel
-            .first()
-            .into_iter()
-            .flat_map(|share| self.judge.places.names(in_kernel(share)))
-            .map(Into::into)
-            .collect();
-        kernel_path.reverse();
-        // The threads of a pool take turns, so they are counted by name.
-        let other =
-            fair(part.commonest(|share| share.other.map(|other| self.name_of(&other)))).and_then(|share| share.other);
-        Part {
-            cause: part.cause,
-            ns: part.time,
-            resource: fair(part.commonest(|share| share.resource)).and_then(|share| share.resource).map(Into::into),
-            inferred: part.shares.iter().filter(|share| share.is_inferred).map(|share| share.time).sum::<Nanos>().0
-                > part.time.0 / 2,
-            path: part.path.iter().map(|step| self.frame(step)).collect(),
-            kernel_path,
-            other: other.map(|other| self.other(&other, part.cause, chain).into()),
-        }
-    }
-
-    fn name_of(&self, other: &Involved<'a>) -> &'a str {
-        Some(other.name)
-            .filter(|name| !name.is_empty())
-            .or_else(|| self.timeline.threads.get(&other.thread).map(String::as_str))
-            .unwrap_or_default()
-    }
-
-    fn other(&self, other: &Involved<'a>, cause: Cause, chain: &mut Vec<ThreadId>) -> Other {
-        let (id, thread) = (other.thread, self.name_of(other).into());
-        let mut parts = Vec::new();
-        if self.timeline.threads.contains_key(&id) && !chain.contains(&id) && chain.len() < MAX_CHAIN {
-            let mut shares = self.judge.shares(id, other.from, other.to);
-            // Of one that took the CPU, what it did with that is what matters.
-            shares.retain(|share| {
-                cause != Cause::Preempted || matches!(share.cause, Cause::Cpu | Cause::Kernel | Cause::PageFaults)
-            });
-            parts = parts::gather(&self.judge, self.judge.scene.track(id), None, &shares, true);
-        }
-        chain.push(id);
-        match chief(&parts).map(|part| self.part(part, chain)) {
-            Some(Part { cause, resource, path, other, .. }) => Other { id, thread, cause, resource, path, other },
-            None => {
-                let cause = if cause == Cause::Preempted { Cause::Cpu } else { Cause::Unknown };
-                Other { id, thread, cause, resource: None, path: Vec::new(), other: None }
-            }
-        }
-    }
-
-    fn frame(&self, step: &Step) -> Frame {
-        let (function, module) = self.judge.places.name(step.name).clone();
-        Frame { function, module, file: step.file.as_deref().map(Into::into), line: step.line }
-    }
 }

@@ -1,12 +1,13 @@
 //! Merges the summaries of recordings into one row for each function.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 
 use serde::Serialize;
 
 use super::changes::Change;
-use super::custom;
+use super::custom::{self, Hit};
+use super::odd::{MIN_HOSTS, Odd, Spread};
 use super::profile::Sampled;
 use super::rows::Rows;
 use crate::base::histogram::{Histogram, bounds};
@@ -16,11 +17,12 @@ use crate::format::{Entry, Maps, Recording, Summary, Tally, Value};
 const MAX_LOCKS: usize = 100;
 const MAX_RECORDS: usize = 1000;
 
-/// Takes recordings one at a time, so that only one need be in memory.
+/// The sum of some recordings, so that only one need be in memory.
 #[derive(Default)]
 pub struct Merger {
     /// By module and name.
-    functions: BTreeMap<(String, String), Tally>,
+    functions: HashMap<(String, String), (Tally, Spread)>,
+    hosts: Vec<String>,
     skipped: BTreeSet<Skipped>,
     modules: BTreeSet<Module>,
     latencies: BTreeMap<String, Tally>,
@@ -33,6 +35,8 @@ pub struct Merger {
     longest_pause: Nanos,
     lost_hits: u64,
     bpf: Option<(Maps, u64)>,
+    /// Those of ring buffers, which don't add up.
+    records: Maps,
     incomplete: bool,
 }
 
@@ -40,6 +44,9 @@ pub struct Merger {
 pub struct Report {
     /// The most time first.
     pub functions: Vec<Function>,
+    /// The costliest first, if there are enough hosts to tell.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub odd_hosts: Option<Vec<Odd>>,
     pub skipped: Vec<Skipped>,
     pub modules: Vec<Module>,
     /// The kernel's, as if they were functions of the module `[kernel]`.
@@ -148,9 +155,9 @@ pub struct Module {
 }
 
 /// Lists each ring buffer's latest records, by their times.
-fn add_records(maps: &mut Maps, rings: &[String], recording: &Recording, rows: &Rows) {
+fn records(rings: &[String], recording: &Recording, rows: &Rows) -> Maps {
     if rings.is_empty() {
-        return;
+        return Maps::default();
     }
     let (timeline, mut latest) = (recording.timeline(), vec![VecDeque::new(); rings.len()]);
     for hit in custom::hits(recording, &timeline, rows) {
@@ -159,57 +166,79 @@ fn add_records(maps: &mut Maps, rings: &[String], recording: &Recording, rows: &
             records.push_back(hit);
         }
     }
-    for (name, records) in rings.iter().zip(latest) {
-        let entries = records
-            .into_iter()
-            .map(|hit| Entry { key: hit.time_ns.0.into(), value: hit.args.iter().map(Value::json).collect() });
-        maps.0.entry(name.clone()).or_default().extend(entries);
-    }
+    let entry = |hit: Hit| Entry { key: hit.time_ns.0.into(), value: hit.args.iter().map(Value::json).collect() };
+    Maps(rings.iter().cloned().zip(latest.into_iter().map(|hits| hits.into_iter().map(entry).collect())).collect())
 }
 
 impl Merger {
-    pub fn add(&mut self, recording: &Recording) {
-        let rows = Rows::new(recording);
-        self.locks.extend(recording.summary.locks.iter().map(|lock| Lock {
+    pub fn of(recording: &Recording) -> Self {
+        let (rows, summary) = (Rows::new(recording), &recording.summary);
+        let lock = |lock: &crate::format::Lock| Lock {
             pid: lock.pid,
             address: format!("{:#x}", lock.address),
             function: lock.function.map(|function| rows[rows.id(function)].name.clone()),
             waits: lock.waits,
             total_ns: lock.total_ns,
             max_ns: lock.max_ns,
-        }));
-        if let Some(bpf) = &recording.summary.bpf {
-            let (maps, faults) = self.bpf.get_or_insert_default();
-            *faults = faults.saturating_add(bpf.faults);
-            bpf.maps.0.iter().for_each(|(name, entries)| maps.add(name, entries.iter().cloned()));
-            add_records(maps, &bpf.rings, recording, &rows);
-        }
-        self.lost_hits = self.lost_hits.saturating_add(recording.summary.lost_hits);
-        self.locks.sort_by_key(|lock| Reverse(lock.total_ns));
-        self.locks.truncate(MAX_LOCKS);
+        };
+        let modules = recording.modules.values().cloned();
+        let mut merger = Self {
+            modules: modules.map(|it| Module { name: it.name, path: it.path, build_id: it.build_id }).collect(),
+            latencies: summary.latencies.clone(),
+            locks: summary.locks.iter().map(lock).collect(),
+            lost_calls: summary.lost_calls,
+            lost_events: summary.lost_events,
+            cpu: summary.cpu_ns,
+            probes: summary.probes_ns,
+            pauses: summary.pauses,
+            longest_pause: summary.longest_pause_ns,
+            lost_hits: summary.lost_hits,
+            bpf: summary.bpf.as_ref().map(|bpf| (bpf.maps.clone(), bpf.faults)),
+            records: summary.bpf.as_ref().map(|bpf| records(&bpf.rings, recording, &rows)).unwrap_or_default(),
+            incomplete: recording.flaw().is_some(),
+            ..Self::default()
+        };
         for row in rows.into_vec() {
             if let Some(reason) = row.skipped {
-                self.skipped.insert(Skipped { name: row.name.clone(), module: row.module.clone(), reason });
+                merger.skipped.insert(Skipped { name: row.name.clone(), module: row.module.clone(), reason });
             }
             if row.tally.calls() > 0 {
-                self.functions.entry((row.module, row.name)).or_default().merge(&row.tally);
+                merger.functions.insert((row.module, row.name), (row.tally, Spread::default()));
             }
         }
-        let modules = recording.modules.values().cloned();
-        self.modules.extend(modules.map(|module| Module {
-            name: module.name,
-            path: module.path,
-            build_id: module.build_id,
-        }));
-        let summary = &recording.summary;
-        self.lost_calls = self.lost_calls.saturating_add(summary.lost_calls);
-        self.lost_events = self.lost_events.saturating_add(summary.lost_events);
-        summary.latencies.iter().for_each(|(name, tally)| self.latencies.entry(name.clone()).or_default().merge(tally));
-        self.cpu += summary.cpu_ns;
-        self.probes += summary.probes_ns;
-        self.pauses = self.pauses.saturating_add(summary.pauses);
-        self.longest_pause = self.longest_pause.max(summary.longest_pause_ns);
-        self.incomplete |= recording.flaw().is_some();
+        merger
+    }
+
+    /// `host` names the other if it is the whole of one host, to be set against the rest.
+    pub fn absorb(&mut self, other: Self, host: Option<String>) {
+        for (key, (tally, _)) in other.functions {
+            let (sum, spread) = self.functions.entry(key).or_default();
+            if host.is_some() {
+                spread.add(self.hosts.len() as u32, &tally.histogram);
+            }
+            if sum.calls() == 0 { *sum = tally } else { sum.merge(&tally) }
+        }
+        self.hosts.extend(host);
+        self.skipped.extend(other.skipped);
+        self.modules.extend(other.modules);
+        other.latencies.into_iter().for_each(|(name, tally)| self.latencies.entry(name).or_default().merge(&tally));
+        self.locks.extend(other.locks);
+        self.locks.sort_by_key(|lock| Reverse(lock.total_ns));
+        self.locks.truncate(MAX_LOCKS);
+        if let Some((more, more_faults)) = other.bpf {
+            let (maps, faults) = self.bpf.get_or_insert_default();
+            *faults = faults.saturating_add(more_faults);
+            more.0.into_iter().for_each(|(name, entries)| maps.add(&name, entries));
+        }
+        other.records.0.into_iter().for_each(|(name, more)| self.records.0.entry(name).or_default().extend(more));
+        self.lost_calls = self.lost_calls.saturating_add(other.lost_calls);
+        self.lost_events = self.lost_events.saturating_add(other.lost_events);
+        self.lost_hits = self.lost_hits.saturating_add(other.lost_hits);
+        self.cpu += other.cpu;
+        self.probes += other.probes;
+        self.pauses = self.pauses.saturating_add(other.pauses);
+        self.longest_pause = self.longest_pause.max(other.longest_pause);
+        self.incomplete |= other.incomplete;
     }
 
     /// Notes a recording that could not be read.
@@ -218,12 +247,15 @@ impl Merger {
     }
 
     pub fn finish(self) -> Report {
-        let untimed_calls = self.functions.values().map(|tally| tally.untimed).fold(0, u64::saturating_add);
+        let untimed_calls = self.functions.values().map(|(tally, _)| tally.untimed).fold(0, u64::saturating_add);
+        let mut sums = Vec::from_iter(self.functions);
+        sums.sort_by(|a, b| (b.1.0.total_ns, &a.0).cmp(&(a.1.0.total_ns, &b.0)));
+        let mut odd = Vec::from_iter(sums.iter().flat_map(|(key, (_, spread))| spread.odd(key, &self.hosts)));
+        odd.sort_by(|a, b| b.weight.total_cmp(&a.weight));
         let row = |((module, name), tally): ((String, String), Tally)| Function::new(name, module, tally);
-        let mut functions: Vec<Function> = self.functions.into_iter().map(row).collect();
-        functions.sort_by_key(|function| Reverse(function.total_ns));
         Report {
-            functions,
+            functions: sums.into_iter().map(|(key, (tally, _))| row((key, tally))).collect(),
+            odd_hosts: (self.hosts.len() >= MIN_HOSTS).then_some(odd),
             skipped: self.skipped.into_iter().collect(),
             modules: self.modules.into_iter().collect(),
             latencies: self
@@ -239,7 +271,7 @@ impl Merger {
             lost_events: self.lost_events,
             lost_hits: self.lost_hits,
             bpf_faults: self.bpf.as_ref().map(|&(_, faults)| faults),
-            maps: self.bpf.map(|(maps, _)| maps),
+            maps: self.bpf.map(|(maps, _)| Maps(maps.0.into_iter().chain(self.records.0).collect())),
             complete: !self.incomplete,
             overhead: Summary { cpu_ns: self.cpu, probes_ns: self.probes, ..Summary::default() }.overhead(),
             pauses: self.pauses,

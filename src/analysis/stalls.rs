@@ -84,6 +84,8 @@ pub enum Focus<'a> {
     Functions { is_chosen: Option<&'a dyn Fn(RowId) -> bool>, is_told: &'a dyn Fn(Nanos, Nanos) -> bool },
     /// Nowhere: this call is taken for one.
     Call(Call),
+    /// Nowhere: this thread's time from a start, for a duration, is taken for one.
+    Time(ThreadId, Nanos, Nanos),
 }
 
 impl Focus<'_> {
@@ -158,6 +160,7 @@ pub fn find(survey: &Survey<'_>, focus: Focus<'_>) -> Vec<Stall> {
     let (is_narrowed, is_told) = match focus {
         Focus::Functions { is_chosen, is_told } => (is_chosen.is_some(), is_told),
         Focus::Call(call) => return vec![asked_for(&call, rows)],
+        Focus::Time(thread, start, duration) => return vec![Stall::between(thread, start, duration)],
     };
     let outlier = recording.start.flight.as_ref().and_then(|flight| flight.outlier.as_ref());
     let is_chosen: Vec<bool> = (0..).map(RowId).zip(rows.iter()).map(|(id, _)| focus.chooses(id)).collect();

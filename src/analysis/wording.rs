@@ -13,6 +13,11 @@ const NEAR: usize = 4;
 const HITS_TOLD: usize = 4;
 
 impl Cause {
+    /// As JSON has it.
+    pub fn name(self) -> String {
+        serde_json::json!(self).as_str().unwrap_or_default().into()
+    }
+
     pub fn label(self) -> &'static str {
         match self {
             Self::Cpu => "running",
@@ -49,6 +54,11 @@ impl Stall {
             .map(|(function, values)| format!("in {}{values}", Plain(function)))
             .chain(hits.into_iter().map(told))
             .collect()
+    }
+
+    /// The longest part of its chief cause.
+    pub fn chief(&self) -> Option<&Part> {
+        self.causes.iter().find(|part| part.cause == self.shape.0)
     }
 
     /// What was slow, and by how much.

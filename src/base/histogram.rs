@@ -21,7 +21,7 @@ pub fn bounds(bucket: u16) -> (Nanos, Nanos) {
 }
 
 /// Within 6.25% of every duration in the bucket.
-fn middle(bucket: u16) -> Nanos {
+pub fn middle(bucket: u16) -> Nanos {
     let (low, high) = bounds(bucket);
     Nanos(low.0.midpoint(high.0))
 }
@@ -33,6 +33,11 @@ pub struct Histogram(Vec<(u16, u64)>);
 
 impl From<Vec<(u16, u64)>> for Histogram {
     fn from(buckets: Vec<(u16, u64)>) -> Self {
+        if buckets.is_sorted_by(|a, b| a.0 < b.0)
+            && buckets.iter().all(|&(bucket, count)| bucket < BUCKETS && count > 0)
+        {
+            return Self(buckets);
+        }
         let mut histogram = Self::default();
         for (bucket, count) in buckets {
             histogram.add(bucket, count);

@@ -84,6 +84,7 @@ pub fn run(arguments: &Arguments, debug: &Search) -> Result<()> {
             printer.result
         })
     })
+    .map(drop)
 }
 
 fn events(arguments: &Arguments, debug: &Search) -> Result<()> {

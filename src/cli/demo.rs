@@ -37,7 +37,7 @@ pub fn run(arguments: Arguments, debug: Search) -> Result<()> {
     let outcome = crate::record::record(options, &Target::Command(command), drop)?;
     ensure!(outcome.status == 0, "the service ended with status {}", outcome.status);
     note(record::tell(&outcome));
-    explain::run(&explain::Arguments { file, function: None, json: false }, &debug)?;
+    explain::run(&explain::Arguments { files: vec![file], function: None, json: false }, &debug)?;
     note("for your own program: `slowcall record -- COMMAND`, then `slowcall explain`");
     Ok(())
 }

@@ -9,6 +9,7 @@ use anyhow::{Result, bail};
 use super::telling::tell;
 use super::{DEFAULT_RECORDING, print, print_json, reading};
 use crate::analysis::explain::{self, Explanation, Focus};
+use crate::analysis::grouping::Grouping;
 use crate::analysis::rows::{Row, RowId, Rows};
 use crate::base::pattern::Pattern;
 use crate::binary::debug::Search;
@@ -19,9 +20,9 @@ use crate::record::shortfall;
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  slowcall explain --function 'handle_*'")]
 pub struct Arguments {
-    /// A recording, or a flight recorder's folder
-    #[arg(default_value = DEFAULT_RECORDING)]
-    pub file: PathBuf,
+    /// Recordings, or flight recorders' folders
+    #[arg(value_name = "FILE", default_value = DEFAULT_RECORDING)]
+    pub files: Vec<PathBuf>,
     /// Look for stalls only among the calls of functions that match GLOB or GLOB@MODULE
     #[arg(long, value_name = "GLOB")]
     pub function: Option<Pattern>,
@@ -31,9 +32,10 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments, debug: &Search) -> Result<()> {
-    let (mut explanation, mut called) = (Explanation::default(), BTreeSet::new());
+    let (mut grouping, mut called) = (Grouping::default(), BTreeSet::new());
     let mut is_any_chosen = arguments.function.is_none();
-    reading::each(std::slice::from_ref(&arguments.file), debug, |_, recording, told| {
+    let hosts = reading::Hosts::among(reading::files(&arguments.files).iter().flatten());
+    let complete = reading::each(&arguments.files, debug, |file, recording, told| {
         let rows = Rows::new(recording);
         let is_chosen = |row: &Row| {
             row.tally.calls() > 0
@@ -44,12 +46,14 @@ pub fn run(arguments: &Arguments, debug: &Search) -> Result<()> {
         let chooses: &dyn Fn(RowId) -> bool = &|id| is_chosen(&rows[id]);
         let is_chosen = arguments.function.as_ref().map(|_| chooses);
         let focus = Focus::Functions { is_chosen, is_told: &|start, end| told.has(start, end) };
-        explanation.merge(explain::explain(recording, &rows, focus));
+        let host = hosts.name(file, &recording.start);
+        grouping.add(&host, &file.display().to_string(), told.is_any(), explain::explain(recording, &rows, focus));
         Ok(())
     })?;
     if let Some(pattern) = arguments.function.as_ref().filter(|_| !is_any_chosen) {
         bail!("of those that were called, {}", pattern.no_match(called.iter()));
     }
+    let explanation = Explanation { complete, ..grouping.finish() };
     if arguments.json { print_json(&explanation) } else { print(|out| tell(out, &explanation)) }
 }
 

@@ -1,37 +1,43 @@
 //! `slowcall export`.
 
-use std::collections::HashMap;
-use std::path::{Path, PathBuf};
+use std::collections::{HashMap, HashSet};
+use std::path::PathBuf;
+use std::rc::Rc;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
 use super::{DEFAULT_RECORDING, output, reading};
+use crate::analysis::requests::{Aligned, Ledger, Slowest};
 use crate::analysis::rows::Rows;
 use crate::analysis::survey::Survey;
 use crate::base::text::note;
 use crate::base::units::Nanos;
 use crate::binary::debug::Search;
-use crate::export::{self, Chrome, Ctf, Exporter, Perfetto, Source};
-use crate::format::Recording;
+use crate::export::{self, Chrome, Ctf, Exporter, Flows, Otlp, Parquet, Perfetto, Sender, Source};
+use crate::format::{Recording, folder};
 
-/// Two recordings whose clocks began closer than this have the same clock.
-const SAME_CLOCK: u64 = 10_000;
+/// How many of the slowest requests have their hops joined.
+const JOINED: usize = 10_000;
 
-/// Write the kept calls in a format that another tool opens
+/// Write the kept calls or the stalls in a format that another tool opens
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  slowcall export --format perfetto -o trace.pftrace")]
+#[command(
+    after_help = "Examples:\n  slowcall export --format perfetto -o trace.pftrace\n  slowcall export --format otlp snapshots -o http://localhost:4318"
+)]
 pub struct Arguments {
     /// Recordings, or flight recorders' folders
     #[arg(value_name = "FILE", default_value = DEFAULT_RECORDING)]
     files: Vec<PathBuf>,
     #[arg(long, ignore_case = true)]
     format: Format,
-    /// The file or folder to write; - is standard output
-    #[arg(short, long, value_name = "OUT")]
-    output: PathBuf,
+    /// The file or folder to write; - is standard output. For otlp also a URL, by default OTEL_EXPORTER_OTLP_ENDPOINT
+    #[arg(short, long, value_name = "OUT", required_if_eq_any = NEED_OUTPUT.map(|format| ("format", format)))]
+    output: Option<PathBuf>,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
+const NEED_OUTPUT: [&str; 7] = ["perfetto", "chrome", "folded", "pprof", "dot", "ctf", "parquet"];
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Format {
     /// A timeline with thread states and wake-ups, for Perfetto
     Perfetto,
@@ -45,36 +51,53 @@ enum Format {
     Dot,
     /// A folder in the Common Trace Format, for babeltrace2
     Ctf,
+    /// Each stall as OpenTelemetry spans, in JSON Lines or sent by HTTP
+    Otlp,
+    /// Tables of calls, histograms and stalls, added to a folder, for DuckDB and Spark
+    Parquet,
 }
 
-pub fn run(arguments: &Arguments, debug: &Search) -> Result<()> {
-    let (path, feed) = (&arguments.output, |exporter: Box<dyn Exporter + '_>| feed(exporter, &arguments.files, debug));
-    match arguments.format {
+pub fn run(Arguments { files, format, output }: &Arguments, debug: &Search) -> Result<()> {
+    let feed = |exporter: Box<dyn Exporter + '_>| feed(exporter, *format, files, debug);
+    let url = output.as_ref().and_then(|path| path.to_str()).filter(|text| export::is_url(text));
+    let Some(path) = output.as_ref().filter(|_| url.is_none()) else {
+        if *format != Format::Otlp {
+            bail!("only otlp can be sent to a URL; name a file or a folder");
+        }
+        return feed(Box::new(Otlp::to_endpoint(Sender::new(url)?)?));
+    };
+    match format {
         Format::Perfetto => output::file(path, |out| feed(Box::new(Perfetto::new(out)))),
         Format::Chrome => output::file(path, |out| feed(Box::new(Chrome::new(out)?))),
         Format::Folded => output::file(path, |out| feed(export::folded(out))),
         Format::Pprof => output::file(path, |out| feed(export::pprof(out))),
         Format::Dot => output::file(path, |out| feed(export::dot(out))),
         Format::Ctf => output::folder(path, Ctf::makes, |folder| feed(Box::new(Ctf::new(folder)))),
+        Format::Otlp => output::file(path, |out| feed(Box::new(Otlp::to_file(out)?))),
+        Format::Parquet if path.as_os_str() == "-" => bail!("the tables are several files; name a folder"),
+        Format::Parquet => output::blamed(path, feed(Box::new(Parquet::new(path)))),
     }
 }
 
-fn feed(mut exporter: Box<dyn Exporter + '_>, paths: &[PathBuf], debug: &Search) -> Result<()> {
-    let files: Vec<PathBuf> = reading::files(paths).into_iter().flatten().collect();
-    let (shifts, mut has_calls) = (if files.len() > 1 { shifts(&files) } else { HashMap::new() }, false);
-    reading::each(paths, debug, |file, recording, told| {
+fn feed(mut exporter: Box<dyn Exporter + '_>, format: Format, paths: &[PathBuf], debug: &Search) -> Result<()> {
+    let mut paths = paths.to_vec();
+    if format == Format::Parquet {
+        let summaries = Vec::from_iter(paths.iter().map(|path| path.join(folder::SUMMARY)).filter(|it| it.exists()));
+        paths.extend(summaries);
+    }
+    let files: Vec<PathBuf> = reading::files(&paths).into_iter().flatten().collect();
+    let is_joined = format == Format::Perfetto || (matches!(format, Format::Chrome | Format::Ctf) && files.len() > 1);
+    let (joints, apart) = (if is_joined { joints(&files) } else { HashMap::new() }, Default::default());
+    let mut has_calls = matches!(format, Format::Otlp | Format::Parquet);
+    reading::each(&paths, debug, |file, recording, told| {
         let (rows, timeline) = (Rows::new(recording), recording.timeline());
         let survey = Survey::new(recording, &rows, &timeline);
         let label =
             if files.len() > 1 { format!("{}:{}", recording.start.host, file.display()) } else { String::new() };
         let since = recording.start.flight.as_ref().map_or(Nanos(0), |flight| flight.whole_ns).max(told.until());
         has_calls |= timeline.call_chunks() > 0;
-        Ok(exporter.add(&Source {
-            survey: &survey,
-            label: &label,
-            shift: shifts.get(file).copied().unwrap_or_default(),
-            since,
-        })?)
+        let ((shift, flows), is_told) = (joints.get(file).unwrap_or(&apart), &|start, end| told.has(start, end));
+        Ok(exporter.add(&Source { survey: &survey, label: &label, shift: *shift, since, is_told, flows })?)
     })?;
     if !has_calls {
         note("the export is empty: no call was kept one by one; `slowcall report` has the histograms");
@@ -82,11 +105,25 @@ fn feed(mut exporter: Box<dyn Exporter + '_>, paths: &[PathBuf], debug: &Search)
     Ok(exporter.finish()?)
 }
 
-/// What puts each recording on the clock that began first, going by their wall clocks.
-fn shifts(files: &[PathBuf]) -> HashMap<&Path, Nanos> {
-    let epoch = |file: &Path| Recording::open(file).ok()?.timeline().unix_ns(Nanos(0));
-    let mut epochs: Vec<(i64, &Path)> = files.iter().filter_map(|file| Some((epoch(file)?, file.as_path()))).collect();
-    epochs.sort_unstable();
-    let clocks = epochs.chunk_by(|a, b| a.0.abs_diff(b.0) < SAME_CLOCK);
-    clocks.flat_map(|same| same.iter().map(|&(_, file)| (file, Nanos(same[0].0.abs_diff(epochs[0].0))))).collect()
+/// For each file, what puts it on the clock that began first, and its flows. The clocks are aligned for the time of the
+/// slowest request, or else by the wall clocks.
+fn joints(files: &[PathBuf]) -> HashMap<PathBuf, (Nanos, Rc<Flows>)> {
+    let recordings = || files.iter().filter_map(|file| Some((file, Recording::open(file).ok()?)));
+    let (mut slowest, mut ledger) = (Slowest::new(JOINED), Ledger::default());
+    recordings().for_each(|(_, recording)| slowest.add(&recording));
+    let ids = Vec::from_iter(slowest.take().into_iter().map(|listed| listed.id));
+    let (chief, others) = (ids.first().cloned().unwrap_or_default(), HashSet::from_iter(ids));
+    recordings().for_each(|(file, recording)| ledger.add(file, &recording, &chief, &others));
+
+    let aligned = Aligned::new(&ledger, &chief);
+    let mut flows = vec![Flows::new(); ledger.runs.len()];
+    for (hop, number) in aligned.hops().into_iter().zip(0..) {
+        hop.into_iter()
+            .enumerate()
+            .for_each(|(side, (run, thread, time))| flows[run].entry((thread, time)).or_default()[side].push(number));
+    }
+    let flows = Vec::from_iter(flows.into_iter().map(Rc::new));
+    let ahead = aligned.clocks.iter().map(|clock| clock.offset).max().unwrap_or(0);
+    let shift = |run: usize| Nanos((ahead - aligned.clocks[run].offset).try_into().unwrap_or(u64::MAX));
+    ledger.files.iter().map(|(file, run)| (file.clone(), (shift(*run), flows[*run].clone()))).collect()
 }

@@ -12,6 +12,7 @@ mod output;
 mod reading;
 mod record;
 mod report;
+mod request;
 mod snapshot;
 mod telling;
 mod top;
@@ -46,6 +47,7 @@ enum Command {
     Explain(explain::Arguments),
     Report(report::Arguments),
     Calls(calls::Arguments),
+    Request(request::Arguments),
     View(view::Arguments),
     Export(export::Arguments),
     Top(top::Arguments),
@@ -86,6 +88,7 @@ pub fn main() -> ExitCode {
         Command::Explain(arguments) => explain::run(&arguments, &debug).map(|()| 0),
         Command::Report(arguments) => report::run(&arguments, &debug).map(|()| 0),
         Command::Calls(arguments) => calls::run(&arguments, &debug).map(|()| 0),
+        Command::Request(arguments) => request::run(&arguments, &debug).map(|()| 0),
         Command::View(arguments) => view::run(&arguments, &debug).map(|()| 0),
         Command::Export(arguments) => export::run(&arguments, &debug).map(|()| 0),
         Command::Functions(arguments) => functions::run(&arguments, &debug).map(|()| 0),

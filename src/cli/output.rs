@@ -62,11 +62,16 @@ pub fn folder(path: &Path, is_ours: impl Fn(&str) -> bool, write: impl FnOnce(&P
         .permissions(private)
         .tempdir_in(parent)
         .with_context(|| cannot(path))?;
-    write(new.path()).map_err(|error| if error.is::<io::Error>() { error.context(cannot(path)) } else { error })?;
+    blamed(path, write(new.path()))?;
     old.iter()
         .try_for_each(|entry| fs::remove_file(entry.path()))
         .and_then(|()| fs::rename(new.path(), target))
         .with_context(|| cannot(path))
+}
+
+/// Names the path if it is writing that has failed.
+pub fn blamed(path: &Path, result: Result<()>) -> Result<()> {
+    result.map_err(|error| if error.is::<io::Error>() { error.context(cannot(path)) } else { error })
 }
 
 fn cannot(path: &Path) -> String {

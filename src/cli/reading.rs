@@ -62,6 +62,11 @@ fn latest_in(folder: &Path) -> Result<PathBuf> {
 pub struct Told(Option<(Nanos, Nanos)>);
 
 impl Told {
+    /// Whether there is such a snapshot.
+    pub fn is_any(&self) -> bool {
+        self.0.is_some()
+    }
+
     pub fn until(&self) -> Nanos {
         self.0.map_or(Nanos(0), |(_, to)| to)
     }
@@ -82,18 +87,36 @@ pub fn files(paths: &[PathBuf]) -> Vec<Result<PathBuf>> {
     paths.iter().flat_map(of_path).collect()
 }
 
-/// Visits each of those files. One of several that can't be read is named and passed over.
+/// What tells a recording from those of other hosts. If all are from one, their paths do.
+pub struct Hosts {
+    are_several: bool,
+}
+
+impl Hosts {
+    pub fn among<'a>(files: impl IntoIterator<Item = &'a PathBuf>) -> Self {
+        let mut hosts = files.into_iter().filter_map(|file| Recording::peek(file)).map(|start| start.host);
+        Self { are_several: hosts.next().is_some_and(|first| hosts.any(|host| host != first)) }
+    }
+
+    pub fn name(&self, file: &Path, start: &Start) -> String {
+        let folder = file.parent().filter(|_| start.flight.is_some());
+        if self.are_several { start.host.clone() } else { folder.unwrap_or(file).display().to_string() }
+    }
+}
+
+/// Visits each of those files. One of several that can't be read is named and passed over. Returns whether all were whole.
 pub fn each(
     paths: &[PathBuf],
     debug: &Search,
     mut visit: impl FnMut(&Path, &Recording, &Told) -> Result<()>,
-) -> Result<()> {
-    let files = files(paths);
+) -> Result<bool> {
+    let (files, mut are_whole) = (files(paths), true);
     let (mut last, is_alone): (Option<Start>, bool) = (None, files.len() == 1);
     for file in files {
         let (recording, file) = match file.and_then(|file| Ok((open(&file, debug)?, file))) {
             Err(error) if !is_alone => {
                 note(format!("{error:#}"));
+                are_whole = false;
                 continue;
             }
             opened => opened?,
@@ -110,6 +133,7 @@ pub fn each(
             note(format!("{}: {shortfall}", file.display()));
         }
         result?;
+        are_whole &= recording.flaw().is_none();
         last = Some(recording.start);
     }
     match paths {
@@ -117,7 +141,7 @@ pub fn each(
         [path] => bail!("none of the snapshots in {} can be read", path.display()),
         _ => bail!("none of the recordings can be read"),
     }
-    Ok(())
+    Ok(are_whole)
 }
 
 /// Opens a recording, and adds the names and lines that the debug folders have for it.

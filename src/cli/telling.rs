@@ -3,6 +3,7 @@
 use std::io::{self, Write};
 
 use crate::analysis::explain::{Cause, Explanation, FACTOR, Frame, MIN_CALLS, MIN_EXCESS, Other, Part, Stall};
+use crate::analysis::grouping::{Loss, Origin};
 use crate::analysis::wording;
 use crate::base::text::{Plain, counted, grouped, local_time};
 use crate::base::units::Nanos;
@@ -31,29 +32,14 @@ pub fn tell(out: &mut impl Write, explanation: &Explanation) -> io::Result<()> {
             .iter()
             .try_for_each(|(name, max, typical)| writeln!(out, "{max:>9} {typical:>9}  {}", Plain(name)));
     }
+    odd_hosts(out, &explanation.hosts)?;
     for (index, stall) in explanation.stalls.iter().take(STALLS_SHOWN).enumerate() {
         if index > 0 {
             writeln!(out)?;
         }
-        headline(out, stall, explanation.stalls.len() > 1)?;
-        let (shown, rest) =
-            stall.causes.split_at(stall.causes.partition_point(|part| part.ns.0 >= stall.duration_ns.0 / 100));
-        let width = shown
-            .iter()
-            .filter(|part| part.cause != Cause::Tracer)
-            .map(|part| part.cause.label().len())
-            .max()
-            .unwrap_or(0);
-        for (index, part) in shown.iter().enumerate() {
-            cause(out, part, width, &shown[..index])?;
-            if part.ns.0 >= stall.duration_ns.0 / 20 {
-                details(out, stall, part)?;
-            }
-        }
-        if !rest.is_empty() {
-            let labels: Vec<_> = rest.iter().map(|part| part.cause.label()).collect();
-            writeln!(out, "{:>9}  {}", rest.iter().map(|part| part.ns).sum::<Nanos>(), labels.join(", "))?;
-        }
+        writeln!(out, "{}", Plain(stall.headline()))?;
+        setting(out, stall, explanation.stalls.len() > 1)?;
+        causes(out, stall)?;
     }
     if let more @ 1.. = explanation.stalls.len().saturating_sub(STALLS_SHOWN) {
         writeln!(out, "\n--json also lists {} of stall.", counted(more as u64, "lesser kind"))?;
@@ -61,8 +47,39 @@ pub fn tell(out: &mut impl Write, explanation: &Explanation) -> io::Result<()> {
     Ok(())
 }
 
-fn headline(out: &mut impl Write, stall: &Stall, has_rivals: bool) -> io::Result<()> {
-    writeln!(out, "{}", Plain(stall.headline()))?;
+fn odd_hosts(out: &mut impl Write, hosts: &[Loss]) -> io::Result<()> {
+    for odd in hosts.iter().filter(|host| host.odd).take(STALLS_SHOWN) {
+        let (host, stalls, median) = (Plain(&odd.host), counted(odd.count, "stall"), hosts[hosts.len() / 2].lost_ns);
+        writeln!(
+            out,
+            "{host} stands out: it lost {} in {stalls}, and the median of {} hosts {median}.",
+            odd.lost_ns,
+            hosts.len()
+        )?;
+    }
+    if hosts.iter().any(|host| host.odd) { writeln!(out) } else { Ok(()) }
+}
+
+pub fn causes(out: &mut impl Write, stall: &Stall) -> io::Result<()> {
+    let (shown, rest) =
+        stall.causes.split_at(stall.causes.partition_point(|part| part.ns.0 >= stall.duration_ns.0 / 100));
+    let width =
+        shown.iter().filter(|part| part.cause != Cause::Tracer).map(|part| part.cause.label().len()).max().unwrap_or(0);
+    for (index, part) in shown.iter().enumerate() {
+        cause(out, part, width, &shown[..index])?;
+        if part.ns.0 >= stall.duration_ns.0 / 20 {
+            details(out, stall, part)?;
+        }
+    }
+    if !rest.is_empty() {
+        let labels: Vec<_> = rest.iter().map(|part| part.cause.label()).collect();
+        writeln!(out, "{:>9}  {}", rest.iter().map(|part| part.ns).sum::<Nanos>(), labels.join(", "))?;
+    }
+    Ok(())
+}
+
+/// What goes between the headline and the causes.
+pub fn setting(out: &mut impl Write, stall: &Stall, has_rivals: bool) -> io::Result<()> {
     write!(out, "  thread {}", stall.id.tid)?;
     if !stall.thread.is_empty() {
         write!(out, " ({})", Plain(&stall.thread))?;
@@ -75,6 +92,21 @@ fn headline(out: &mut impl Write, stall: &Stall, has_rivals: bool) -> io::Result
     }
     if has_rivals {
         write!(out, ", {:.0}% of the time lost", 100.0 * stall.share)?;
+    }
+    if let Some(Origin { host, file, hosts }) = &stall.origin {
+        write!(out, "\n  in {}", Plain(file))?;
+        if !file.starts_with(host) {
+            write!(out, ", from {}", Plain(host))?;
+        }
+        if let [most, _, ..] = &hosts[..] {
+            let share = 100.0 * most.lost_ns.0 as f64 / stall.lost_ns.0.max(1) as f64;
+            write!(
+                out,
+                "; such stalls are on {} hosts, with {share:.0}% of their time on {}",
+                hosts.len(),
+                Plain(&most.host)
+            )?;
+        }
     }
     if !stall.callers.is_empty() {
         let names =

@@ -4,24 +4,29 @@ mod chrome;
 mod ctf;
 mod dot;
 mod folded;
+mod otlp;
+mod parquet;
 mod perfetto;
 mod pprof;
 mod profile;
 mod roster;
 
+use std::collections::HashMap;
 use std::io::{self, Write};
 use std::ops::ControlFlow;
 
 pub use chrome::Chrome;
 pub use ctf::Ctf;
+pub use otlp::{Otlp, Sender, is_url};
 pub use perfetto::Perfetto;
 use profile::Profile;
 
+pub use self::parquet::Parquet;
 use crate::analysis::custom::{self, Captures, Hit, Values};
 use crate::analysis::survey::Survey;
 use crate::analysis::tree::Visitor;
 use crate::base::units::Nanos;
-use crate::format::Call;
+use crate::format::{Call, ThreadId};
 
 pub struct Source<'a> {
     pub survey: &'a Survey<'a>,
@@ -31,7 +36,14 @@ pub struct Source<'a> {
     pub shift: Nanos,
     /// Sums leave out the time before this, which a snapshot lacks or an earlier one has.
     pub since: Nanos,
+    /// Whether an earlier snapshot has what lies between two times.
+    pub is_told: &'a (dyn Fn(Nanos, Nanos) -> bool + Sync),
+    /// The marks at which a request or a reply leaves or arrives.
+    pub flows: &'a Flows,
 }
+
+/// By thread and time: the numbers of the hops that begin there, and of those that end there.
+pub type Flows = HashMap<(ThreadId, Nanos), [Vec<u64>; 2]>;
 
 impl Source<'_> {
     fn hits(&self) -> impl Iterator<Item = Hit> {

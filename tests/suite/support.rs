@@ -18,6 +18,24 @@ pub const SLOWCALL: &str = env!("CARGO_BIN_EXE_slowcall");
 pub const EVERYTHING: &str = "--min-duration 0 --budget off --buffer-size 64MiB";
 pub const AS_NOBODY: &str = "setpriv --reuid=65534 --regid=65534 --clear-groups";
 
+/// With two executors, on loopback.
+const SPARK: &str = "SPARK_LOCAL_IP=127.0.0.1 SPARK_LOCAL_HOSTNAME=localhost spark-sql --master 'local-cluster[2,1,2048]' \
+    --conf spark.executor.memory=2g --conf spark.ui.enabled=false --conf spark.sql.shuffle.partitions=4";
+
+pub fn query(name: &str) -> String {
+    std::fs::read_to_string(source(&format!("queries/{name}.sql"))).unwrap()
+}
+
+#[track_caller]
+pub fn list(value: &Value) -> &[Value] {
+    value.as_array().unwrap()
+}
+
+#[track_caller]
+pub fn int(value: &Value) -> i64 {
+    value.as_i64().unwrap_or_else(|| panic!("{value} is not an integer"))
+}
+
 pub fn source(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
 }
@@ -168,6 +186,20 @@ impl Work {
         let lines = self
             .reader("perfetto", &format!("{engine} {trace} {}", queries.map(|query| format!("\"{query}\"")).join(" ")));
         Vec::from_iter(lines.lines().map(|line| serde_json::from_str(line).unwrap())).try_into().unwrap()
+    }
+
+    /// The rows of each of these queries, by the engine's command in the manual. They read the folder `tables`.
+    #[track_caller]
+    pub fn sql(&self, engine: &str, queries: &[String]) -> Vec<Vec<Vec<String>>> {
+        let (bin, views) = (source("target/python/bin"), source(&format!("queries/{engine}.sql")));
+        self.write("query.sql", String::from_iter(queries.iter().map(|query| format!("select '====';\n{query}\n"))));
+        let command = match engine {
+            "duckdb" => format!("duckdb -list -noheader -separator $'\\t' -init '{}'", views.display()),
+            _ => format!("{SPARK} -i '{}'", views.display()),
+        };
+        let printed = self.ok(&format!("PATH='{}':$PATH TABLES=$PWD/tables {command} -f query.sql", bin.display()));
+        let rows = |part: &str| part.lines().map(|line| line.split('\t').map(Into::into).collect()).collect();
+        printed.split("====\n").skip(1).map(rows).collect()
     }
 
     /// Starts Redis on loopback. Also returns the command of a client.

@@ -3,10 +3,12 @@
 mod histogram;
 mod tables;
 
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-use anyhow::{Result, bail};
+use anyhow::{Error, Result, bail};
+use rayon::prelude::*;
 
 use super::{DEFAULT_RECORDING, Out, print, print_json, reading};
 use crate::analysis::changes;
@@ -15,6 +17,9 @@ use crate::analysis::report::{Function, Merger, Report};
 use crate::base::pattern::Pattern;
 use crate::base::text::{counted, note};
 use crate::binary::debug::Search;
+use crate::format::Recording;
+
+const HOSTS_AT_ONCE: usize = 16;
 
 /// Show each function's calls and latencies, merged over the recordings
 #[derive(clap::Args)]
@@ -69,20 +74,26 @@ pub fn run(arguments: &Arguments, debug: &Search) -> Result<()> {
 }
 
 fn merged(paths: &[PathBuf], debug: &Search) -> Result<Report> {
-    let mut merger = Merger::default();
-    let mut is_any_read = false;
-    for path in reading::summaries(paths) {
-        match path.and_then(|path| Ok((reading::open(&path, debug)?, path))) {
-            Ok((recording, path)) => {
-                merger.add(&recording);
-                reading::warn(&path, &recording);
-                is_any_read = true;
-            }
-            Err(error) if paths.len() == 1 => return Err(error),
-            Err(error) => {
+    let (mut merger, files) = (Merger::default(), reading::summaries(paths));
+    let (hosts, mut by_host) = (reading::Hosts::among(files.iter().flatten()), BTreeMap::<_, Vec<_>>::new());
+    for file in files {
+        let host = file.as_ref().ok().and_then(|file| Some(hosts.name(file, &Recording::peek(file)?)));
+        by_host.entry(host).or_default().push(file);
+    }
+    let (mut by_host, mut is_any_read) = (by_host.into_iter().peekable(), false);
+    while by_host.peek().is_some() {
+        let batch = Vec::from_iter(by_host.by_ref().take(HOSTS_AT_ONCE));
+        let sums: Vec<_> = batch.into_par_iter().map(|(host, files)| (host, sum_of(files, debug))).collect();
+        for (host, (sum, errors)) in sums {
+            for error in errors {
+                if paths.len() == 1 {
+                    return Err(error);
+                }
                 merger.miss();
                 note(format!("{error:#}"));
             }
+            is_any_read |= sum.is_some();
+            sum.into_iter().for_each(|sum| merger.absorb(sum, host.clone()));
         }
     }
     if !is_any_read {
@@ -98,12 +109,33 @@ fn merged(paths: &[PathBuf], debug: &Search) -> Result<Report> {
     Ok(report)
 }
 
+/// Of those that can be read, and why the others can't.
+fn sum_of(files: Vec<Result<PathBuf>>, debug: &Search) -> (Option<Merger>, Vec<Error>) {
+    let (mut sum, mut errors): (Option<Merger>, _) = (None, Vec::new());
+    for file in files {
+        match file.and_then(|file| Ok((reading::open(&file, debug)?, file))) {
+            Ok((recording, file)) => {
+                match (&mut sum, Merger::of(&recording)) {
+                    (Some(sum), more) => sum.absorb(more, None),
+                    (None, first) => sum = Some(first),
+                }
+                reading::warn(&file, &recording);
+            }
+            Err(error) => errors.push(error),
+        }
+    }
+    (sum, errors)
+}
+
 /// Leaves only the rows that match, and lists their buckets.
-fn choose(pattern: &Pattern, reports: Vec<&mut Report>) -> Result<()> {
+fn choose(pattern: &Pattern, mut reports: Vec<&mut Report>) -> Result<()> {
     let matches = |row: &Function| pattern.matches(&row.name, &row.module);
     let all = || reports.iter().flat_map(|report| report.functions.iter().chain(&report.latencies));
     if !all().any(matches) {
         bail!("of those that were called, {}", pattern.no_match(all().map(|row| &row.name)));
+    }
+    for odd in reports.iter_mut().filter_map(|report| report.odd_hosts.as_mut()) {
+        odd.retain(|odd| pattern.matches(&odd.function, &odd.module));
     }
     for rows in reports.into_iter().flat_map(|report| [&mut report.functions, &mut report.latencies]) {
         rows.retain(matches);
@@ -124,6 +156,7 @@ fn histograms(out: &mut Out, baseline: Option<&Report>, report: &Report) -> io::
         }
         None => report.functions.iter().chain(&report.latencies).map(|row| vec![("", row)]).collect(),
     };
+    tables::odd_hosts(out, report)?;
     for sides in drawings {
         histogram::draw(out, &sides)?;
         writeln!(out)?;

@@ -1,14 +1,17 @@
 //! A report's tables, for people.
 
+use std::collections::HashSet;
 use std::io::{self, Write};
 
 use crate::analysis::changes::{Change, FACTOR, PERCENTILES};
+use crate::analysis::odd::Odd;
 use crate::analysis::profile::Profile;
 use crate::analysis::report::{Function, Report};
 use crate::base::json;
 use crate::base::text::{Plain, counted, grouped, with_module};
 use crate::format::Entry;
 
+const ODD_SHOWN: usize = 5;
 const LOCKS_SHOWN: usize = 5;
 const ENTRIES_SHOWN: usize = 64;
 /// Of the functions that only one side of a comparison called.
@@ -61,7 +64,26 @@ fn map(out: &mut impl Write, name: &str, entries: &[Entry]) -> io::Result<()> {
     }
 }
 
+/// Each by the function in which it has lost the most time.
+pub fn odd_hosts(out: &mut impl Write, report: &Report) -> io::Result<()> {
+    let mut seen = HashSet::new();
+    let mut hosts = report.odd_hosts.iter().flatten().filter(|odd| seen.insert(&odd.host));
+    for odd in hosts.by_ref().take(ODD_SHOWN) {
+        let (host, function) = (Plain(&odd.host), with_module(&odd.function, &odd.module));
+        let Odd { percentile, ns, median_ns, hosts, .. } = odd;
+        writeln!(
+            out,
+            "{host} stands out: {function} has a {percentile} of {ns}, and of {median_ns} on the median of {hosts} hosts."
+        )?;
+    }
+    if let more @ 1.. = hosts.count() {
+        writeln!(out, "--json lists {} too.", counted(more as u64, "lesser odd host"))?;
+    }
+    if seen.is_empty() { Ok(()) } else { writeln!(out) }
+}
+
 pub fn table(out: &mut impl Write, report: &Report) -> io::Result<()> {
+    odd_hosts(out, report)?;
     rows(out, ["calls", "function"], &report.functions, |row| with_module(&row.name, &row.module))?;
     if !report.latencies.is_empty() {
         writeln!(out)?;

@@ -1,5 +1,6 @@
 //! Perfetto's own format. Each thread has a track of calls, and beside it one of states, one of the
-//! wake-ups that it made, and one of its worst stalls. A flow leads from a wake-up to the woken thread.
+//! wake-ups that it made, and one of its worst stalls. A flow leads from a wake-up to the woken thread,
+//! and from where a request or a reply was sent to where it arrived.
 
 mod messages;
 
@@ -14,12 +15,15 @@ use super::roster::Roster;
 use super::{Edge, Exporter, Source, walk};
 use crate::analysis::custom::Values;
 use crate::analysis::explain::{self, Cause, Focus};
+use crate::analysis::requests::legs;
 use crate::analysis::stretches::{self, Doing, Stretch};
 use crate::base::units::Nanos;
 use crate::format::{End, ThreadId, Value};
 
 /// No shorter wait is recorded by itself, so no shorter call is needed to name one.
 const GRAIN: Nanos = Nanos(50_000);
+/// The flows of requests and replies have their numbers from here on.
+const FIRST_HOP: u64 = 1 << 48;
 
 /// Those that a thread can have.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -30,11 +34,13 @@ enum Track {
     Stalls,
     Events,
     Spans,
+    Requests,
+    Subrequests,
 }
 
 impl Track {
     fn name(self) -> &'static str {
-        ["", "state", "wake-ups", "stalls", "events", "spans"][self as usize]
+        ["", "state", "wake-ups", "stalls", "events", "spans", "requests", "subrequests"][self as usize]
     }
 }
 
@@ -48,6 +54,8 @@ pub struct Perfetto<W> {
     last_id: u64,
     /// The recording's.
     tracks: BTreeMap<(ThreadId, Track), u64>,
+    /// Those of them that spans go on, each with the time from which it is free.
+    lanes: BTreeSet<(ThreadId, Track, Nanos, u64)>,
     buffer: Vec<u8>,
 }
 
@@ -79,6 +87,7 @@ impl<W: Write> Perfetto<W> {
             shift: Nanos(0),
             last_id: 0,
             tracks: BTreeMap::new(),
+            lanes: BTreeSet::new(),
             buffer: Vec::new(),
         }
     }
@@ -136,6 +145,7 @@ impl<W: Write> Perfetto<W> {
     fn begin(&mut self, source: &Source<'_>) -> io::Result<()> {
         (self.sequence, self.shift) = (self.sequence + 1, source.shift);
         self.tracks.clear();
+        self.lanes.clear();
         self.packet(Packet { sequence_flags: STATE_CLEARED, ..Packet::default() })?;
         let cast = self.roster.admit(source)?;
         for (pid, process_name) in cast.processes {
@@ -186,31 +196,64 @@ impl<W: Write> Perfetto<W> {
         })
     }
 
+    /// Spans overlap, so each goes on a track that is free by then. Perfetto shows tracks of one name as one.
+    fn span(
+        &mut self,
+        thread: ThreadId,
+        kind: Track,
+        (start, end): (Nanos, Nanos),
+        event: TrackEvent,
+    ) -> io::Result<()> {
+        let track = match self.lanes.range((thread, kind, Nanos(0), 0)..(thread, kind, start, 0)).next().copied() {
+            Some(free @ (.., track)) => {
+                self.lanes.remove(&free);
+                track
+            }
+            None => self.describe_beside(thread, kind)?,
+        };
+        self.lanes.insert((thread, kind, end, track));
+        self.slice((start, end), track, event)
+    }
+
     fn hits(&mut self, source: &Source<'_>) -> io::Result<()> {
-        // Spans overlap, so each goes on a track that is free by then. Perfetto shows tracks of one name as one.
-        let mut lanes: BTreeSet<(ThreadId, Nanos, u64)> = BTreeSet::new();
         for hit in source.hits() {
+            let flows =
+                source.flows.get(&(hit.thread, hit.time_ns)).filter(|_| !(source.is_told)(hit.time_ns, hit.time_ns));
+            let [flow_ids, terminating_flow_ids] =
+                flows.cloned().unwrap_or_default().map(|hops| hops.into_iter().map(|hop| FIRST_HOP + hop).collect());
             let event = TrackEvent {
                 name: hit.event.to_string(),
                 debug_annotations: annotations(hit.numbered()),
+                flow_ids,
+                terminating_flow_ids,
                 ..TrackEvent::default()
             };
-            let Some(end) = hit.duration_ns.map(|duration| hit.time_ns + duration) else {
-                let track = self.track(hit.thread, Track::Events)?;
-                self.event(hit.time_ns, track, INSTANT, event)?;
-                continue;
-            };
-            let track = match lanes.range((hit.thread, Nanos(0), 0)..(hit.thread, hit.time_ns, 0)).next().copied() {
-                Some(free @ (.., track)) => {
-                    lanes.remove(&free);
-                    track
+            match hit.duration_ns {
+                Some(duration) => self.span(hit.thread, Track::Spans, (hit.time_ns, hit.time_ns + duration), event)?,
+                None => {
+                    let track = self.track(hit.thread, Track::Events)?;
+                    self.event(hit.time_ns, track, INSTANT, event)?;
                 }
-                None => self.describe_beside(hit.thread, Track::Spans)?,
-            };
-            lanes.insert((hit.thread, end, track));
-            self.slice((hit.time_ns, end), track, event)?;
+            }
         }
         Ok(())
+    }
+
+    fn legs(&mut self, Source { survey, is_told, .. }: &Source<'_>) -> io::Result<()> {
+        let mut result = Ok(());
+        legs::visit(survey.recording, survey.timeline, survey.rows, |leg| {
+            if result.is_ok() && !is_told(leg.start, leg.end) {
+                let (name, track) = match leg.kind {
+                    legs::Kind::Request => ("request", Track::Requests),
+                    legs::Kind::Subrequest => ("subrequest", Track::Subrequests),
+                };
+                let mut debug_annotations = vec![annotation("id", leg.id.text())];
+                debug_annotations.extend(leg.is_open.then(|| annotation("end", End::Open.name())));
+                let event = TrackEvent { name: name.into(), debug_annotations, ..TrackEvent::default() };
+                result = self.span(leg.first, track, (leg.start, leg.end), event);
+            }
+        });
+        result
     }
 
     fn states(&mut self, source: &Source<'_>) -> io::Result<()> {
@@ -283,6 +326,7 @@ impl<W: Write> Exporter for Perfetto<W> {
         self.begin(source)?;
         self.calls(source)?;
         self.hits(source)?;
+        self.legs(source)?;
         self.states(source)?;
         self.stalls(source)
     }

@@ -34,7 +34,7 @@ impl<'a> Mark<'a> {
             ("begin", &[Source::Register(start)]) => Self::Begin(name, start),
             ("end", &[Source::Register(start)]) => Self::End(name, start),
             ("event", _) => Self::Event(name),
-            ("request", &[source, Source::Register(length)]) => {
+            ("request" | "subrequest", &[source, Source::Register(length)]) => {
                 Self::Request(Operand { source, kind: Type::Text { length: Some(length) } })
             }
             _ => return None,

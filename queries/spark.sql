@@ -1,0 +1,4 @@
+-- Names the tables in the folder $TABLES for Spark.
+create temporary view calls using parquet options (path '${env:TABLES}/calls');
+create temporary view histograms using parquet options (path '${env:TABLES}/histograms');
+create temporary view stalls using parquet options (path '${env:TABLES}/stalls');

@@ -1,0 +1,155 @@
+//! Requests, for people.
+
+use std::io::{self, Write};
+
+use crate::analysis::requests::legs::Kind;
+use crate::analysis::requests::{Clock, Journey, Listed, Stop, Time};
+use crate::base::text::{Plain, counted, local_time};
+use crate::base::units::Nanos;
+use crate::cli::telling;
+
+const LISTED: usize = 20;
+const WIDTH: Time = 32;
+const MAX_INDENT: usize = 16;
+
+pub fn list(out: &mut impl Write, requests: &[Listed]) -> io::Result<()> {
+    if requests.is_empty() {
+        return writeln!(
+            out,
+            "No request: they come from the marks `request` and SLOWCALL_REQUEST_BEGIN in a program's code."
+        );
+    }
+    let shown = &requests[..requests.len().min(LISTED)];
+    let times = Vec::from_iter(shown.iter().map(|request| request.unix_ns.map(local_time).unwrap_or_default()));
+    let time_width = times.iter().map(String::len).max().unwrap_or(0);
+    let width = shown.iter().map(|request| request.host.len()).fold("host".len(), usize::max);
+    writeln!(out, "{:>9}  {:time_width$}  {:width$}  request", "took", "began", "host")?;
+    for (request, time) in shown.iter().zip(times) {
+        let end = if request.open { "  (had not ended)" } else { "" };
+        writeln!(
+            out,
+            "{:>9}  {time:time_width$}  {:width$}  {}{end}",
+            request.duration_ns,
+            Plain(&request.host),
+            Plain(&request.id)
+        )?;
+    }
+    Ok(())
+}
+
+fn magnitude(time: Time) -> Nanos {
+    Nanos(time.unsigned_abs().try_into().unwrap_or(u64::MAX))
+}
+
+/// Safe to print.
+fn who(leg: &Stop) -> String {
+    format!("{} ({} {})", Plain(&leg.host), Plain(&leg.thread), leg.thread_id.tid)
+}
+
+/// Solid where the request was waiting for this very leg.
+fn bar(journey: &Journey, index: usize) -> String {
+    let (origin, whole) = (journey.legs[0].start_ns, Time::from(journey.duration_ns.0.max(1)));
+    let cells = |start: Time, duration: Nanos| {
+        let [first, last] = [0, duration.0.saturating_sub(1).into()]
+            .map(|past: Time| ((start + past - origin) * WIDTH).div_euclid(whole));
+        first..=last
+    };
+    let (leg, own) = (&journey.legs[index], Vec::from_iter(journey.critical_path.iter().filter(|it| it.leg == index)));
+    let cell = |cell: Time| {
+        let middle = origin + (2 * cell + 1) * whole / (2 * WIDTH);
+        match own.iter().any(|it| (it.start_ns..it.start_ns + Time::from(it.duration_ns.0)).contains(&middle)) {
+            true if leg.gap => '░',
+            true => '█',
+            false if cells(leg.start_ns, leg.duration_ns).contains(&cell) => '─',
+            false => ' ',
+        }
+    };
+    (0..WIDTH).map(cell).collect()
+}
+
+pub fn journey(out: &mut impl Write, journey: &Journey) -> io::Result<()> {
+    let took = if journey.legs[0].open { "had not ended after" } else { "took" };
+    write!(out, "Request {} {took} {}", Plain(&journey.id), journey.duration_ns)?;
+    journey.unix_ns.iter().try_for_each(|&time| write!(out, ", from {}", local_time(time)))?;
+    writeln!(out, "\n\n{:>9} {:>9} {:>9}  {}  leg", "start", "took", "critical", " ".repeat(WIDTH as usize))?;
+    for (index, leg) in journey.legs.iter().enumerate() {
+        let start = leg.start_ns - journey.legs[0].start_ns;
+        let start = format!("{}{}", if start < 0 { "-" } else { "" }, magnitude(start));
+        let critical = if leg.critical_ns.0 == 0 { "-".into() } else { leg.critical_ns.to_string() };
+        let indent = 2 * leg.depth.min(MAX_INDENT);
+        write!(out, "{start:>9} {:>9} {critical:>9}  {}  {:indent$}", leg.duration_ns, bar(journey, index), "")?;
+        match leg.kind {
+            Kind::Request => write!(out, "{}", who(leg)),
+            Kind::Subrequest if leg.parent.is_none() => write!(out, "subrequest of {}", who(leg)),
+            Kind::Subrequest => write!(out, "subrequest"),
+        }?;
+        let notes = [
+            (leg.gap, "a gap: no recording shows who served it"),
+            (leg.parent.is_none() && index > 0, "no recording shows its caller"),
+            (leg.inferred, "inferred to lie within the longest"),
+            (leg.open, "had not ended"),
+        ];
+        notes.iter().filter(|(holds, _)| *holds).try_for_each(|(_, note)| write!(out, ", {note}"))?;
+        writeln!(out)?;
+    }
+    blame(out, journey)?;
+    if let [first, others @ ..] = &journey.clocks[..]
+        && !others.is_empty()
+    {
+        writeln!(out, "\nClocks, against that of {} ({}):", Plain(&first.host), Plain(&first.file))?;
+        others.iter().try_for_each(|other| clock(out, other))?;
+    }
+    Ok(())
+}
+
+fn blame(out: &mut impl Write, journey: &Journey) -> io::Result<()> {
+    let leg = &journey.legs[journey.blamed];
+    let what = match (leg.kind, journey.legs.get(journey.blamed + 1)) {
+        (Kind::Request, _) => who(leg),
+        (Kind::Subrequest, Some(server)) if !leg.gap => format!("The way between {} and {}", who(leg), who(server)),
+        (Kind::Subrequest, _) => format!("The gap under {}", who(leg)),
+    };
+    write!(out, "\n{what} has {} of the critical path", leg.critical_ns)?;
+    leg.typical_ns.iter().try_for_each(|typical| write!(out, ", and typically takes {typical}"))?;
+    writeln!(out)?;
+    if let Some(stall) = &journey.stall {
+        if journey.suspect.leg != journey.blamed {
+            writeln!(
+                out,
+                "  before it took the request up, {} was in this:",
+                Plain(&journey.legs[journey.suspect.leg].host)
+            )?;
+        }
+        telling::setting(out, stall, false)?;
+        telling::causes(out, stall)?;
+    }
+    Ok(())
+}
+
+fn clock(out: &mut impl Write, clock: &Clock) -> io::Result<()> {
+    let apart = |offset: Time| {
+        let size = magnitude(offset).0;
+        format!(
+            "{}.{:06} s {}",
+            size / 1_000_000_000,
+            size / 1000 % 1_000_000,
+            if offset < 0 { "behind" } else { "ahead" }
+        )
+    };
+    write!(out, "  {} ({}): ", Plain(&clock.host), Plain(&clock.file))?;
+    if clock.pairs == 0 {
+        return writeln!(
+            out,
+            "no request and reply join the two, so it goes by the wall clocks, whose error is unknown"
+        );
+    }
+    write!(out, "{}", apart(clock.offset_ns))?;
+    clock.wall_offset_ns.iter().try_for_each(|&wall| write!(out, ", wall clock {}", apart(wall)))?;
+    match clock.uncertainty_ns {
+        Some(doubt) => writeln!(out, ", ± {} by {}", magnitude(doubt), counted(clock.pairs as u64, "request")),
+        None => writeln!(
+            out,
+            ", with an unknown error: no leg ended within its subrequest, or its caller's clock is unknown"
+        ),
+    }
+}

@@ -1,0 +1,86 @@
+//! `slowcall request`.
+
+mod drawing;
+
+use std::collections::HashSet;
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+
+use super::{DEFAULT_RECORDING, print, print_json, reading};
+use crate::analysis::explain::{self, Focus};
+use crate::analysis::requests::{Aligned, Id, Journey, Ledger, MAX_LEGS, Slowest};
+use crate::analysis::rows::Rows;
+use crate::base::text::grouped;
+use crate::binary::debug::Search;
+
+const LISTED: usize = 100;
+
+/// Follow one request through the recordings of several processes or hosts, or list the slowest
+#[derive(clap::Args)]
+#[command(
+    override_usage = "slowcall request [OPTIONS] [ID] [FILE]...",
+    after_help = "Examples:\n  slowcall request front.data leaf-*.data\n  slowcall request order-4127 front.data leaf-*.data"
+)]
+pub struct Arguments {
+    /// The request's id or traceparent, unless a file has that name; then recordings, or flight recorders' folders
+    #[arg(value_name = "ID|FILE")]
+    words: Vec<PathBuf>,
+    /// The request's id, also if a file has that name
+    #[arg(long, allow_hyphen_values = true)]
+    id: Option<String>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(Arguments { words, id, json }: &Arguments, debug: &Search) -> Result<()> {
+    let (id, files) = match (id, words.split_first()) {
+        (None, Some((first, rest))) if !first.exists() => (Some(first.to_string_lossy().into_owned()), rest),
+        _ => (id.clone(), words.as_slice()),
+    };
+    let default = [PathBuf::from(DEFAULT_RECORDING)];
+    if let Some(word) = id
+        .as_ref()
+        .filter(|word| files.is_empty() && !default[0].exists() && !words.is_empty() && word.contains(['.', '/']))
+    {
+        bail!("there is no file {word}, and no {DEFAULT_RECORDING} to look for such a request in");
+    }
+    let files = if files.is_empty() { &default } else { files };
+    let Some(id) = id else { return list(files, *json, debug) };
+    let journey = follow(Id::new(&id).request(), files, debug)?;
+    if *json { print_json(&journey) } else { print(|out| drawing::journey(out, &journey)) }
+}
+
+fn list(files: &[PathBuf], json: bool, debug: &Search) -> Result<()> {
+    let mut slowest = Slowest::new(LISTED);
+    let complete = reading::each(files, debug, |_, recording, _| {
+        slowest.add(recording);
+        Ok(())
+    })?;
+    let requests = slowest.take();
+    if json {
+        print_json(&serde_json::json!({"requests": requests, "complete": complete}))
+    } else {
+        print(|out| drawing::list(out, &requests))
+    }
+}
+
+fn follow(id: &str, files: &[PathBuf], debug: &Search) -> Result<Journey> {
+    let mut ledger = Ledger::default();
+    let complete = reading::each(files, debug, |file, recording, _| {
+        ledger.add(file, recording, id, &HashSet::new());
+        Ok(())
+    })?;
+    let Some(mut journey) = Aligned::new(&ledger, id).journey(id) else {
+        if ledger.requests.contains_key(id) {
+            bail!("more than {} legs have the id {id}; give each request an id of its own", grouped(MAX_LEGS as u64));
+        }
+        bail!("no request has the id {id}, and no file that name; without an id, `slowcall request` lists the slowest");
+    };
+    let suspect = &journey.suspect;
+    let recording = reading::open(&ledger.files[suspect.file].0, debug)?;
+    let focus = Focus::Time(suspect.thread, suspect.start, suspect.duration);
+    journey.stall = explain::explain(&recording, &Rows::new(&recording), focus).stalls.pop();
+    Ok(Journey { complete, ..journey })
+}

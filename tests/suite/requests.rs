@@ -1,0 +1,234 @@
+//! `request`: on real hosts in namespaces, and on recordings that are written here, whose true times are known.
+
+use std::fs::File;
+
+use serde_json::{Value, json};
+use slowcall::base::units::Nanos;
+use slowcall::format::{self, ClockPoint, Context, Event, Start, Summary, ThreadId, What, Writer};
+
+use crate::rewriting::rewrite;
+use crate::support::*;
+
+const SECOND: i64 = 1_000_000_000;
+const TRACE: &str = "5107ca110000000000000000000000c8";
+const ALL: &str = "front leaf-a leaf-b";
+
+/// Each leaf's monotonic clock and wall clock, against the front end's.
+const OFFSETS: [(&str, i64, i64); 2] = [("leaf-a", -5 * SECOND, 3 * SECOND), ("leaf-b", 993 * SECOND, -4 * SECOND)];
+
+fn record_hosts(work: &Work, arguments: &str) {
+    work.workload("hosts")
+        .ok(&format!("unshare --net --mount '{}' {arguments}", source("tests/workloads/hosts.sh").display()));
+    for (host, _, skew) in OFFSETS.into_iter().chain([("front", 0, 0)]) {
+        rewrite(&work.path(&format!("{host}.data")), &work.path(host), skew, |_| {});
+    }
+}
+
+/// Returns each leg's host and its parent's, and the blamed leg.
+#[track_caller]
+fn checked(journey: &Value) -> (Vec<String>, &Value) {
+    let (legs, mut now) = (list(&journey["legs"]), int(&journey["legs"][0]["start_ns"]));
+    for stretch in list(&journey["critical_path"]) {
+        assert_eq!(int(&stretch["start_ns"]), now, "{journey}");
+        now += int(&stretch["duration_ns"]);
+    }
+    assert_eq!(now, int(&legs[0]["start_ns"]) + int(&journey["duration_ns"]), "{journey}");
+    let mut links = Vec::new();
+    for (leg, parent) in legs.iter().filter_map(|leg| Some((leg, &legs[leg["parent"].as_u64()? as usize]))) {
+        assert!(int(&leg["start_ns"]) >= int(&parent["start_ns"]), "{journey}");
+        if leg["kind"] == "request" {
+            assert!(
+                int(&leg["start_ns"]) + int(&leg["duration_ns"])
+                    <= int(&parent["start_ns"]) + int(&parent["duration_ns"]),
+                "{journey}"
+            );
+            links.push(format!("{} > {}", parent["host"], leg["host"]).replace('"', ""));
+        }
+    }
+    links.sort();
+    (links, &legs[int(&journey["blamed"]) as usize])
+}
+
+#[test]
+fn a_lock_in_one_leaf_is_blamed_across_three_clocks() {
+    if !has_root() {
+        return;
+    }
+    let work = Work::alone();
+    record_hosts(&work, "traceparent");
+    let slowest = &work.json(&format!("request {ALL}"))["requests"];
+    assert_eq!((&slowest[0]["id"], &slowest[0]["host"], list(slowest).len()), (&json!(TRACE), &json!("front"), 100));
+
+    let journey = work.json(&format!("request {TRACE} leaf-b leaf-a front"));
+    let (links, blamed) = checked(&journey);
+    assert_eq!((links.join(", ").as_str(), &blamed["host"]), ("front > leaf-a, front > leaf-b", &json!("leaf-b")));
+    for (host, offset, skew) in OFFSETS {
+        let clock = list(&journey["clocks"]).iter().find(|clock| clock["host"] == host).unwrap();
+        let errors = [int(&clock["offset_ns"]) - offset, int(&clock["wall_offset_ns"]) - skew].map(i64::abs);
+        assert!(errors.iter().all(|&error| error < 1_000_000) && int(&clock["uncertainty_ns"]) < 1_000_000, "{clock}");
+    }
+    let part = chief_part(&journey["stall"]);
+    assert_eq!((&part["cause"], &part["other"]["thread"]), (&json!("lock"), &json!("compactor")), "{journey}");
+    assert!(path_of(part).contains(&"lookup_entry") && path_of(&part["other"]).contains(&"compact_table"), "{part}");
+    let typed =
+        work.ok(&format!("slowcall request ' Traceparent: 00-{}-00F067AA0BA902B7-01' {ALL}", TRACE.to_uppercase()));
+    assert!(typed.contains("(compactor), which was sleeping") && typed.contains("wall clock 3."), "{typed}");
+
+    // The slow leaf's recording is damaged.
+    work.write("junk", "not a recording");
+    let done = work.run(&format!("slowcall request {TRACE} front leaf-a junk --json"));
+    let journey: Value = serde_json::from_slice(&done.stdout).unwrap();
+    assert!(text(&done.stderr).contains("junk is not a slowcall recording") && journey["complete"] == false);
+    assert_eq!(checked(&journey).1["gap"], true, "{journey}");
+    // The front end's is missing.
+    let journey = work.json(&format!("request {TRACE} leaf-a leaf-b"));
+    assert_eq!(checked(&journey).1["host"], "leaf-b");
+    assert!(journey["legs"][1]["parent"].is_null() || journey["legs"][1]["inferred"] == true, "{journey}");
+
+    work.ok(&format!("slowcall export --format perfetto {ALL} -o trace"));
+    let [flows, legs] = work.perfetto(
+        "trace",
+        [
+            "select a.name || ' ' || b.name || ' ' || (count(*) > 700) || ' ' || (min(b.ts - a.ts) >= 0) from flow join slice a on a.id = slice_out \
+             join slice b on b.id = slice_in where a.name like 'slowcall:%' group by a.name, b.name",
+            "select printf('%d', count(*)) from slice where name in ('request', 'subrequest') group by name",
+        ],
+    );
+    assert_eq!(
+        flows,
+        [
+            "slowcall:request__end slowcall:subrequest__end 1 1",
+            "slowcall:subrequest__begin slowcall:request__begin 1 1"
+        ]
+    );
+    assert_eq!(legs, ["1200", "800"]);
+
+    let spans = crate::otlp::spans_in(&work.ok("slowcall export --format otlp leaf-b -o -"));
+    let stall = spans.iter().find(|span| span["traceId"] == TRACE && span["name"] == "serve").unwrap();
+    assert_eq!(stall["parentSpanId"], format!("{:016x}", 16 * 200 + 3));
+}
+
+#[test]
+fn one_id_on_all_legs_will_do_even_without_marks_on_the_subrequests() {
+    if !has_root() {
+        return;
+    }
+    for ids in ["same", "unmarked"] {
+        let work = Work::new();
+        record_hosts(&work, &format!("{ids} --kernel off"));
+        let journey = work.json(&format!("request order-200 {ALL}"));
+        let (links, blamed) = checked(&journey);
+        assert_eq!((links.join(", ").as_str(), &blamed["host"]), ("front > leaf-a, front > leaf-b", &json!("leaf-b")));
+        assert_eq!(blamed["inferred"], ids == "unmarked");
+    }
+}
+
+/// Marks on hosts whose clocks are `offsets` ahead of the true time, which is in microseconds.
+struct Script {
+    offsets: Vec<i64>,
+    events: Vec<Vec<Event>>,
+}
+
+impl Script {
+    fn new(offsets: &[i64]) -> Self {
+        Self { offsets: offsets.into(), events: vec![Vec::new(); offsets.len()] }
+    }
+
+    fn leg(&mut self, host: usize, kind: &str, id: &str, (start, end): (i64, i64)) {
+        for (edge, time) in [("begin", start), ("end", end)].into_iter().filter(|&(_, time)| time >= 0) {
+            let what = What::Hit {
+                name: format!("slowcall:{kind}__{edge}").into(),
+                arguments: vec![format::Value::Text(id.into())],
+            };
+            let start = Nanos((1000 * time + self.offsets[host]) as u64);
+            self.events[host].push(Event { thread: ThreadId { pid: 7, tid: 7 }, start, duration: Nanos(0), what });
+        }
+    }
+
+    /// The request and its reply are each 50 µs on their way.
+    fn ask(&mut self, (from, to): (usize, usize), id: &str, (start, end): (i64, i64)) {
+        self.leg(from, "subrequest", id, (start, end));
+        self.leg(to, "request", id, (start + 50, end - 50));
+    }
+
+    /// As `h0`, `h1` and so on.
+    fn write(&self, work: &Work) {
+        for (number, (events, &offset)) in self.events.iter().zip(&self.offsets).enumerate() {
+            let (host, time_ns) = (format!("h{number}"), Nanos(offset as u64));
+            let start = Start { host: host.clone(), time_ns, ..Start::default() };
+            let mut writer = Writer::new(File::create(work.path(&host)).unwrap(), &start).unwrap();
+            let clock = vec![ClockPoint { ticks: 0, time_ns, unix_ns: 1_800_000_000 * SECOND }];
+            writer.context(&Context { clock, ..Context::default() }).unwrap();
+            events.iter().for_each(|event| writer.push_event(event));
+            writer.summary(&Summary { time_ns: time_ns + Nanos(9 * SECOND as u64), ..Summary::default() }).unwrap();
+            writer.finish().unwrap();
+        }
+    }
+}
+
+#[test]
+fn the_leg_that_is_furthest_over_its_typical_time_is_blamed_through_three_tiers() {
+    let (work, mut script) = (Work::new(), Script::new(&[50 * SECOND, SECOND, 7000 * SECOND, 3 * SECOND]));
+    // h3 always takes 40 ms. Once, h2 behind h1 takes 20 ms more; once, a request is 30 ms on its way to h3; the last hangs.
+    for number in 0..40 {
+        let (id, start) = (format!("r{number}"), number * 100_000);
+        let [slow, late] = [(20, 20_000), (30, 30_000)].map(|(which, more)| if number == which { more } else { 0 });
+        script.leg(0, "request", &id, (start, start + 42_000 + slow + late));
+        script.ask((0, 1), &id, (start + 100, start + 1000 + slow));
+        script.ask((1, 2), &id, (start + 300, start + 700 + slow));
+        script.leg(0, "subrequest", &id, (start + 1500 + slow, start + 41_600 + slow + late));
+        script.leg(3, "request", &id, (start + 1550 + slow + late, start + 41_550 + slow + late));
+    }
+    script.leg(0, "request", "hung\x1b[2J", (5_000_000, -1));
+    script.write(&work);
+    let journey = work.json("request r20 h*");
+    let (links, blamed) = checked(&journey);
+    assert_eq!((links.join(", ").as_str(), &blamed["host"]), ("h0 > h1, h0 > h3, h1 > h2", &json!("h2")));
+    let shown = ["r20 h*", "r30 h*", "r20 h0 h3", "h0 | head -4"]
+        .map(|arguments| work.ok(&format!("TZ=UTC slowcall request {arguments}")));
+    insta::assert_snapshot!(shown.join("\n"));
+
+    work.refuses("slowcall request r99 h*", 1, &["no request has the id r99", "lists the slowest"]);
+    work.refuses("slowcall request h9.data", 1, &["there is no file h9.data"]);
+    work.write("r20", "");
+    assert_eq!(work.json("request --id r20 h*"), journey);
+}
+
+#[test]
+fn any_tree_of_legs_comes_back_with_its_clocks() {
+    let (work, random) = (Work::new(), &mut fastrand::Rng::with_seed(1));
+    for _ in 0..30 {
+        let offsets = Vec::from_iter((0..6).map(|_| random.i64(0..1000 * SECOND)));
+        let (mut script, mut legs, mut expected) = (Script::new(&offsets), vec![(0, 1_000_000)], Vec::new());
+        let id = |hop: usize| format!("00-{TRACE}-{:016x}-01", hop + 1);
+        script.leg(0, "request", &id(0), legs[0]);
+        for host in 1..6 {
+            let caller = random.usize(..host);
+            let quarter = (legs[caller].1 - legs[caller].0) / 4;
+            let (start, end) = (legs[caller].0 + random.i64(1..quarter), legs[caller].1 - random.i64(1..quarter));
+            script.leg(caller, "subrequest", &id(host), (start, end));
+            legs.push((start + random.i64(1..900), end - random.i64(1..900)));
+            script.leg(host, "request", &id(host), legs[host]);
+            expected.push(format!("h{caller} > h{host}"));
+        }
+        script.write(&work);
+        expected.sort();
+        let journey = work.json(&format!("request {TRACE} h*"));
+        assert_eq!(checked(&journey).0, expected);
+        for clock in list(&journey["clocks"]) {
+            let host: usize = clock["host"].as_str().unwrap()[1..].parse().unwrap();
+            assert!(
+                (int(&clock["offset_ns"]) - (offsets[host] - offsets[0])).abs() <= int(&clock["uncertainty_ns"]),
+                "{journey}"
+            );
+        }
+    }
+}
+
+#[test]
+fn an_id_that_every_request_has_is_refused() {
+    let (work, mut script) = (Work::new(), Script::new(&[0]));
+    (0..10_001).for_each(|number| script.leg(0, "request", "x", (2 * number, 2 * number + 1)));
+    script.write(&work);
+    work.refuses("slowcall request x h0", 1, &["more than 10,000 legs have the id x"]);
+}

@@ -3,9 +3,12 @@
 
 mod attaching;
 mod custom;
+mod fleet;
 mod flight;
 mod probes;
 mod reading;
+#[path = "../../tests/suite/rewriting.rs"]
+mod rewriting;
 mod servers;
 mod showing;
 #[allow(dead_code)]
@@ -14,7 +17,7 @@ mod support;
 
 use std::time::{Duration, Instant};
 
-const BENCHMARKS: [(&str, fn()); 20] = [
+const BENCHMARKS: [(&str, fn()); 23] = [
     ("probe", probes::cycles),
     ("bpf", custom::bpf),
     ("tracepoint", custom::tracepoint),
@@ -32,6 +35,9 @@ const BENCHMARKS: [(&str, fn()); 20] = [
     ("explain", reading::explain),
     ("view", showing::view),
     ("export", showing::exports),
+    ("merge", fleet::merge),
+    ("parquet", fleet::parquet),
+    ("queries", fleet::queries),
     ("redis", servers::redis),
     ("unprivileged", servers::redis_without_root),
     ("postgresql", servers::postgresql),

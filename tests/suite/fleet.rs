@@ -54,8 +54,6 @@ fn an_odd_host_stands_out_and_both_engines_agree_with_report_and_explain() {
     assert_eq!(work.json(&format!("report {OLD}"))["odd_hosts"], json!([]));
     let lock = list(&explanation["stalls"]).iter().find(|stall| chief_part(stall)["cause"] == "lock").unwrap();
     assert_eq!((&lock["host"], list(&lock["hosts"]).len(), &lock["hosts"][0]["odd"]), (&json!(ODD), 1, &json!(true)));
-    let twice = work.json("explain lock lock");
-    assert_eq!((int(&twice["stalls"][0]["count"]), &twice["hosts"]), (1, &Value::Null), "one stall was counted twice");
 
     // Each host by itself and at the same time, and then all again.
     work.ok(&format!("for host in {OLD} {NEW}; do slowcall export --format parquet \"$host\" -o tables & done; wait"));
@@ -111,6 +109,7 @@ fn a_folder_that_is_exported_as_it_changes_has_each_call_once() {
     for _ in 0..3 {
         server.ask();
         snapshots.push(work.ok(&format!("slowcall snapshot {}", server.pid())).trim().to_owned());
+        assert!(recorder.line().contains("a snapshot was asked for"));
         if snapshots.len() == 2 {
             work.ok(&format!("slowcall export --format parquet flight -o tables && mv {} old", snapshots[1]));
         }

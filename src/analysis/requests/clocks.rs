@@ -152,8 +152,7 @@ mod tests {
     fn error_and_uncertainty(pairs: &[Pair], offset: Time) -> (Time, Option<Time>) {
         let pairs = Vec::from_iter(pairs);
         let (there, back) = (estimate(&pairs, 0, 0), estimate(&pairs, 1, offset));
-        assert!((there.offset + back.offset).abs() < 1000, "{there:?} {back:?}");
-        ((there.offset - offset).abs(), there.uncertainty)
+        ((there.offset - offset).abs().max((back.offset + offset).abs()), there.uncertainty.min(back.uncertainty))
     }
 
     #[test]

@@ -115,13 +115,14 @@ impl<'a> Aligned<'a> {
     /// If the ledger lacks `chief`, the clocks go by their wall clocks.
     pub fn new(ledger: &'a Ledger, chief: &str) -> Self {
         let all = ledger.requests.iter().filter(|(_, entries)| entries.len() <= MAX_LEGS);
-        let mut all = Vec::from_iter(all.map(|(id, entries)| (id.as_str(), entries.as_slice(), Kin::new(entries))));
-        all.sort_by_key(|&(id, ..)| (id != chief, id));
-        let mut effort = 0;
-        all.retain(|(id, _, kin)| {
-            effort += kin.effort();
+        let (mut all, mut effort) = (Vec::from_iter(all), 0);
+        all.sort_by_key(|&(id, _)| (id != chief, id));
+        all.retain(|(id, entries)| {
+            effort += Kin::effort(entries);
             *id == chief || effort <= EFFORT
         });
+        let all =
+            Vec::from_iter(all.into_iter().map(|(id, entries)| (id.as_str(), entries.as_slice(), Kin::new(entries))));
         let pairs: Vec<Pair> = all.iter().flat_map(|(.., kin)| kin.pairs()).collect();
         let links = Links::new(&pairs);
         let first = all.first().map(|(_, entries, kin)| &entries[kin.longest]);

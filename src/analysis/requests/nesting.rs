@@ -18,6 +18,10 @@ pub struct Kin<'a> {
     asked: HashMap<&'a str, Vec<usize>>,
     /// For a subrequest, the leg of its own process that it was made for.
     owners: Vec<Option<usize>>,
+    /// And the leg that must have served it, since that is too long for any other.
+    servers: Vec<Option<usize>>,
+    /// The served legs, the longest first.
+    served: Vec<usize>,
     pub longest: usize,
 }
 
@@ -37,12 +41,22 @@ impl<'a> Kin<'a> {
         };
         let owners = entries.iter().map(owner).collect();
         let longest = (0..entries.len()).max_by_key(|&index| entries[index].leg.duration()).unwrap_or(0);
-        Self { entries, asked, owners, longest }
+        let mut served = Vec::from_iter(served.into_values().flatten());
+        served.sort_by_key(|&index| (Reverse(entries[index].leg.duration()), index));
+        let mut kin = Self { entries, asked, owners, servers: vec![None; entries.len()], served, longest };
+        for &index in &kin.served {
+            if let [only] = kin.callers(index)[..] {
+                kin.servers[only].get_or_insert(index);
+            }
+        }
+        kin
     }
 
     /// About how many steps it takes to nest them.
-    pub fn effort(&self) -> usize {
-        self.entries.len() * self.asked.values().map(Vec::len).max().unwrap_or(1)
+    pub fn effort(entries: &[Entry]) -> usize {
+        let mut hops: HashMap<&str, usize> = HashMap::new();
+        entries.iter().for_each(|entry| *hops.entry(entry.leg.id.hop()).or_default() += 1);
+        hops.values().map(|legs| legs * legs).sum()
     }
 
     /// The subrequests that a leg may have served. One that passes its id on can't have served a shorter one: that is further down.
@@ -50,10 +64,11 @@ impl<'a> Kin<'a> {
         let leg = &self.entries[index].leg;
         let all = self.asked.get(leg.id.hop()).filter(|_| leg.kind == Kind::Request).map_or(&[][..], Vec::as_slice);
         let passes_on = all.iter().any(|&other| self.owners[other] == Some(index));
-        let may_be = |&other: &usize| {
-            self.owners[other] != Some(index) && (!passes_on || self.entries[other].leg.duration() >= leg.duration())
-        };
-        all.iter().copied().filter(may_be).collect()
+        let others = || all.iter().copied().filter(|&other| self.owners[other] != Some(index));
+        let fits = |&other: &usize| self.entries[other].leg.duration() >= leg.duration();
+        let free =
+            Vec::from_iter(others().filter(fits).filter(|&other| self.servers[other].is_none_or(|it| it == index)));
+        if free.is_empty() { others().filter(|other| !passes_on || fits(other)).collect() } else { free }
     }
 
     /// Where no subrequest is marked, a leg is taken to lie within the longest.
@@ -88,10 +103,8 @@ impl<'a> Kin<'a> {
             Node { start, end, parent, children: Vec::new(), is_inferred: false }
         };
         let mut nodes: Vec<Node> = self.entries.iter().zip(&self.owners).map(node).collect();
-        let mut order = Vec::from_iter((0..nodes.len()).filter(|&index| self.entries[index].leg.kind == Kind::Request));
-        order.sort_by_key(|&index| Reverse(self.entries[index].leg.duration()));
         let mut is_served = vec![false; nodes.len()];
-        for index in order {
+        for &index in &self.served {
             let doubt = |other: usize| match [index, other].map(|index| self.entries[index].run) {
                 [own, other] if own == other => 0,
                 runs => runs.iter().filter_map(|&run| clocks[run].uncertainty).sum(),

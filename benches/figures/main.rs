@@ -11,6 +11,7 @@ mod reading;
 mod rewriting;
 mod servers;
 mod showing;
+mod soak;
 #[allow(dead_code)]
 #[path = "../../tests/suite/support.rs"]
 mod support;
@@ -48,6 +49,9 @@ fn main() {
     let processor =
         support::Work::new().ok("grep -m3 -E '^(cpu family|model)' /proc/cpuinfo | cut -d: -f2 | tr -d '\\n'");
     println!("processor family, model and name:{processor}");
+    if words == ["soak"] {
+        return soak::run();
+    }
     for (name, run) in BENCHMARKS {
         if words.is_empty() || words.iter().any(|word| word == name) {
             println!("\n{name}");

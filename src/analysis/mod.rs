@@ -18,6 +18,7 @@ pub mod profile;
 pub mod report;
 pub mod requests;
 pub mod rows;
+mod runs;
 mod scene;
 mod stalls;
 mod states;

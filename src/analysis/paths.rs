@@ -1,7 +1,8 @@
 //! Sums the kept calls by their path of callers, in memory that grows with the paths and not the calls.
 
-use std::collections::HashMap;
 use std::ops::ControlFlow;
+
+use foldhash::HashMap;
 
 use super::tree::Visitor;
 use crate::base::units::Nanos;

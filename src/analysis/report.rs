@@ -1,8 +1,9 @@
 //! Merges the summaries of recordings into one row for each function.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
+use foldhash::HashMap;
 use serde::Serialize;
 
 use super::changes::Change;
@@ -216,7 +217,7 @@ impl Merger {
             if host.is_some() {
                 spread.add(self.hosts.len() as u32, &tally.histogram);
             }
-            if sum.calls() == 0 { *sum = tally } else { sum.merge(&tally) }
+            sum.merge(&tally);
         }
         self.hosts.extend(host);
         self.skipped.extend(other.skipped);

@@ -1,7 +1,7 @@
 //! Names a recording's functions. Those of one name in one module, such as the copies that a
 //! compiler makes, share a row.
 
-use std::collections::HashMap;
+use foldhash::HashMap;
 
 use crate::base::text::unnamed;
 use crate::base::units::Nanos;
@@ -52,7 +52,7 @@ impl Rows {
         let count = recording.functions.last_key_value().map_or(0, |(id, _)| id.0 as usize + 1);
         let mut rows =
             Self { rows: vec![Row { name: "(name lost)".into(), ..Row::default() }], by_function: vec![LOST; count] };
-        let mut by_name = HashMap::new();
+        let mut by_name = HashMap::default();
         for function in recording.functions.values() {
             let module = recording.modules.get(&function.module).map_or("", |module| &module.name);
             let name = function.name.clone().unwrap_or_else(|| unnamed(module, function.address));

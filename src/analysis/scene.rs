@@ -12,7 +12,7 @@ use super::intervals::Spans;
 use super::stalls::Stall;
 use super::states::THROTTLE_LAG;
 use super::survey::Survey;
-use super::tree;
+use super::{runs, tree};
 use crate::base::units::Nanos;
 use crate::format::{Call, Event, Glimpse, Pause, ThreadId, What};
 
@@ -84,7 +84,7 @@ impl<'a> Scene<'a> {
     /// With the events of these times.
     pub fn new(survey: &'a Survey<'_>, mut calls: Vec<Call>, times: &Spans) -> Self {
         let mut tracks: HashMap<ThreadId, Track> = HashMap::new();
-        calls.sort_by_key(|call| (call.thread, tree::order(call)));
+        calls.sort_by_key(|call| (call.thread, runs::order(call)));
         calls.chunk_by(|a, b| a.thread == b.thread).for_each(|run| tracks.entry(run[0].thread).or_default().nest(run));
         let (from, to) = times.bounds();
         let pauses = survey.pauses.overlapping(from, to).map(|&(.., pause)| pause).collect();

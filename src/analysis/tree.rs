@@ -4,10 +4,12 @@
 //! pass collects the few calls that come far too late; with those in hand, every later pass can sort
 //! the rest within a window of a few chunks, in memory that doesn't grow with the number of calls.
 
-use std::collections::HashMap;
 use std::ops::ControlFlow;
 
+use foldhash::HashMap;
+
 use super::intervals::{Intervals, Lives};
+use super::runs::{self, Runs, order};
 use crate::base::units::Nanos;
 use crate::format::{Call, Recording, ThreadId, Timeline};
 
@@ -42,10 +44,6 @@ pub struct Tree<'a> {
     pub(super) lives: Lives,
 }
 
-pub(super) fn order(call: &Call) -> (Nanos, u32, Nanos) {
-    (call.start, call.depth, call.duration)
-}
-
 /// Both clocks are read on the thread itself, so its calls nest exactly, even around signals.
 pub(super) fn contains(caller: &Call, call: &Call) -> bool {
     call.ended() <= caller.ended()
@@ -70,10 +68,8 @@ impl<'a> Tree<'a> {
             lives: Lives::default(),
         };
         let _ = read(
-            recording,
-            timeline,
             (0..timeline.call_chunks()).map(Some),
-            |_| |_: &Call| true,
+            |chunk, calls| recording.read_calls(timeline, chunk, calls),
             |calls| {
                 let latest = calls.iter().map(|call| call.start).max();
                 let passed = tree.passed_before(tree.reached.len());
@@ -135,12 +131,10 @@ impl<'a> Tree<'a> {
         into: &mut Vec<Call>,
     ) {
         let _ = read(
-            self.recording,
-            self.timeline,
             chunks.map(Some),
-            |chunk| self.timely(chunk, filter()),
+            |chunk, calls| self.recording.read_wanted_calls(self.timeline, chunk, self.timely(chunk, filter()), calls),
             |calls| {
-                into.extend(calls);
+                into.append(calls);
                 ControlFlow::Continue(())
             },
         );
@@ -180,26 +174,20 @@ impl<'a> Tree<'a> {
         wanted: impl Fn(&Call) -> bool + Sync,
         visitor: &mut impl Visitor,
     ) {
-        let mut stacks = Stacks { by_thread: HashMap::new(), current: (ThreadId::default(), Vec::new()), seen: 0 };
-        let (mut waiting, mut ready, mut late, mut chunk) = (Vec::<Call>::new(), Vec::new(), self.late.as_slice(), 0);
+        let mut stacks = Stacks { by_thread: HashMap::default(), current: (ThreadId::default(), Vec::new()), seen: 0 };
+        let late = Vec::from_iter(self.late.iter().copied().filter(&wanted));
+        let (mut waiting, mut chunk) = (Runs::new(late), 0);
         let needed = self.chunks.iter().enumerate().map(|(chunk, &span)| is_needed(span).then_some(chunk));
-        let walked = read(
-            self.recording,
-            self.timeline,
-            needed,
-            |chunk| self.timely(chunk, &wanted),
-            |calls| {
-                waiting.extend(calls);
-                chunk += 1;
-                let until = if chunk == self.chunks.len() { Some(Nanos(u64::MAX)) } else { self.passed_before(chunk) };
-                let due;
-                (due, late) = late.split_at(late.partition_point(|call| Some(call.start) <= until));
-                ready.extend(due.iter().filter(|call| wanted(call)));
-                ready.extend(waiting.extract_if(.., |call| Some(call.start) <= until));
-                ready.sort_by_key(order);
-                ready.drain(..).try_for_each(|call| stacks.enter(call, visitor))
-            },
-        );
+        let decode = |chunk, calls: &mut Vec<Call>| {
+            self.recording.read_wanted_calls(self.timeline, chunk, self.timely(chunk, &wanted), calls);
+            runs::sort(calls);
+        };
+        let walked = read(needed, decode, |calls| {
+            waiting.take(calls);
+            chunk += 1;
+            let until = if chunk == self.chunks.len() { Some(Nanos(u64::MAX)) } else { self.passed_before(chunk) };
+            until.map_or(ControlFlow::Continue(()), |until| waiting.merge(until, |call| stacks.enter(*call, visitor)))
+        });
         if walked.is_continue() {
             stacks.close_before(None, visitor);
         }
@@ -207,25 +195,23 @@ impl<'a> Tree<'a> {
 }
 
 /// Shows `visit` each chunk's calls in turn, or no calls for None. The next few are decoded meanwhile.
-fn read<F: FnMut(&Call) -> bool>(
-    recording: &Recording,
-    timeline: &Timeline,
+fn read(
     chunks: impl Iterator<Item = Option<usize>>,
-    filter_for: impl Fn(usize) -> F + Sync,
-    mut visit: impl FnMut(&[Call]) -> ControlFlow<()>,
+    decode: impl Fn(usize, &mut Vec<Call>) + Sync,
+    mut visit: impl FnMut(&mut Vec<Call>) -> ControlFlow<()>,
 ) -> ControlFlow<()> {
     let [mut decoded, mut rooms]: [[Vec<Call>; AT_ONCE]; 2] = Default::default();
     let mut count = 0;
     Vec::from_iter(chunks).chunks(AT_ONCE).chain([&[][..]]).try_for_each(|group| {
         let flow = rayon::in_place_scope(|scope| {
             for (room, &chunk) in rooms.iter_mut().zip(group) {
-                let filter_for = &filter_for;
+                let decode = &decode;
                 room.clear();
                 if let Some(chunk) = chunk {
-                    scope.spawn(move |_| recording.read_wanted_calls(timeline, chunk, filter_for(chunk), room));
+                    scope.spawn(move |_| decode(chunk, room));
                 }
             }
-            decoded[..count].iter().try_for_each(|calls| visit(calls))
+            decoded[..count].iter_mut().try_for_each(&mut visit)
         });
         std::mem::swap(&mut decoded, &mut rooms);
         count = group.len();

@@ -59,8 +59,16 @@ impl Histogram {
     }
 
     pub fn merge(&mut self, other: &Self) {
+        if self.0.is_empty() {
+            return self.0.clone_from(&other.0);
+        }
+        let mut at = 0;
         for &(bucket, count) in &other.0 {
-            self.add(bucket, count);
+            at += self.0[at..].iter().take_while(|&&(own, _)| own < bucket).count();
+            match self.0.get_mut(at) {
+                Some((own, sum)) if *own == bucket => *sum = sum.saturating_add(count),
+                _ => self.0.insert(at, (bucket, count)),
+            }
         }
     }
 

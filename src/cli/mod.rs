@@ -8,6 +8,7 @@ mod doctor;
 mod explain;
 mod export;
 mod functions;
+mod generate;
 mod output;
 mod reading;
 mod record;
@@ -57,6 +58,7 @@ enum Command {
     Detach(detach::Arguments),
     Doctor(doctor::Arguments),
     Demo(demo::Arguments),
+    Generate(generate::Arguments),
 }
 
 fn folder(text: &str) -> Result<PathBuf, String> {
@@ -97,6 +99,7 @@ pub fn main() -> ExitCode {
         Command::Snapshot(arguments) => snapshot::run(&arguments).map(|()| 0),
         Command::Detach(arguments) => detach::run(&arguments),
         Command::Doctor(arguments) => doctor::run(&arguments, &debug),
+        Command::Generate(arguments) => generate::run(&arguments).map(|()| 0),
         Command::Demo(arguments) => demo::run(arguments, debug).map(|()| 0),
     };
     ExitCode::from(result.unwrap_or_else(|error| {

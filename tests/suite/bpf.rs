@@ -90,26 +90,6 @@ fn what_slowcall_lacks_is_refused_by_name_before_the_program_runs() {
 }
 
 #[test]
-fn a_damaged_object_is_refused_or_read_without_a_panic() {
-    let work = Work::new();
-    work.ok(&format!("llvm-strip-19 --strip-debug {}", work.bpf("MAPS")));
-    let (whole, mut random) = (std::fs::read(work.path("MAPS.o")).unwrap(), fastrand::Rng::with_seed(1));
-    let mut refused = 0;
-    for _ in 0..3000 {
-        let mut bytes = whole.clone();
-        (0..random.usize(1..4)).for_each(|_| bytes[random.usize(..whole.len())] = random.u8(..));
-        match slowcall::bpf::Object::parse(&bytes) {
-            Ok(object) if object.maps_size() < 1 << 20 => {
-                drop(object.contents(|_, bytes| bytes.iter_mut().take(512).for_each(|byte| *byte = 5)))
-            }
-            Ok(_) => {}
-            Err(_) => refused += 1,
-        }
-    }
-    assert!((100..2900).contains(&refused), "{refused}");
-}
-
-#[test]
 fn the_examples_do_what_they_say() {
     let work = Work::new();
     let perl = "/usr/bin/perl -e 'syswrite STDOUT, q(a) for 1..7; open F, q(>/dev/full); syswrite F, q(b)'";

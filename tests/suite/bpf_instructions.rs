@@ -36,7 +36,7 @@ fn edgy(random: &mut Rng) -> u64 {
 }
 
 /// r1 points to the memory throughout. The registers end up there too.
-fn random_program(random: &mut Rng) -> Vec<Slot> {
+pub fn random_program(random: &mut Rng) -> Vec<Slot> {
     const REGISTERS: [u8; 9] = [0, 2, 3, 4, 5, 6, 7, 8, 9];
     let mut program: Vec<Slot> = REGISTERS.iter().flat_map(|&register| constant(register, edgy(random))).collect();
     program.extend((1..=8).map(|word| slot(0x7a, 10, 0, -8 * word, word.into())));

@@ -159,3 +159,20 @@ fn what_cant_be_read_or_written_is_named() {
     );
     assert!(found.iter().any(|text| text != "null"));
 }
+
+#[test]
+fn row_groups_keep_their_own_values() {
+    let work = Work::new();
+    work.workload("calls")
+        .ok(&format!("slowcall record {EVERYTHING} --kernel off --only leaf --capture 'leaf(arg0)' -- calls 30"));
+    work.ok("slowcall export --format parquet -o tables && slowcall calls --json >calls.json");
+    let columns = "c.id, c.function, c.pid, c.tid, c.start_ns, c.duration_ns, c.end";
+    let same = format!(
+        "select count(*) from (select {columns}, c.values::json->>'arg0' from calls c intersect \
+         select {columns}, c.values->>'arg0' from read_json('calls.json', columns = {{id: bigint, 'function': text, pid: int, tid: int, start_ns: bigint, duration_ns: bigint, 'end': text, 'values': json}}) c);"
+    );
+    let queries = [same, "select count(*), count(distinct recording) from calls;".into()];
+    let listed = work.read("calls.json").lines().count();
+    assert!(listed > 270_000);
+    assert_eq!(work.sql("duckdb", &queries).concat().concat(), [listed.to_string(), listed.to_string(), "1".into()]);
+}

@@ -13,6 +13,8 @@ mod explain;
 mod exports;
 mod fleet;
 mod flight;
+mod fuzzing;
+mod install;
 mod layers;
 mod live;
 mod names;

@@ -195,6 +195,10 @@ impl Work {
         self.write("query.sql", String::from_iter(queries.iter().map(|query| format!("select '====';\n{query}\n"))));
         let command = match engine {
             "duckdb" => format!("duckdb -list -noheader -separator $'\\t' -init '{}'", views.display()),
+            // A test is over before the optimising compiler would pay.
+            _ if cfg!(debug_assertions) => {
+                format!("JAVA_TOOL_OPTIONS=-XX:TieredStopAtLevel=1 {SPARK} -i '{}'", views.display())
+            }
             _ => format!("{SPARK} -i '{}'", views.display()),
         };
         let printed = self.ok(&format!("PATH='{}':$PATH TABLES=$PWD/tables {command} -f query.sql", bin.display()));
@@ -244,6 +248,10 @@ impl Running {
         self.child.id()
     }
 
+    pub fn is_running(&mut self) -> bool {
+        self.child.try_wait().is_ok_and(|status| status.is_none())
+    }
+
     pub fn line(&mut self) -> String {
         let mut line = String::new();
         self.output.read_line(&mut line).unwrap();
@@ -287,7 +295,7 @@ impl Running {
 
 impl Drop for Running {
     fn drop(&mut self) {
-        if self.child.try_wait().is_ok_and(|status| status.is_none()) {
+        if self.is_running() {
             let _ = killpg(Pid::from_raw(self.pid() as i32), Signal::SIGKILL);
             let _ = self.child.wait();
         }

@@ -40,7 +40,7 @@ impl Leg {
 }
 
 /// The kind of leg that a hit marks, and whether it is its beginning.
-fn mark(name: &str) -> Option<(Kind, bool)> {
+pub fn mark(name: &str) -> Option<(Kind, bool)> {
     Some(match name.strip_prefix("slowcall:")? {
         "request__begin" => (Kind::Request, true),
         "request__end" => (Kind::Request, false),

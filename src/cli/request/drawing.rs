@@ -43,7 +43,8 @@ fn magnitude(time: Time) -> Nanos {
 
 /// Safe to print.
 fn who(leg: &Stop) -> String {
-    format!("{} ({} {})", Plain(&leg.host), Plain(&leg.thread), leg.thread_id.tid)
+    let name = if leg.thread.is_empty() { "thread" } else { &leg.thread };
+    format!("{} ({} {})", Plain(&leg.host), Plain(name), leg.thread_id.tid)
 }
 
 /// Solid where the request was waiting for this very leg.
@@ -114,11 +115,7 @@ fn blame(out: &mut impl Write, journey: &Journey) -> io::Result<()> {
     writeln!(out)?;
     if let Some(stall) = &journey.stall {
         if journey.suspect.leg != journey.blamed {
-            writeln!(
-                out,
-                "  before it took the request up, {} was in this:",
-                Plain(&journey.legs[journey.suspect.leg].host)
-            )?;
+            writeln!(out, "  until {} took the request up:", Plain(&journey.legs[journey.suspect.leg].host))?;
         }
         telling::setting(out, stall, false)?;
         telling::causes(out, stall)?;

@@ -9,7 +9,7 @@ use anyhow::{Result, bail};
 
 use super::{DEFAULT_RECORDING, print, print_json, reading};
 use crate::analysis::explain::{self, Focus};
-use crate::analysis::requests::{Aligned, Id, Journey, Ledger, MAX_LEGS, Slowest};
+use crate::analysis::requests::{Aligned, Id, Journey, Ledger, MAX_LEGS, Slowest, legs};
 use crate::analysis::rows::Rows;
 use crate::base::text::grouped;
 use crate::binary::debug::Search;
@@ -82,5 +82,9 @@ fn follow(id: &str, files: &[PathBuf], debug: &Search) -> Result<Journey> {
     let recording = reading::open(&ledger.files[suspect.file].0, debug)?;
     let focus = Focus::Time(suspect.thread, suspect.start, suspect.duration);
     journey.stall = explain::explain(&recording, &Rows::new(&recording), focus).stalls.pop();
+    // The legs are drawn already. Of a thread that was yet to take the request up, they tell what kept it.
+    if let Some(stall) = journey.stall.as_mut().filter(|_| suspect.leg == journey.blamed) {
+        stall.events.retain(|hit| legs::mark(&hit.event).is_none());
+    }
     Ok(Journey { complete, ..journey })
 }

@@ -159,7 +159,7 @@ fn stalls(
 const ENDS: [End; 4] = [End::Return, End::Tail, End::Unwound, End::Open];
 
 struct Calls<'a> {
-    table: Table<&'a File, 13>,
+    table: Table<&'a File, 12>,
     survey: &'a Survey<'a>,
     captures: Captures<'a>,
     count: Cell,
@@ -179,7 +179,6 @@ fn calls(
         ("id", Number),
         ("parent", NumberOrNull),
         ("function", Text),
-        ("module", Text),
         ("pid", Number),
         ("tid", Number),
         ("start_ns", Number),
@@ -188,7 +187,7 @@ fn calls(
         ("end", Text),
         ("values", TextOrNull),
     ];
-    let names = survey.rows.iter().flat_map(|row| [&*row.name, &*row.module]);
+    let names = survey.rows.iter().map(|row| &*row.name);
     let names = [&survey.recording.start.host, name].into_iter().chain(ENDS.map(End::name)).chain(names);
     let captures = Captures::new(survey.recording, survey.timeline);
     let mut calls = Calls { table: Table::new(file, columns, names)?, survey, captures, count: 0, result: Ok(()) };
@@ -202,7 +201,7 @@ impl Visitor for Calls<'_> {
 
     fn enter(&mut self, call: &Call, callers: &mut [(Call, Cell)]) -> ControlFlow<(), Cell> {
         let (id, values) = (self.count, self.captures.of(call));
-        let name = 2 + ENDS.len() as Cell + 2 * Cell::from(self.survey.rows.id(call.function).0);
+        let name = 2 + ENDS.len() as Cell + Cell::from(self.survey.rows.id(call.function).0);
         let values =
             if values.is_empty() { NULL } else { self.table.text(&serde_json::to_string(&values).unwrap_or_default()) };
         self.count += 1;
@@ -212,7 +211,6 @@ impl Visitor for Calls<'_> {
             id,
             callers.last().map_or(NULL, |&(_, parent)| parent),
             name,
-            name + 1,
             call.thread.pid.into(),
             call.thread.tid.into(),
             number(call.start.0),

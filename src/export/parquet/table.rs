@@ -1,7 +1,9 @@
-//! Writes one Parquet file, a row group at a time, whose columns are encoded side by side.
+//! Writes one Parquet file, a row group at a time, which is encoded while the next fills.
 
 use std::io::{self, Write};
+use std::panic::resume_unwind;
 use std::sync::Arc;
+use std::thread::JoinHandle;
 
 use bytes::Bytes;
 use parquet::basic::{Compression, Encoding, LogicalType, Repetition, Type as Physical, ZstdLevel};
@@ -14,7 +16,7 @@ use parquet::file::writer::{SerializedFileWriter, SerializedPageWriter, TrackedW
 use parquet::schema::types::{ColumnDescPtr, Type};
 use rayon::prelude::*;
 
-const GROUP_ROWS: usize = 1 << 18;
+const GROUP_ROWS: usize = 1 << 17;
 /// A row group also ends once it has this much text of its own.
 const GROUP_TEXT: usize = 16 << 20;
 const BATCH: usize = 4096;
@@ -36,11 +38,22 @@ pub enum Kind {
     TextOrNull,
 }
 
-pub struct Table<W: Write + Send, const N: usize> {
-    writer: SerializedFileWriter<W>,
+/// A column of one row group. One that has a single value is kept with that and its length, since the next is mostly the same.
+type Encoded = (Bytes, ColumnCloseResult, Option<(Cell, usize)>);
+
+/// A row group's cells and texts, and then its encoded columns.
+#[derive(Clone)]
+struct Group<const N: usize> {
     columns: [Vec<Cell>; N],
     texts: Vec<ByteArray>,
-    /// How many of them outlast a row group, and the size of the rest.
+    encoded: Vec<Encoded>,
+}
+
+pub struct Table<W: Write + Send, const N: usize> {
+    writer: SerializedFileWriter<W>,
+    filling: Group<N>,
+    encoding: Option<JoinHandle<Result<Group<N>>>>,
+    /// How many texts outlast a row group, and the size of the rest.
     names: usize,
     text_bytes: usize,
 }
@@ -70,14 +83,21 @@ impl<W: Write + Send, const N: usize> Table<W, N> {
         let schema = Type::group_type_builder("slowcall").with_fields(fields).build()?;
         let writer = SerializedFileWriter::new(out, schema.into(), properties.build().into())?;
         let texts = Vec::from_iter(names.into_iter().map(ByteArray::from));
-        Ok(Self { writer, columns: std::array::from_fn(|_| Vec::new()), names: texts.len(), texts, text_bytes: 0 })
+        let (names, columns) = (texts.len(), std::array::from_fn(|_| Vec::new()));
+        Ok(Self {
+            writer,
+            filling: Group { columns, texts, encoded: Vec::new() },
+            encoding: None,
+            names,
+            text_bytes: 0,
+        })
     }
 
     /// A cell for the next row only.
     pub fn text(&mut self, text: &str) -> Cell {
         self.text_bytes += text.len() + size_of::<ByteArray>();
-        self.texts.push(text.into());
-        self.texts.len() as Cell - 1
+        self.filling.texts.push(text.into());
+        self.filling.texts.len() as Cell - 1
     }
 
     pub fn text_or_null(&mut self, text: Option<&str>) -> Cell {
@@ -85,28 +105,49 @@ impl<W: Write + Send, const N: usize> Table<W, N> {
     }
 
     pub fn push(&mut self, row: [Cell; N]) -> io::Result<()> {
-        self.columns.iter_mut().zip(row).for_each(|(column, cell)| column.push(cell));
-        if self.columns[0].len() >= GROUP_ROWS || self.text_bytes >= GROUP_TEXT { self.flush() } else { Ok(()) }
+        self.filling.columns.iter_mut().zip(row).for_each(|(column, cell)| column.push(cell));
+        if self.filling.columns[0].len() >= GROUP_ROWS || self.text_bytes >= GROUP_TEXT { self.flush() } else { Ok(()) }
+    }
+
+    /// Writes the group that is being encoded, and returns it.
+    fn write(&mut self) -> Result<Option<Group<N>>> {
+        let Some(encoding) = self.encoding.take() else { return Ok(None) };
+        let (group, mut out) =
+            (encoding.join().unwrap_or_else(|panic| resume_unwind(panic))?, self.writer.next_row_group()?);
+        group.encoded.iter().try_for_each(|(bytes, closed, _)| out.append_column(bytes, closed.clone()))?;
+        out.close().map(|_| Some(group))
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        let (schema, properties) = (self.writer.schema_descr(), self.writer.properties());
-        let column =
-            |(index, cells): (usize, &Vec<Cell>)| encode(schema.column(index), properties.clone(), cells, &self.texts);
-        let encoded: Vec<_> = self.columns.par_iter().enumerate().with_max_len(1).map(column).collect::<Result<_>>()?;
-        let mut group = self.writer.next_row_group()?;
-        encoded.into_iter().try_for_each(|(bytes, closed)| group.append_column(&bytes, closed))?;
-        group.close()?;
-        self.columns.iter_mut().for_each(Vec::clear);
-        self.texts.truncate(self.names);
+        let mut next = self.write()?.unwrap_or_else(|| self.filling.clone());
+        next.columns.iter_mut().for_each(Vec::clear);
+        next.texts.truncate(self.names);
+        let (last, names) = (std::mem::take(&mut next.encoded), self.names);
+        let mut group = std::mem::replace(&mut self.filling, next);
+        let (schema, properties) = (self.writer.schema_descr().clone(), self.writer.properties().clone());
         self.text_bytes = 0;
+        self.encoding = Some(std::thread::Builder::new().spawn(move || {
+            let column = |(index, cells): (usize, &Vec<Cell>)| {
+                let is_lasting = schema.column(index).physical_type() == Physical::INT64 || cells[0] < names as Cell;
+                let single =
+                    (is_lasting && cells.iter().all(|&cell| cell == cells[0])).then_some((cells[0], cells.len()));
+                match last.get(index).filter(|last| single.is_some() && last.2 == single) {
+                    Some(same) => Ok(same.clone()),
+                    None => encode(schema.column(index), properties.clone(), cells, &group.texts)
+                        .map(|(bytes, closed)| (bytes, closed, single)),
+                }
+            };
+            group.encoded = group.columns.par_iter().enumerate().with_max_len(1).map(column).collect::<Result<_>>()?;
+            Ok(group)
+        })?);
         Ok(())
     }
 
     pub fn finish(mut self, note: KeyValue) -> io::Result<()> {
-        if !self.columns[0].is_empty() {
+        if !self.filling.columns[0].is_empty() {
             self.flush()?;
         }
+        self.write()?;
         self.writer.append_key_value_metadata(note);
         Ok(self.writer.close().map(drop)?)
     }

@@ -1,0 +1,176 @@
+//! Each takes any bytes, and must neither panic nor take long. `scripts/fuzz` builds this file with libFuzzer.
+
+use std::collections::HashSet;
+use std::fs::File;
+use std::io::{Write, sink};
+use std::os::fd::AsRawFd;
+use std::path::PathBuf;
+use std::sync::atomic::Ordering::Relaxed;
+
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use slowcall::analysis::explain::{self, Focus};
+use slowcall::analysis::requests::{Aligned, Id, Ledger, Slowest};
+use slowcall::analysis::{profile::Profile, report::Merger, rows::Rows, survey::Survey};
+use slowcall::base::histogram::Histogram;
+use slowcall::base::units::{Bytes, Nanos, Share, Ticks};
+use slowcall::binary::{Contents, ElfFile, parameters, tracepoints};
+use slowcall::export::{self, Chrome, Exporter, Otlp, Perfetto, Source};
+use slowcall::format::Recording;
+use slowcall::record::{Capture, Rule, Usdt};
+use slowcall::shm::layout::{Layout, OWNERS, Rings};
+use slowcall::shm::{self, Shared};
+use slowcall::view::{self, Opened, View};
+use slowcall::{bpf, patch};
+
+pub const SYNC: [u8; 4] = *b"\xf5cnk";
+
+fn file_of(bytes: &[u8]) -> (File, PathBuf) {
+    let mut file = File::from(memfd_create("input", MFdFlags::MFD_ALLOW_SEALING | MFdFlags::MFD_CLOEXEC).unwrap());
+    file.write_all(bytes).unwrap();
+    let path = format!("/proc/self/fd/{}", file.as_raw_fd()).into();
+    (file, path)
+}
+
+/// Checksums would turn every change away, so the input is chunks without them: each a sync word, a kind and a payload.
+fn framed(input: &[u8]) -> Vec<u8> {
+    let sealed = |bytes: Vec<u8>| [&bytes[..], &crc32fast::hash(&bytes).to_le_bytes()].concat();
+    let starts = Vec::from_iter((0..input.len()).filter(|&at| input[at..].starts_with(&SYNC)).chain([input.len()]));
+    let mut bytes = sealed(b"SLOWCALL\x01\0\0\0".into());
+    for (&kind, payload) in starts.windows(2).filter_map(|edges| input[edges[0] + 4..edges[1]].split_first()) {
+        let words = [kind.into(), payload.len() as u32, payload.len() as u32, crc32fast::hash(payload)];
+        bytes.extend(sealed([&SYNC, words.map(u32::to_le_bytes).as_flattened()].concat()));
+        bytes.extend(payload);
+    }
+    bytes
+}
+
+pub fn recording(input: &[u8]) {
+    let (_file, path) = file_of(&framed(input));
+    let recording = Recording::open(&path).unwrap();
+    Merger::of(&recording).finish();
+    Profile::default().add(&recording, |_| false);
+
+    let (rows, timeline) = (Rows::new(&recording), recording.timeline());
+    let survey = Survey::new(&recording, &rows, &timeline);
+    for stall in explain::explain_surveyed(&survey, Focus::EVERYWHERE).stalls {
+        drop((stall.headline(), stall.circumstances(), serde_json::to_string(&stall).unwrap()));
+    }
+    let (mut slowest, mut ledger) = (Slowest::new(1), Ledger::default());
+    slowest.add(&recording);
+    for request in slowest.take() {
+        ledger.add(&path, &recording, &request.id, &HashSet::new());
+        Aligned::new(&ledger, &request.id).journey(&request.id);
+    }
+
+    // One reader for each input is enough, and several times as fast.
+    let mut exporter: Box<dyn Exporter> = match crc32fast::hash(input) % 7 {
+        0 => Box::new(Perfetto::new(sink())),
+        1 => Box::new(Chrome::new(sink()).unwrap()),
+        2 => Box::new(Otlp::to_file(sink()).unwrap()),
+        3 => export::folded(sink()),
+        4 => export::pprof(sink()),
+        5 => export::dot(sink()),
+        _ => {
+            return drop(view::standalone(&View::new(
+                "",
+                &[Opened::new("", Recording::open(&path).unwrap(), None)],
+                Vec::new(),
+            )));
+        }
+    };
+    let (zero, flows) = (Nanos(0), &Default::default());
+    let source = Source { survey: &survey, label: "", shift: zero, since: zero, is_told: &|_, _| false, flows };
+    drop(exporter.add(&source).and_then(|()| exporter.finish()));
+}
+
+/// The first byte picks the layout. Each further eleven write a word near the start of one of its parts.
+pub fn memory(input: &[u8]) {
+    let Some((&options, writes)) = input.split_first() else { return };
+    let rings = if options & 1 == 0 { Rings::PerCpu } else { Rings::PerThread(2) };
+    let layout = Layout::new(2, 0, 4096, rings, options & 2 != 0).with_custom((options & 4 != 0).then_some(3), 0);
+    let shared = Shared::create(file_of(&[]).0, layout, |ticks| Nanos(ticks.0)).unwrap();
+    let tables = [0, OWNERS, layout.stacks() + 4096, layout.blocks()].map(|offset| offset as u64);
+    let rings = [layout.ring(0), layout.ring(1), layout.alarms(), layout.notes()];
+    let parts = [&tables[..], &rings.map(|ring| ring.offset), &[layout.capture(4096)]].concat();
+
+    let (mut calls, mut notes) = (shm::rings::Reader::new(&shared), shm::notes::Reader::default());
+    let (mut alarms, mut messages) = (shm::flight::Alarms::default(), shm::messages::Assembler::default());
+    for round in writes.as_chunks::<11>().0.chunks(64) {
+        for [part, low, high, word @ ..] in round {
+            let offset =
+                parts[usize::from(*part) % parts.len()] + u64::from(u16::from_le_bytes([*low, *high]) % 1024) * 8;
+            shared.word(offset.min(layout.shared_size() - 8)).store(u64::from_le_bytes(*word), Relaxed);
+        }
+        let taken = calls.drain(&shared, u64::MAX, options & 8 != 0, |record| _ = messages.add(&record));
+        assert!(taken <= u64::from(layout.ring_count()) * layout.ring_records);
+        assert!(notes.drain(&shared).len() as u64 <= layout.notes().records);
+        assert!(shm::flight::recent(&shared, rings[0], Ticks(1)).records.len() as u64 <= layout.ring_records);
+        assert!(alarms.take(&shared).len() as u64 <= layout.alarms().records);
+        let _ = (calls.lost(&shared), notes.lost(&shared), messages.lost(&shared));
+        shm::gates::taken(&shared).iter_mut().for_each(|gate| _ = gate.open(&shared));
+        for page in shm::stacks::taken_pages(&shared) {
+            page.open_calls(&shared).for_each(|call| drop(call.captured(&shared)));
+        }
+        for block in shm::histograms::blocks(&shared).take(16) {
+            let _ = (
+                Histogram::from(Vec::from_iter(block.buckets())).quantile(0.99),
+                shm::histograms::longest(&shared, block.probe),
+            );
+        }
+    }
+}
+
+/// Whatever people type.
+pub fn rule(input: &[u8]) {
+    let text = String::from_utf8_lossy(input);
+    if let Ok(rule) = text.parse::<Rule>() {
+        rule.pattern.matches("Map<int>::at(int) const", "libc.so.6");
+        rule.pattern.no_match(["at", "é"].iter());
+        rule.limit.given(&vec![(80, 1 << 40)].into());
+        assert_eq!(rule.to_string().parse::<Rule>().map(|again| again.limit), Ok(rule.limit));
+    }
+    drop((text.parse::<Capture>().map(|it| it.to_string()), text.parse::<Usdt>().map(|it| it.to_string())));
+    drop((
+        text.parse::<Nanos>().map(|it| it.to_string()),
+        text.parse::<Bytes>().map(|it| it.to_string()),
+        text.parse::<Share>(),
+    ));
+    let _ = (Id::new(&text).trace_id(), Id::new(&text).parent_id());
+}
+
+/// An ELF file. What is planned lies in its code, has its bytes, and is planned once.
+pub fn planner(input: &[u8]) {
+    let Ok(file) = ElfFile::new(file_of(input).0) else { return };
+    let Ok(contents) = Contents::read(&file, None) else { return };
+    let sites = Vec::from_iter(tracepoints::read(&file).iter().map(|site| site.address));
+    let functions = patch::plan(&contents, patch::Scope::All, &sites);
+    patch::plan(&contents, patch::Scope::Waits, &[]);
+    functions.iter().for_each(|function| drop(function.name("")));
+    parameters::read(&file, &functions.iter().map(|function| (function.address, true)).collect());
+
+    let plans = Vec::from_iter(functions.iter().filter_map(|function| function.plan.as_ref().ok()));
+    for (at, bytes) in plans.iter().flat_map(|plan| plan.originals()) {
+        assert!(contents.is_code(at) && contents.bytes(at..at + bytes.len() as u64) == bytes, "{at:?}");
+    }
+    let mut windows = Vec::from_iter(plans.iter().flat_map(|plan| &plan.windows));
+    windows.sort_by_key(|window| window.start);
+    assert!(
+        windows.windows(2).all(|pair| pair[0].start + pair[0].original.len() as u64 <= pair[1].start),
+        "{windows:x?}"
+    );
+}
+
+pub fn bpf_object(input: &[u8]) {
+    if let Some(object) = bpf::Object::parse(input).ok().filter(|object| object.maps_size() < 1 << 20) {
+        object.contents(|_, bytes| bytes.iter_mut().take(512).for_each(|byte| *byte = 5));
+        object.maps.iter().for_each(|map| drop(object.record(map, &[5; 40])));
+    }
+}
+
+/// Instructions, which are compiled and run, and must stay within their memory.
+pub fn bpf_program(input: &[u8]) {
+    let Ok(code) = bpf::flow::Code::new(input) else { return };
+    let mut memory = [0x55; 400];
+    drop(slowcall::x86_64::probe::run_bare(&code, &mut memory[128..264]));
+    assert!(memory[..128].iter().chain(&memory[264..]).all(|&byte| byte == 0x55));
+}

@@ -4,14 +4,18 @@ use serde_json::Value;
 
 use crate::support::{AS_NOBODY, Work, source};
 
-fn best(work: &Work, line: &str, field: &str) -> Value {
-    let runs = (0..3).map(|_| serde_json::from_str::<Value>(&work.ok(line)).unwrap());
-    runs.min_by(|a, b| a[field].as_f64().partial_cmp(&b[field].as_f64()).unwrap()).unwrap()
+/// What a call and the floor cost in each of nine runs, in order. On a shared host the runs differ by a quarter.
+fn runs(work: &Work, line: &str) -> [[f64; 2]; 9] {
+    let run = |_| serde_json::from_str::<Value>(&work.ok(line)).unwrap();
+    let mut runs =
+        std::array::from_fn(run).map(|run| ["call_cycles", "floor_cycles"].map(|key| run[key].as_f64().unwrap()));
+    runs.sort_by(|a, b| a[0].total_cmp(&b[0]));
+    runs
 }
 
 pub fn cycles() {
     let work = Work::new();
-    let plain = best(work.workload("calls"), "./calls", "call_cycles")["call_cycles"].as_f64().unwrap();
+    let plain = runs(work.workload("calls"), "./calls")[4][0];
     let ways = [
         ("histograms only", "slowcall record"),
         ("every call kept", "slowcall record --min-duration 0 --buffer-size 256MiB"),
@@ -19,11 +23,11 @@ pub fn cycles() {
         ("monotonic clock", "slowcall record --clock monotonic"),
     ];
     for (way, record) in ways {
-        let run = best(&work, &format!("{record} --budget off -- ./calls"), "call_cycles");
+        let runs = runs(&work, &format!("{record} --budget off -- ./calls"));
         assert_eq!((work.report().count("leaf"), &work.report().0["lost_calls"]), (4_000_000, &0.into()));
-        let (cost, floor) = (run["call_cycles"].as_f64().unwrap() - plain, run["floor_cycles"].as_f64().unwrap());
+        let ([least, cost, most], floor) = ([0, 4, 8].map(|rank| runs[rank][0] - plain), runs[4][1]);
         println!(
-            "  {way}: {cost:.0} cycles a call, {:.2} times two TSC reads, or {:.0} more",
+            "  {way}: {cost:.0} cycles a call ({least:.0} to {most:.0}), {:.2} times two TSC reads, or {:.0} more",
             cost / floor,
             cost - floor
         );

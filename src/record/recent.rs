@@ -3,11 +3,10 @@
 use std::collections::{BTreeMap, HashMap};
 
 use super::clock::Clock;
-use super::image::{Image, end_of};
+use super::image::Image;
 use super::tracer::Tracer;
 use crate::base::units::{Nanos, Ticks};
 use crate::format::{Call, End, FunctionId};
-use crate::shm::rings::Record;
 use crate::shm::stacks::{Owner, Page};
 use crate::shm::{flight, stacks};
 
@@ -113,32 +112,5 @@ impl Image {
             }));
         }
         calls
-    }
-
-    /// Learns the ids of these records' threads, as far as they have a stack.
-    pub fn meet_owners(&mut self, records: &[Record]) {
-        if records.chunk_by(|a, b| a.owner == b.owner).any(|run| self.family.known_id(run[0].owner).is_none()) {
-            stacks::taken_pages(&self.shared).into_iter().for_each(|page| _ = self.family.thread(page.owner));
-        }
-    }
-
-    /// Leaves out the records that are no calls, or can't be true.
-    fn translate(&mut self, clock: &Clock, records: &[Record]) -> Vec<Call> {
-        self.meet_owners(records);
-        let (latest, mut threads) = (self.latest(clock), HashMap::new());
-        let call = |record: &Record| {
-            let start = record.start.0.wrapping_sub(self.clock_offset);
-            let ended = start.saturating_add(record.duration.0);
-            let slot = self.slots.get_mut(record.probe.0 as usize)?;
-            if start < self.began.0 || ended > latest.min(slot.retired_at.0) {
-                return None;
-            }
-            let thread = (*threads.entry(record.owner).or_insert_with(|| self.family.known_id(record.owner)))?;
-            let (start, ended) = (clock.time(Ticks(start)), clock.time(Ticks(ended)));
-            slot.longest = (slot.longest.0.max(record.duration), slot.longest.1.max(ended - start));
-            let (function, depth, end) = (slot.function, record.depth, end_of(record)?);
-            Some(Call { thread, function, start, duration: ended - start, depth, end })
-        };
-        records.iter().filter(|record| !record.is_word()).filter_map(call).collect()
     }
 }

@@ -2,7 +2,7 @@
 //! called, so reading them touches no memory that wasn't used.
 
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use super::Shared;
 use super::layout::{PROBE_BITS, PROBE_MASK, ProbeId, block, header};
@@ -13,18 +13,27 @@ pub struct Block<'a> {
     pub probe: ProbeId,
     pub total: Ticks,
     first_bucket: u16,
+    /// Read before the counts, so that no call that was seen once is missed later.
+    latest: u64,
     counts: &'a [AtomicU64],
 }
 
 impl Block<'_> {
+    fn counts(&self) -> impl Iterator<Item = u64> {
+        let latest = |index: usize| if index == usize::from(self.latest as u8) { self.latest } else { 0 };
+        self.counts
+            .iter()
+            .enumerate()
+            .map(move |(index, word)| word.load(Relaxed).max(latest(index)) / block::ONE_CALL as u64)
+    }
+
     pub fn calls(&self) -> u64 {
-        self.counts.iter().fold(0, |sum, count| sum.wrapping_add(count.load(Relaxed)))
+        self.counts().fold(0, u64::wrapping_add)
     }
 
     /// The buckets that aren't empty, with their counts.
     pub fn buckets(&self) -> impl Iterator<Item = (u16, u64)> {
-        let counts = self.counts.iter().map(|count| count.load(Relaxed));
-        (self.first_bucket..).zip(counts).filter(|&(_, count)| count != 0)
+        (self.first_bucket..).zip(self.counts()).filter(|&(_, count)| count != 0)
     }
 }
 
@@ -35,7 +44,8 @@ pub fn blocks(shared: &Shared) -> impl Iterator<Item = Block<'_>> {
         let owner = shared.half_word(at + block::OWNER as u64).load(Relaxed);
         Block {
             probe: ProbeId(owner & PROBE_MASK),
-            total: Ticks(shared.word(at + block::TOTAL as u64).load(Relaxed)),
+            total: Ticks(shared.word(at + block::MINUS_TOTAL as u64).load(Relaxed).wrapping_neg()),
+            latest: shared.word(at + block::LATEST as u64).load(Acquire),
             first_bucket: ((owner >> PROBE_BITS) % block::TIERS * block::BUCKETS) as u16,
             counts: shared.words(at + block::COUNTS as u64, block::BUCKETS as usize),
         }

@@ -130,10 +130,13 @@ pub mod block {
     pub const SIZE: u32 = 1088;
     /// A `u32`: the probe id, and above it the tier: which 128 buckets these are.
     pub const OWNER: i32 = 0;
-    /// A `u64`: the sum of the durations, in ticks.
-    pub const TOTAL: i32 = 8;
-    /// A `u64` for each bucket.
+    /// A `u64`: zero less the sum of the durations, in ticks.
+    pub const MINUS_TOTAL: i32 = 8;
+    /// A `u64` that the next call copies into `COUNTS`. Its lowest byte says which bucket's it is.
+    pub const LATEST: i32 = 16;
+    /// A `u64` for each bucket, with the count above its lowest byte.
     pub const COUNTS: i32 = 64;
+    pub const ONE_CALL: i32 = 256;
     pub const BUCKETS: u32 = 128;
     pub const TIERS: u32 = 4;
 }
@@ -335,7 +338,7 @@ impl Layout {
         self.stack_pages * PAGE as u32
     }
 
-    /// Likewise the first block. A spare page follows, so that any masked offset has room for one.
+    /// Likewise the first block. A spare page follows, so that any masked offset has room for one, even with 256 counts.
     pub fn blocks(&self) -> i32 {
         self.stacks() + self.stack_bytes() as i32
     }

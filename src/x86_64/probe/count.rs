@@ -14,7 +14,7 @@ impl Generator<'_> {
     /// ```text
     /// if duration >= min_duration: keep the call
     /// block = index[cpu][id], or a new one
-    /// restartable { block.counts[bucket(duration)] += 1; block.total += duration }
+    /// restartable { block.total += duration; block.counts[bucket(duration)] += 1 }
     /// ```
     pub(super) fn finish(
         &mut self,
@@ -79,7 +79,7 @@ impl Generator<'_> {
         done: CodeLabel,
         leave: &impl Fn(&mut Self) -> Emitted,
     ) -> Result<Option<Sequence>, IcedError> {
-        let [no_block, no_shared_block, total_only] = self.labels();
+        let [no_block] = self.labels();
         let mut counting = None;
         if let Some(rseq) = self.settings.rseq {
             let cpu = dword_ptr(rseq.offset + RSEQ_CPU).fs();
@@ -88,13 +88,13 @@ impl Generator<'_> {
             self.a.jae(shared)?;
             self.find_block(no_block)?;
             self.a.lea(rdi, ptr(rbx + rdi + self.layout.blocks()))?;
-            // The sequence commits twice. Only the first commit sets the carry flag, by which the
-            // abort handler tells how far it came.
+            // The sequence commits twice. Only the first commit sets the sign flag, by which the abort
+            // handler tells how far it came.
             let mut sequence = self.begin_sequence(rseq, rbx)?;
             self.a.xor(ecx, cpu)?;
             self.a.jnz(sequence.abort)?;
-            self.a.sub(qword_ptr(rdi + rdx * 8 + block::COUNTS), -1)?;
-            self.a.add(qword_ptr(rdi + block::TOTAL), rax)?;
+            self.a.sub(qword_ptr(rdi + block::MINUS_TOTAL), rax)?;
+            self.count_lazily()?;
             sequence.end = self.place(sequence.end)?;
             self.place(done)?;
             leave(self)?;
@@ -102,15 +102,9 @@ impl Generator<'_> {
             // Trying again could go on for ever under a debugger's single steps.
             self.begin_abort(rseq, &mut sequence)?;
             self.load_base()?;
-            self.a.jnc(shared)?;
-            self.place(total_only)?;
-            self.a.mov(ecx, self.layout.lanes)?;
-            self.find_block(no_shared_block)?;
-            self.a.lock().add(qword_ptr(rbx + rdi + (self.layout.blocks() + block::TOTAL)), rax)?;
-            self.a.jmp(done)?;
-            self.place(no_shared_block)?;
-            self.add_block(self.layout.block_bytes, done)?;
-            self.a.jmp(total_only)?;
+            self.a.jns(shared)?;
+            self.a.xor(eax, eax)?;
+            self.a.jmp(shared)?;
             counting = Some(sequence);
         } else {
             self.load_tid(ecx)?;
@@ -125,6 +119,26 @@ impl Generator<'_> {
         self.add_block(self.layout.block_bytes / 2, shared)?;
         self.a.jmp(again)?;
         Ok(counting)
+    }
+
+    /// Counts the bucket in `edx` in the block at `rdi`. Only the last instruction commits, and none sets a flag.
+    /// Uses `rbx` and `rcx`.
+    ///
+    /// A store whose address depends on the clock holds up every later load until the clock has answered, which
+    /// costs 20 cycles where the processor doesn't speculate past stores. So the next call makes that store.
+    ///
+    /// ```text
+    /// block.counts[block.latest.bucket] = block.latest
+    /// block.latest = { block.counts[bucket] + 1, bucket }
+    /// ```
+    fn count_lazily(&mut self) -> Emitted {
+        self.a.mov(rcx, qword_ptr(rdi + block::LATEST))?;
+        self.a.movzx(ebx, cl)?;
+        self.a.mov(qword_ptr(rdi + rbx * 8 + block::COUNTS), rcx)?;
+        self.a.mov(rcx, qword_ptr(rdi + rdx * 8 + block::COUNTS))?;
+        self.a.mov(cl, dl)?;
+        self.a.lea(rcx, ptr(rcx + block::ONE_CALL))?;
+        self.a.mov(qword_ptr(rdi + block::LATEST), rcx)
     }
 
     /// Counts in the shared block of the bucket's tier. Where there is none, the call is untimed.
@@ -152,8 +166,8 @@ impl Generator<'_> {
 
     fn count_atomically(&mut self) -> Emitted {
         self.a.add(rdi, rbx)?;
-        self.a.lock().inc(qword_ptr(rdi + rdx * 8 + (self.layout.blocks() + block::COUNTS)))?;
-        self.a.lock().add(qword_ptr(rdi + (self.layout.blocks() + block::TOTAL)), rax)
+        self.a.lock().add(qword_ptr(rdi + rdx * 8 + (self.layout.blocks() + block::COUNTS)), block::ONE_CALL)?;
+        self.a.lock().sub(qword_ptr(rdi + (self.layout.blocks() + block::MINUS_TOTAL)), rax)
     }
 
     /// The entry of the index for the lane in `ecx` and the probe in `esi`. Uses `rdi`.
@@ -163,7 +177,7 @@ impl Generator<'_> {
         Ok(dword_ptr(rbx + rdi * 4 + self.layout.index()))
     }
 
-    /// `edi` = that entry's block, with the carry flag clear.
+    /// `edi` = that entry's block, with the sign flag clear.
     fn find_block(&mut self, none: CodeLabel) -> Emitted {
         let entry = self.index_entry()?;
         self.a.mov(edi, entry)?;

@@ -3,9 +3,11 @@
 
 mod bpf;
 mod counters;
+mod fallback;
 pub mod objects;
 mod perf;
 mod quota;
+mod samples;
 mod schedstat;
 mod switches;
 mod symbols;
@@ -18,21 +20,18 @@ pub use symbols::Symbols;
 
 use crate::base::latency::Latency;
 use crate::base::units::{Nanos, Share};
-use crate::format::{Cover, Event, Frame, Mode, Tally, ThreadId, What};
+use crate::format::{Cover, Event, Frame, Tally, ThreadId, What};
 use crate::process::{procfs, rights};
 use bpf::Bpf;
 use counters::Counters;
-use perf::{Kind, Record};
+use perf::Kind;
 use quota::Quotas;
 use schedstat::Schedstat;
-use switches::{Switch, Switches};
+use switches::Switches;
 use thinning::{Detail, Thinning};
 
 /// A shorter time off the CPU goes only into histograms and sums.
 pub const SHORTEST_LISTED: Nanos = Nanos(50_000);
-const USUAL_DEPTH: usize = 24;
-/// How many threads' counters are read in one round.
-const POLLED_AT_ONCE: usize = 32;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
@@ -169,21 +168,6 @@ impl Kernel {
         self.open_counters(&[pid]);
     }
 
-    /// As many as the detail calls for. A failure leaves only the counters in `/proc`, for good.
-    fn open_counters(&mut self, pids: &[u32]) {
-        let wanted = [(&mut self.switch_records, Detail::Switches), (&mut self.samples, Detail::Samples)];
-        let wanted =
-            wanted.into_iter().filter(|(_, least)| self.detail >= *least).filter_map(|(counters, _)| counters.as_mut());
-        let opened = wanted
-            .into_iter()
-            .try_for_each(|counters| pids.iter().try_for_each(|&pid| counters.watch(pid, self.settings.children)));
-        if let Err(error) = opened {
-            (self.switch_records, self.samples, self.refusals.1) = (None, None, Some(error.to_string()));
-        }
-        // A thread that is off its CPU just now would pass for running, so this moment is not covered.
-        self.drained_at = Nanos::now();
-    }
-
     /// For when tracing is on. What was lost before that doesn't count.
     pub fn begin(&mut self) {
         self.bpf.iter_mut().for_each(|bpf| bpf.resolver.prepare());
@@ -252,44 +236,6 @@ impl Kernel {
         self.bpf.iter_mut().for_each(|bpf| bpf.resolver.finish_preparing());
     }
 
-    fn name_samples(&mut self, batch: &mut Batch) {
-        for (mut event, addresses) in self.unnamed.drain(..) {
-            if let (Some(bpf), What::Sample { mode, stack, .. }) = (&mut self.bpf, &mut event.what) {
-                let user_frames = stack.len();
-                if bpf.resolver.add_frames(addresses.into_iter(), stack) && *mode == Mode::Kernel {
-                    *mode = Mode::Faulting;
-                }
-                stack.rotate_left(user_frames);
-            }
-            batch.events.push(event);
-        }
-    }
-
-    /// Returns whether some were lost.
-    fn drain_samples(&mut self, mut unwind: impl FnMut(UserStack<'_>, &mut Vec<Frame>)) -> bool {
-        let (Some(samples), Some(period)) = (&mut self.samples, self.settings.period) else { return false };
-        samples.drain(|_, record| match record {
-            Record::Sample(sample) => {
-                let mut stack = Vec::with_capacity(sample.kernel.len() + USUAL_DEPTH);
-                let (mode, weight) = match sample.is_in_kernel {
-                    _ if sample.is_fault => (Mode::Fault, Nanos(0)),
-                    true => (Mode::Kernel, period),
-                    false => (Mode::User, period),
-                };
-                let (thread, time) = (sample.thread, Nanos(sample.time.wrapping_add_signed(self.clock_offset)));
-                if let Some((registers, bytes)) = sample.user {
-                    unwind(UserStack { pid: thread.pid, time, registers, bytes }, &mut stack);
-                }
-                self.thinning.samples += 1;
-                let event =
-                    Event { thread, start: time, duration: Nanos(0), what: What::Sample { mode, weight, stack } };
-                self.unnamed.push((event, sample.kernel_addresses().collect()));
-            }
-            Record::Lost(count) => self.other_lost += count,
-            Record::Switch { .. } => {}
-        })
-    }
-
     /// Returns whether some were lost.
     fn drain_switches(&mut self, batch: &mut Batch) -> bool {
         if let Some(bpf) = &mut self.bpf {
@@ -299,75 +245,12 @@ impl Kernel {
             self.is_losing = lost > std::mem::replace(&mut self.bpf_lost, lost);
             return self.is_losing;
         }
-        let mut switches = Vec::new();
-        let has_lost = self.switch_records.as_mut().is_some_and(|records| {
-            records.drain(|cpu, record| match record {
-                Record::Switch { thread, time, is_out, is_preempted } => {
-                    switches.push(Switch {
-                        time: Nanos(time.wrapping_add_signed(self.clock_offset)),
-                        cpu,
-                        thread,
-                        is_out,
-                        is_preempted,
-                    });
-                }
-                Record::Lost(count) => self.other_lost += count,
-                Record::Sample(_) => {}
-            })
-        });
-        self.thinning.turns += switches.iter().filter(|switch| switch.is_out).count() as u64;
-        if has_lost {
-            // The kernel tells how many only if that CPU's ring is written to again.
-            self.other_lost += 1;
-            self.switches.retain(|_| false);
-            self.schedstat.retain(|_| false);
-        } else {
-            self.switches
-                .add(switches, &mut batch.events, |thread| self.schedstat.poll(thread).map(|change| change.ready));
-        }
-        has_lost
-    }
-
-    fn poll_counters(&mut self, batch: &mut Batch) {
-        let (threads, next) = &mut self.threads;
-        for _ in 0..threads.len().min(POLLED_AT_ONCE) {
-            *next = (*next + 1) % threads.len();
-            if let Some(change) = self.schedstat.poll(threads[*next]) {
-                self.thinning.turns += change.turns;
-                batch.events.push(change.event(threads[*next]));
-            }
-        }
+        self.drain_switch_records(batch)
     }
 
     /// The waits that aren't over, as far as the last `drain`.
     pub fn still_off(&self) -> Vec<Event> {
         self.bpf.as_ref().map_or_else(|| self.switches.still_off(self.drained_at), |bpf| bpf.still_off(self.drained_at))
-    }
-
-    /// Closes perf events while they cost more than the budget, except for samples of the threads whose
-    /// calls are overdue. Must directly follow a `drain`. `cpu` is all the processes' CPU time so far.
-    pub fn thin(&mut self, cpu: Nanos, overdue: &[ThreadId], batch: &mut Batch) {
-        if self.switch_records.is_none() {
-            return;
-        }
-        let detail = self.thinning.decide(self.drained_at, cpu, self.cover());
-        let before = std::mem::replace(&mut self.detail, detail);
-        if let Some(samples) = self.samples.as_mut().filter(|_| detail.min(before) < Detail::Samples) {
-            if overdue.is_empty() || detail != before {
-                samples.close();
-            }
-            overdue.iter().for_each(|thread| drop(samples.watch_thread(thread.tid, false)));
-        }
-        if (detail == Detail::Counters) != (before == Detail::Counters) {
-            self.switch_records.iter_mut().for_each(Counters::close);
-            batch.events.extend(self.switches.still_off(self.drained_at));
-            self.switches.retain(|_| false);
-            self.schedstat.retain(|_| false);
-        }
-        if detail > before {
-            let pids: HashSet<u32> = self.threads.0.iter().map(|thread| thread.pid).collect();
-            self.open_counters(&Vec::from_iter(pids));
-        }
     }
 
     /// The estimated time that the events have taken from the traced threads.

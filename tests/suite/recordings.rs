@@ -23,23 +23,23 @@ fn version_1_opens_whole() {
     insta::assert_snapshot!("version_1_json", work.ok("slowcall explain --json; slowcall calls --json | sed -n 8,9p"));
 }
 
+/// What a line of shell prints, in which `$0` is this recording.
+fn read_by(line: &str, name: &str) -> String {
+    Work::new()
+        .ok(&format!("TZ=UTC sh -c '{line}' '{}' 2>&1", source(&format!("tests/recordings/{name}.data")).display()))
+}
+
 #[test]
 fn a_snapshot_of_version_1_opens_with_its_events() {
-    let snapshot = source("tests/recordings/version-1-snapshot.data");
-    let readers = "explain $0; slowcall report $0 | tail -12; slowcall report --samples $0";
-    insta::assert_snapshot!(
-        Work::new().ok(&format!("TZ=UTC sh -c 'slowcall {readers}' '{}' 2>&1", snapshot.display()))
-    );
+    let line = "slowcall explain $0; slowcall report $0 | tail -12; slowcall report --samples $0";
+    insta::assert_snapshot!(read_by(line, "version-1-snapshot"));
 }
 
 /// `orders` with the eBPF object MAPS, and then `marked`.
 #[test]
 fn version_1_opens_with_its_values_hits_spans_and_maps() {
-    let recording = source("tests/recordings/version-1-custom.data");
-    let readers = "report $0; slowcall calls $0 | grep echo | cut -c1-100; slowcall calls --events $0 | head -9; slowcall explain $0";
-    insta::assert_snapshot!(
-        Work::new().ok(&format!("TZ=UTC sh -c 'slowcall {readers}' '{}' 2>&1", recording.display()))
-    );
+    let line = "slowcall report $0; slowcall calls $0 | grep echo | cut -c1-100; slowcall calls --events $0 | head -9; slowcall explain $0";
+    insta::assert_snapshot!(read_by(line, "version-1-custom"));
 }
 
 #[test]

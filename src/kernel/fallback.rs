@@ -1,0 +1,99 @@
+//! Follows the threads' states without BPF: by perf's switch records while the budget allows, or else by the counters in `/proc`.
+
+use std::collections::HashSet;
+
+use super::counters::Counters;
+use super::perf::Record;
+use super::switches::Switch;
+use super::thinning::Detail;
+use super::{Batch, Kernel};
+use crate::base::units::Nanos;
+use crate::format::ThreadId;
+
+/// How many threads' counters are read in one round.
+const POLLED_AT_ONCE: usize = 32;
+
+impl Kernel {
+    /// As many as the detail calls for. A failure leaves only the counters in `/proc`, for good.
+    pub(super) fn open_counters(&mut self, pids: &[u32]) {
+        let wanted = [(&mut self.switch_records, Detail::Switches), (&mut self.samples, Detail::Samples)];
+        let wanted =
+            wanted.into_iter().filter(|(_, least)| self.detail >= *least).filter_map(|(counters, _)| counters.as_mut());
+        let opened = wanted
+            .into_iter()
+            .try_for_each(|counters| pids.iter().try_for_each(|&pid| counters.watch(pid, self.settings.children)));
+        if let Err(error) = opened {
+            (self.switch_records, self.samples, self.refusals.1) = (None, None, Some(error.to_string()));
+        }
+        // A thread that is off its CPU just now would pass for running, so this moment is not covered.
+        self.drained_at = Nanos::now();
+    }
+
+    /// Returns whether some were lost.
+    pub(super) fn drain_switch_records(&mut self, batch: &mut Batch) -> bool {
+        let mut switches = Vec::new();
+        let has_lost = self.switch_records.as_mut().is_some_and(|records| {
+            records.drain(|cpu, record| match record {
+                Record::Switch { thread, time, is_out, is_preempted } => {
+                    switches.push(Switch {
+                        time: Nanos(time.wrapping_add_signed(self.clock_offset)),
+                        cpu,
+                        thread,
+                        is_out,
+                        is_preempted,
+                    });
+                }
+                Record::Lost(count) => self.other_lost += count,
+                Record::Sample(_) => {}
+            })
+        });
+        self.thinning.turns += switches.iter().filter(|switch| switch.is_out).count() as u64;
+        if has_lost {
+            // The kernel tells how many only if that CPU's ring is written to again.
+            self.other_lost += 1;
+            self.switches.retain(|_| false);
+            self.schedstat.retain(|_| false);
+        } else {
+            self.switches
+                .add(switches, &mut batch.events, |thread| self.schedstat.poll(thread).map(|change| change.ready));
+        }
+        has_lost
+    }
+
+    pub(super) fn poll_counters(&mut self, batch: &mut Batch) {
+        let (threads, next) = &mut self.threads;
+        for _ in 0..threads.len().min(POLLED_AT_ONCE) {
+            *next = (*next + 1) % threads.len();
+            if let Some(change) = self.schedstat.poll(threads[*next]) {
+                self.thinning.turns += change.turns;
+                batch.events.push(change.event(threads[*next]));
+            }
+        }
+    }
+
+    /// Closes perf events while they cost more than the budget, except for samples of the threads whose
+    /// calls are overdue. Must directly follow a `drain`. `cpu` is all the processes' CPU time so far.
+    pub fn thin(&mut self, cpu: Nanos, overdue: &[ThreadId], batch: &mut Batch) {
+        if self.switch_records.is_none() {
+            return;
+        }
+        let detail = self.thinning.decide(self.drained_at, cpu, self.cover());
+        let before = std::mem::replace(&mut self.detail, detail);
+        if let Some(samples) = self.samples.as_mut().filter(|_| detail.min(before) < Detail::Samples) {
+            if overdue.is_empty() || detail != before {
+                samples.close();
+            }
+            overdue.iter().for_each(|thread| drop(samples.watch_thread(thread.tid, false)));
+        }
+        if (detail == Detail::Counters) != (before == Detail::Counters) {
+            self.switch_records.iter_mut().for_each(Counters::close);
+            batch.events.extend(self.switches.still_off(self.drained_at));
+            self.switches.retain(|_| false);
+            self.schedstat.retain(|_| false);
+        }
+        if detail > before {
+            let pids: HashSet<u32> = self.threads.0.iter().map(|thread| thread.pid).collect();
+            self.open_counters(&Vec::from_iter(pids));
+        }
+    }
+}

@@ -1,0 +1,172 @@
+//! One patched program image: its shared memory, and what the numbers in there stand for.
+
+mod calls;
+mod tallies;
+mod threads;
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use super::clock::Clock;
+use super::custom::Collector;
+use super::family::Family;
+use super::library::Binary;
+use super::space::Space;
+use crate::base::units::{Nanos, Ticks};
+use crate::base::wait::Wait;
+use crate::format::{FunctionId, Tally, ThreadId};
+use crate::patch::Role;
+use crate::resident::Resident;
+use crate::shm::layout::ProbeId;
+use crate::shm::stacks::{self, Owner, Page};
+use crate::shm::{Shared, flight, gates, notes, rings};
+use crate::x86_64::probe::Settings;
+
+const TYPICAL_CALLS: u64 = 20;
+
+pub type Tallies = BTreeMap<FunctionId, Tally>;
+
+/// What is known of one probe id.
+pub struct Slot {
+    pub function: FunctionId,
+    pub wait: Option<Wait>,
+    /// A call that was open when its exits were restored ends at a time that means nothing.
+    pub retired_at: Ticks,
+    /// Of the calls that were drained, by the probes' clock and by the recording's.
+    pub longest: (Ticks, Nanos),
+    /// When the governor last looked.
+    calls: u64,
+    total: Ticks,
+}
+
+impl Slot {
+    /// None until it has had enough calls.
+    pub fn mean(&self) -> Option<Ticks> {
+        (self.calls >= TYPICAL_CALLS).then(|| Ticks(self.total.0 / self.calls))
+    }
+}
+
+pub struct Image {
+    pub resident: Resident,
+    pub shared: Shared,
+    pub settings: Settings,
+    pub family: Family,
+    pub custom: Collector,
+    reader: rings::Reader,
+    pub alarms: flight::Alarms,
+    pub notes: notes::Reader,
+    /// The first page of each thread's stack, as of the last sweep.
+    pub first_pages: Vec<Page>,
+    /// Of the first process, which stands for its forks, and of those that have loaded libraries since.
+    pub spaces: (Space, HashMap<u32, Space>),
+    pub began_at: Nanos,
+    pub slots: Vec<Slot>,
+    /// For each binary, by its first function: its first probe.
+    first_probes: BTreeMap<FunctionId, ProbeId>,
+    /// Whether a process that ends as it should can be told from one that doesn't.
+    sees_exits: bool,
+    pub began: Ticks,
+    /// How far the probes' clock is ahead of ours, in a time namespace.
+    pub clock_offset: u64,
+    /// Records that can't be true, because a process has written over the shared memory.
+    spoilt: u64,
+    /// Since when no process has been seen to have the memory.
+    pub extinct_since: Option<Nanos>,
+}
+
+impl Image {
+    pub fn new(
+        resident: Resident,
+        shared: Shared,
+        settings: Settings,
+        family: Family,
+        clock: &Clock,
+        clock_offset: i64,
+    ) -> Self {
+        let image = Self {
+            resident,
+            custom: Collector::default(),
+            reader: rings::Reader::new(&shared),
+            shared,
+            settings,
+            family,
+            slots: Vec::new(),
+            alarms: flight::Alarms::default(),
+            notes: notes::Reader::default(),
+            first_pages: Vec::new(),
+            spaces: Default::default(),
+            began_at: Nanos::now(),
+            first_probes: BTreeMap::new(),
+            sees_exits: false,
+            began: clock.now(),
+            clock_offset: clock_offset as u64,
+            spoilt: 0,
+            extinct_since: None,
+        };
+        image.beat(clock);
+        image
+    }
+
+    pub fn beat(&self, clock: &Clock) {
+        gates::beat(&self.shared, Ticks(clock.now().0.wrapping_add(self.clock_offset)));
+    }
+
+    /// The probe id of the binary's first function; the others follow. None if they don't fit.
+    pub fn enrol(&mut self, binary: &Binary) -> Option<ProbeId> {
+        if binary.functions.is_empty() {
+            return Some(ProbeId(0));
+        }
+        if !self.first_probes.contains_key(&binary.first)
+            && self.slots.len() + binary.functions.len() <= self.shared.layout.probes as usize
+        {
+            self.sees_exits |= binary.functions.iter().any(|one| one.role == Some(Role::Exit) && one.plan.is_ok());
+            self.first_probes.insert(binary.first, ProbeId(self.slots.len() as u32));
+            self.slots.extend((0..binary.functions.len()).map(|index| Slot {
+                function: binary.function_id(index),
+                wait: binary.functions[index].wait,
+                retired_at: Ticks(u64::MAX),
+                longest: Default::default(),
+                calls: 0,
+                total: Ticks(0),
+            }));
+        }
+        self.first_probes.get(&binary.first).copied()
+    }
+
+    pub fn function(&self, probe: ProbeId) -> Option<FunctionId> {
+        self.slots.get(probe.0 as usize).map(|slot| slot.function)
+    }
+
+    pub fn probe(&self, function: FunctionId) -> Option<ProbeId> {
+        let (first, first_probe) = self.first_probes.range(..=function).next_back()?;
+        Some(ProbeId(first_probe.0 + (function.0 - first.0))).filter(|&probe| self.function(probe) == Some(function))
+    }
+
+    pub fn space(&mut self, pid: u32) -> &mut Space {
+        self.spaces.1.get_mut(&pid).unwrap_or(&mut self.spaces.0)
+    }
+
+    /// None unless the thread has, or had, a stack.
+    pub fn thread_of(&mut self, owner: Owner) -> Option<ThreadId> {
+        let has_stack = || stacks::taken_pages(&self.shared).iter().any(|page| page.owner == owner);
+        self.family.known_id(owner).or_else(|| has_stack().then(|| self.family.thread(owner).id))
+    }
+
+    /// A little later than any call that is read now can have ended.
+    pub fn latest(&self, clock: &Clock) -> u64 {
+        clock.now().0.saturating_add(clock.ticks(Nanos(1_000_000_000)).0)
+    }
+
+    /// Returns whether the image has any of these functions.
+    pub fn retire(&mut self, functions: &HashSet<FunctionId>, now: Ticks) -> bool {
+        let slots = self.slots.iter_mut().filter(|slot| functions.contains(&slot.function));
+        slots.map(|slot| slot.retired_at = slot.retired_at.min(now)).count() > 0
+    }
+
+    pub fn lost_notes(&self) -> u64 {
+        self.notes.lost(&self.shared)
+    }
+
+    pub fn lost_calls(&self) -> u64 {
+        self.reader.lost(&self.shared).saturating_add(self.spoilt)
+    }
+}

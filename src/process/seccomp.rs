@@ -93,7 +93,7 @@ fn survives(filter: &[u64], calls: &[(&str, Syscall)]) -> Result<bool> {
             for (_, call) in calls {
                 let [a, b, c, d, e, f] = call.arguments.map(|argument| match argument {
                     Argument::Value(value) => value,
-                    Argument::ResultOf(_) => SOME_DESCRIPTOR,
+                    Argument::ResultOf(..) => SOME_DESCRIPTOR,
                     Argument::Data(_) => SOME_ADDRESS,
                 });
                 libc::syscall(call.number, a, b, c, d, e, f);

@@ -12,7 +12,7 @@ use crate::base::address::{Bias, FileAddress, LiveAddress, PAGE};
 use crate::patch::{Plan, Skip};
 use crate::process::{Control, Paused, place_near};
 use crate::shm::layout::ProbeId;
-use crate::x86_64::injector::Argument;
+use crate::x86_64::injector::{Argument, Syscall};
 use crate::x86_64::probe::{self, Custom, Home, Probes, Settings};
 use crate::x86_64::stub::{self, Patch, Purpose};
 
@@ -91,20 +91,14 @@ impl Resident {
     ) -> Result<Vec<(ProbeId, Skip)>> {
         let process = control.process;
         let known = self.modules(process)?;
-        let mut added = Vec::new();
         let mut is_reachable = false;
-        let result = map_stubs(control, loads, &mut added).and_then(|()| {
-            // No probe runs yet, so the stubs can be listed at once, for `detach` to find.
-            if known.is_empty() {
-                self.write_directory(process, &added)?;
-            }
-            self.patch(control, settings, loads, (&known, &mut added), &mut is_reachable)
-        });
+        let result = self
+            .map_stubs(control, loads, known.len())
+            .and_then(|mut added| self.patch(control, settings, loads, (&known, &mut added), &mut is_reachable));
         if result.is_err() && !is_reachable {
-            if known.is_empty() {
-                self.write_directory(process, &[])?;
-            }
-            memory::unmap_all(control, &added.into_iter().map(|module| module.stubs).collect::<Vec<_>>())?;
+            let mapped = Vec::from_iter(self.strays(process)?.into_iter().map(|module| module.stubs));
+            self.expect_stubs(process, known.len(), &[])?;
+            memory::unmap_all(control, &mapped)?;
         }
         result
     }
@@ -150,6 +144,9 @@ impl Resident {
                 pages.write(process)
             })?;
         }
+        if !std::mem::replace(is_reachable, true) {
+            control.pause(|_| self.write_directory(process, &directory))?;
+        }
         for (load, module) in loads.iter().zip(added) {
             let semaphores: Vec<_> =
                 load.semaphores.iter().map(|&semaphore| load.custom.bias.live(semaphore)).collect();
@@ -159,40 +156,40 @@ impl Resident {
         }
         Ok(skipped.into_iter().map(|(id, skip, _)| (id, skip)).collect())
     }
-}
 
-/// Maps room for each module's stubs. The address is a hint, so nothing is ever mapped over.
-fn map_stubs(control: &mut Control<'_>, loads: &[Load<'_>], modules: &mut Vec<Module>) -> Result<()> {
-    memory::vet(control)?;
-    let mut taken: Vec<_> = control.process.maps()?.into_iter().map(|mapping| mapping.range).collect();
-    for group in loads.chunks(MAPPED_AT_ONCE) {
-        let mut calls = Vec::new();
-        for load in group {
-            let size = load.offsets().size;
-            let near = place_near(&taken, &load.live(&load.extent), size).unwrap_or_default();
-            taken.push(near..near + size);
-            calls.extend([
-                map_code(near, size),
-                advise(0, size, libc::MADV_DONTDUMP).with(0, Argument::ResultOf(calls.len())),
-            ]);
+    /// Maps room for each module's stubs, after `known` others. The address is a hint, so nothing is ever mapped over.
+    fn map_stubs(&self, control: &mut Control<'_>, loads: &[Load<'_>], known: usize) -> Result<Vec<Module>> {
+        memory::vet(control)?;
+        let mut modules = Vec::new();
+        let sizes = Vec::from_iter(loads.iter().map(|load| load.offsets().size));
+        let mut places = self.expect_stubs(control.process, known, &sizes)?.into_iter();
+        let mut taken: Vec<_> = control.process.maps()?.into_iter().map(|mapping| mapping.range).collect();
+        for group in loads.chunks(MAPPED_AT_ONCE) {
+            let mut calls = Vec::new();
+            for load in group {
+                let size = load.offsets().size;
+                let near = place_near(&taken, &load.live(&load.extent), size).unwrap_or_default();
+                taken.push(near..near + size);
+                calls.extend([
+                    Syscall { kept_at: places.next(), ..map_code(near, size) },
+                    advise(0, size, libc::MADV_DONTDUMP).with(0, Argument::ResultOf(calls.len(), 0)),
+                ]);
+            }
+            let outcomes = control.syscalls(&calls, &[], |_, _, _| {})?;
+            for (load, outcome) in group.iter().zip(outcomes.into_iter().step_by(2)) {
+                let start = LiveAddress(outcome.map_err(|error| memory::failure("mapping the stubs", &error))?);
+                let offsets = load.offsets();
+                modules.push(Module {
+                    code: load.live(&load.code),
+                    bitmap: start + offsets.bitmap,
+                    stubs: start..start + offsets.size,
+                    patches: 0,
+                    first: load.custom.first,
+                });
+            }
         }
-        let outcomes = control.syscalls(&calls, &[], |_, _, _| {})?;
-        for (load, outcome) in group.iter().zip(outcomes.into_iter().step_by(2)) {
-            let start = LiveAddress(outcome.map_err(|error| memory::failure("mapping the stubs", &error))?);
-            let offsets = load.offsets();
-            let module = Module {
-                code: load.live(&load.code),
-                bitmap: start + offsets.bitmap,
-                stubs: start..start + offsets.size,
-                patches: 0,
-                first: load.custom.first,
-            };
-            let header = module.header();
-            modules.push(module);
-            control.process.write_words(start, &header)?;
-        }
+        Ok(modules)
     }
-    Ok(())
 }
 
 /// Fills a module's mapping. Nothing leads there yet.

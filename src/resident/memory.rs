@@ -20,6 +20,9 @@ use crate::x86_64::injector::{Argument, Syscall};
 
 const NO_FILE: u64 = u64::MAX;
 const UNMAPPED_AT_ONCE: usize = 12;
+/// The places of the calls whose results the others take, in the table that makes the memory.
+const RESERVED: usize = 0;
+const MEMFD: usize = 1;
 
 /// When the rings' pages are allocated. A first touch in a probe costs thousands of cycles.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,13 +43,13 @@ fn create_memfd() -> Syscall {
     Syscall::new(SYS_memfd_create, [0, (MFD_CLOEXEC | MFD_ALLOW_SEALING).into()]).with(0, Argument::Data(0))
 }
 
-/// Takes the descriptor from the table's first call.
 fn map_memfd(at: u64, size: u64) -> Syscall {
-    Syscall::new(SYS_mmap, [at, size, PROT_NONE as u64, (MAP_SHARED | MAP_FIXED) as u64]).with(4, Argument::ResultOf(0))
+    Syscall::new(SYS_mmap, [at, size, PROT_NONE as u64, (MAP_SHARED | MAP_FIXED) as u64])
+        .with(4, Argument::ResultOf(MEMFD, 0))
 }
 
 fn close_memfd() -> Syscall {
-    Syscall::new(SYS_close, []).with(0, Argument::ResultOf(0))
+    Syscall::new(SYS_close, []).with(0, Argument::ResultOf(MEMFD, 0))
 }
 
 fn open_up(at: u64, size: u64) -> Syscall {
@@ -123,9 +126,38 @@ impl Resident {
     ) -> Result<(Self, Shared)> {
         vet(control)?;
         let size = PRIVATE_SIZE + layout.shared_size();
-        let reserved = control.syscalls(&[reserve(size)], &[], |_, _, _| {})?.remove(0);
-        let start = LiveAddress(reserved.map_err(|error| failure(&format!("reserving {}", Bytes(size)), &error))?);
-        let created = Self::fill(control, start + PRIVATE_SIZE, layout, rings, to_nanos);
+        let (wiped, reserving) = (u64::from(TOPS.unsigned_abs()), format!("reserving {}", Bytes(size)));
+        // One table does it all, so a killed recorder leaves nothing that lacks the memfd's name. If nothing could be
+        // reserved, the addresses are no multiples of a page, and the kernel refuses them.
+        let at = |offset, call: Syscall| call.with(0, Argument::ResultOf(RESERVED, offset));
+        // The memory is opened up only after it is unlocked, or `mlockall` would make all of it resident.
+        let mut calls = vec![
+            (&*reserving, reserve(size)),
+            ("memfd_create", create_memfd()),
+            ("mmap", at(PRIVATE_SIZE, map_memfd(0, layout.shared_size()))),
+            ("close", close_memfd()),
+        ];
+        calls.extend(locks_memory(control).then(|| ("munlock", at(0, Syscall::new(SYS_munlock, [0, size])))));
+        calls.extend([
+            ("mprotect", at(0, open_up(0, size))),
+            ("madvise", at(PRIVATE_SIZE - wiped, advise(0, wiped, MADV_WIPEONFORK))),
+        ]);
+        let optional = [MADV_DONTDUMP, MADV_NOHUGEPAGE].map(|advice| at(0, advise(0, size, advice)));
+        let table: Vec<Syscall> = calls.iter().map(|&(_, call)| call).chain(optional).collect();
+
+        let (process, mut memfd) = (control.process, None);
+        let outcomes = control.syscalls(&table, format!("{NAME}\0").as_bytes(), |tid, index, outcome| {
+            if let (MEMFD, Ok(descriptor)) = (index, outcome) {
+                let path = procfs::task_dir(process.pid, tid).join("fd").join(descriptor.to_string());
+                memfd = Some(File::options().read(true).write(true).open(path));
+            }
+        })?;
+        let start = LiveAddress(*outcomes[RESERVED].as_ref().map_err(|error| failure(&reserving, error))?);
+        let mut named = calls.iter().zip(outcomes);
+        let created = named
+            .try_for_each(|((name, _), outcome)| outcome.map(drop).map_err(|error| failure(name, &error)))
+            .and_then(|()| memfd.context("no memfd was made")?.context("can't open its memfd"))
+            .and_then(|memfd| Self::fill(control, (start + PRIVATE_SIZE, memfd), layout, rings, to_nanos));
         if created.is_err() {
             let _ = unmap_all(control, std::slice::from_ref(&(start..start + size)));
         }
@@ -134,35 +166,12 @@ impl Resident {
 
     fn fill(
         control: &mut Control<'_>,
-        base: LiveAddress,
+        (base, memfd): (LiveAddress, File),
         layout: Layout,
         rings: Rings,
         to_nanos: impl Fn(Ticks) -> Nanos,
     ) -> Result<(Self, Shared)> {
-        let (start, size) = (base.0 - PRIVATE_SIZE, PRIVATE_SIZE + layout.shared_size());
-        let wiped = TOPS.unsigned_abs().into();
-        // The memory is opened up only after it is unlocked, or `mlockall` would make all of it resident.
-        let mut calls = vec![
-            ("memfd_create", create_memfd()),
-            ("mmap", map_memfd(base.0, layout.shared_size())),
-            ("close", close_memfd()),
-        ];
-        calls.extend(locks_memory(control).then(|| ("munlock", Syscall::new(SYS_munlock, [start, size]))));
-        calls.extend([("mprotect", open_up(start, size)), ("madvise", advise(base.0 - wiped, wiped, MADV_WIPEONFORK))]);
-        let optional = [advise(start, size, MADV_DONTDUMP), advise(start, size, MADV_NOHUGEPAGE)];
-        let table: Vec<Syscall> = calls.iter().map(|&(_, call)| call).chain(optional).collect();
-
-        let (process, mut memfd) = (control.process, None);
-        let outcomes = control.syscalls(&table, format!("{NAME}\0").as_bytes(), |tid, index, outcome| {
-            if let (0, Ok(descriptor)) = (index, outcome) {
-                let path = procfs::task_dir(process.pid, tid).join("fd").join(descriptor.to_string());
-                memfd = Some(File::options().read(true).write(true).open(path));
-            }
-        })?;
-        for ((name, _), outcome) in calls.iter().zip(outcomes) {
-            outcome.map_err(|error| failure(name, &error))?;
-        }
-        let memfd = memfd.context("no memfd was made")?.context("can't open its memfd")?;
+        let process = control.process;
         let resident = Self { base, end: base + layout.shared_size(), inode: memfd.metadata()?.ino() };
         let shared =
             Shared::create(memfd, layout, to_nanos).map_err(|error| failure("sizing the shared memory", &error))?;

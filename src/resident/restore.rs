@@ -48,6 +48,7 @@ pub fn clear(control: &mut Control<'_>) -> Result<Cleared> {
     }
     let mut cleared = Cleared::NothingFound;
     for resident in residents {
+        resident.list_strays(control)?;
         resident.modules(process)?.iter().try_for_each(|module| module.lower_semaphores(process))?;
         resident.undo(control, |_| true)?;
         let mut ranges: Vec<_> = resident.modules(process)?.into_iter().map(|module| module.stubs).collect();
@@ -64,6 +65,18 @@ pub fn clear(control: &mut Control<'_>) -> Result<Cleared> {
 }
 
 impl Resident {
+    /// Makes them known by their headers before they are freed, since the program may then reuse their addresses.
+    fn list_strays(&self, control: &mut Control<'_>) -> Result<()> {
+        let process = control.process;
+        let strays = self.strays(process)?;
+        if strays.is_empty() {
+            return Ok(());
+        }
+        strays.iter().try_for_each(|stray| process.write_words(stray.stubs.start, &stray.header()))?;
+        let modules = [self.modules(process)?, strays].concat();
+        control.pause(|_| self.write_directory(process, &modules))
+    }
+
     /// Restores the code of the chosen functions. Pauses the process only if some are patched.
     pub fn undo(&self, control: &mut Control<'_>, is_chosen: impl Fn(ProbeId) -> bool) -> Result<()> {
         let process = control.process;

@@ -6,7 +6,7 @@ use std::ops::Range;
 use anyhow::{Result, ensure};
 
 use super::Resident;
-use crate::base::address::LiveAddress;
+use crate::base::address::{LiveAddress, PAGE};
 use crate::patch::MAX_PATCH;
 use crate::process::Process;
 use crate::shm::layout::{DIRECTORY, ProbeId, directory};
@@ -100,6 +100,11 @@ impl Module {
     }
 }
 
+fn ensure_room(modules: usize) -> Result<()> {
+    ensure!(modules < directory::CAPACITY, "it has more than {} modules", directory::CAPACITY - 1);
+    Ok(())
+}
+
 impl Resident {
     pub fn modules(&self, process: &Process) -> Result<Vec<Module>> {
         let mut modules = Vec::new();
@@ -133,7 +138,7 @@ impl Resident {
 
     /// Probes read the directory, so this is for when no thread runs.
     pub(super) fn write_directory(&self, process: &Process, modules: &[Module]) -> Result<()> {
-        ensure!(modules.len() < directory::CAPACITY, "it has more than {} modules", directory::CAPACITY - 1);
+        ensure_room(modules.len())?;
         let mut words = vec![[0; ENTRY_WORDS]; modules.len() + 1];
         for (entry, module) in words.iter_mut().zip(modules) {
             let length = module.code.end - module.code.start;
@@ -146,6 +151,35 @@ impl Resident {
             fields.into_iter().for_each(|(field, value)| entry[field as usize / 8] = value);
         }
         process.write_words(self.entry(0), words.as_flattened())
+    }
+
+    /// Notes after the `known` modules that stubs of these sizes are about to be mapped, and returns where the process
+    /// is to put their addresses. Probes take such entries for the end, and the next `write_directory` replaces them.
+    pub(super) fn expect_stubs(&self, process: &Process, known: usize, sizes: &[u64]) -> Result<Vec<LiveAddress>> {
+        ensure_room(known + sizes.len())?;
+        let mut words = vec![[0; ENTRY_WORDS]; sizes.len() + 1];
+        words.iter_mut().zip(sizes).for_each(|(entry, &size)| entry[directory::EXPECTED as usize / 8] = size);
+        process.write_words(self.entry(known), words.as_flattened())?;
+        Ok((known..known + sizes.len()).map(|index| self.entry(index) + directory::STUBS as u64).collect())
+    }
+
+    /// The stubs that have been mapped and not yet listed, as modules that have been unloaded.
+    pub(super) fn strays(&self, process: &Process) -> Result<Vec<Module>> {
+        let mut strays = Vec::new();
+        for index in 0..directory::CAPACITY {
+            let entry: [u64; ENTRY_WORDS] = process.read_words(self.entry(index))?;
+            match [directory::START, directory::EXPECTED, directory::STUBS].map(|field| entry[field as usize / 8]) {
+                [0, 0, _] => break,
+                // An error's number is no multiple of a page.
+                [0, size @ ..MAX_SIZE, stubs @ (1..)] if stubs.is_multiple_of(PAGE) => {
+                    let start = LiveAddress(stubs);
+                    let (code, stubs) = (start..start, start..start + size);
+                    strays.push(Module { code, bitmap: start, stubs, patches: 0, first: ProbeId(0) });
+                }
+                _ => {}
+            }
+        }
+        Ok(strays)
     }
 
     fn entry(&self, index: usize) -> LiveAddress {

@@ -25,7 +25,7 @@ pub const TID_MASK: u32 = (1 << 22) - 1;
 pub const OWN_PID: i32 = -(PAGE as i32);
 /// For each thread id, a `u32`: the offset in the stacks of the thread's top frame, plus [`MUTED`].
 pub const TOPS: i32 = OWN_PID - 4 * (TID_MASK as i32 + 1);
-/// The traced modules, ended by a zeroed entry.
+/// The traced modules, ended by an entry whose code starts at 0.
 pub const DIRECTORY: i32 = TOPS - (directory::CAPACITY as i32) * directory::SIZE;
 /// Which recorder is tracing the process.
 pub const CLAIM: i32 = DIRECTORY - PAGE as i32;
@@ -49,6 +49,8 @@ pub mod directory {
     pub const LENGTH: i32 = 8;
     /// The address of a bit for each byte of that code, set where a jump continues a traced call.
     pub const BITMAP: i32 = 16;
+    /// In its place while `START` is 0: the size of stubs that nothing leads to yet.
+    pub const EXPECTED: i32 = BITMAP;
     /// The address of the mapping that holds the module's stubs.
     pub const STUBS: i32 = 24;
 }

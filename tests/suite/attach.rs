@@ -81,10 +81,11 @@ fn the_recorder_can_be_killed_at_every_step() {
     let (work, mut server) = server("threads=1");
     work.ok(&format!("gcc -O2 -shared -fPIC '{}' -o die_at.so", source("tests/workloads/die_at.c").display()));
     let pid = server.pid();
-    let named = |pid| code(pid).into_iter().filter(|(name, _)| !name.ends_with(' ')).collect::<Vec<_>>();
     let descriptors = || std::fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count();
     let blocked = || procfs::Status::read(&procfs::process_dir(pid)).unwrap().words("SigBlk").collect::<String>();
-    let before = (named(pid), descriptors(), blocked());
+    let state = || (code(pid), kilobytes(pid, "VmSize"), descriptors(), blocked());
+    server.ask();
+    let before = state();
     let mut steps = 0;
     loop {
         steps += 1;
@@ -95,7 +96,7 @@ fn the_recorder_can_be_killed_at_every_step() {
         server.ask();
         eventually(&format!("it is whole after step {steps}"), || {
             work.ok(&format!("slowcall detach {pid}"));
-            (named(pid), descriptors(), blocked()) == before
+            state() == before
         });
         if ended != 128 + Signal::SIGKILL as i32 {
             assert_eq!(ended, 0);

@@ -169,7 +169,7 @@ fn row_groups_keep_their_own_values() {
     let columns = "c.id, c.function, c.pid, c.tid, c.start_ns, c.duration_ns, c.end";
     let same = format!(
         "select count(*) from (select {columns}, c.values::json->>'arg0' from calls c intersect \
-         select {columns}, c.values->>'arg0' from read_json('calls.json', columns = {{id: bigint, 'function': text, pid: int, tid: int, start_ns: bigint, duration_ns: bigint, 'end': text, 'values': json}}) c);"
+         select {columns}, c.values->>'arg0' from read_json('calls.json', columns = {{id: 'bigint', 'function': 'text', pid: 'int', tid: 'int', start_ns: 'bigint', duration_ns: 'bigint', 'end': 'text', 'values': 'json'}}) c);"
     );
     let queries = [same, "select count(*), count(distinct recording) from calls;".into()];
     let listed = work.read("calls.json").lines().count();

@@ -5,6 +5,7 @@ mod attaching;
 mod custom;
 mod fleet;
 mod flight;
+mod peers;
 mod probes;
 mod reading;
 #[path = "../../tests/suite/rewriting.rs"]
@@ -13,13 +14,14 @@ mod servers;
 mod showing;
 mod soak;
 #[allow(dead_code)]
-#[path = "../../tests/suite/support.rs"]
+#[path = "../../tests/suite/support/mod.rs"]
 mod support;
 
 use std::time::{Duration, Instant};
 
-const BENCHMARKS: [(&str, fn()); 23] = [
+const BENCHMARKS: [(&str, fn()); 24] = [
     ("probe", probes::cycles),
+    ("peers", peers::run),
     ("bpf", custom::bpf),
     ("tracepoint", custom::tracepoint),
     ("perl", probes::perl),

@@ -58,6 +58,11 @@ pub fn live_state(dir: &Path) -> Option<char> {
     state_and_start(dir).map(|(state, _)| state).filter(|state| !matches!(state, 'Z' | 'X'))
 }
 
+/// False if the process is gone, or is on its way out. Freeing a large memory takes a while.
+pub fn has_memory(pid: u32) -> bool {
+    Status::read(&process_dir(pid)).is_ok_and(|status| status.words("VmSize").next().is_some())
+}
+
 /// None if the thread is gone.
 pub fn thread_name(pid: u32, tid: u32) -> Option<String> {
     let name = text(task_dir(pid, tid).join("comm")).ok()?;

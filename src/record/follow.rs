@@ -134,13 +134,13 @@ impl Tracer {
             let dir = procfs::process_dir(pid);
             let is_wanted = || {
                 pid != std::process::id()
-                    && procfs::live_state(&dir).is_some()
+                    && procfs::has_memory(pid)
                     && procfs::auxiliary(&dir, libc::AT_SECURE) != Some(1)
             };
             for attempt in 1..=LATE_TRIES {
                 match is_wanted().then(|| self.attach(pid, resident::Rings::Lazy)) {
                     Some(Err(_)) if attempt < LATE_TRIES => std::thread::sleep(LATE_RETRY * attempt),
-                    Some(Err(error)) => self.note_once(format!("not tracing a child: {error:#}")),
+                    Some(Err(error)) if is_wanted() => self.note_once(format!("not tracing a child: {error:#}")),
                     _ => break,
                 }
             }
@@ -272,7 +272,7 @@ impl Tracer {
                 false => Ok(()),
             }
         });
-        if let Some(error) = result.err().filter(|_| procfs::live_state(&procfs::process_dir(pid)).is_some()) {
+        if let Some(error) = result.err().filter(|_| procfs::has_memory(pid)) {
             self.note_once(format!("not tracing a child: {error:#}"));
         }
     }

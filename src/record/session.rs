@@ -228,7 +228,7 @@ pub fn detach(pid: u32) -> Result<Vec<(u32, Result<Cleared>)>> {
     results.extend(
         others
             .map(|other| (other, clear(other)))
-            .filter(|(other, result)| result.is_ok() || procfs::live_state(&procfs::process_dir(*other)).is_some()),
+            .filter(|(other, result)| result.is_ok() || procfs::has_memory(*other)),
     );
     Ok(results)
 }

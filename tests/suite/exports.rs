@@ -119,8 +119,9 @@ fn speedscope_reads_the_chrome_trace() {
         let tid: u64 = name.trim_end_matches(')').rsplit(' ').next().unwrap().parse().unwrap();
         frames.into_iter().map(move |(mut path, micros)| (tid, path.pop().unwrap(), (micros * 1000.0).round() as u64))
     }));
-    let expected = sorted(listed(&calls).into_iter().map(|(tid, _, duration, _, name)| (tid, name, duration)));
-    assert_eq!(found.len(), expected.len());
+    let mut expected = sorted(listed(&calls).into_iter().map(|(tid, _, duration, _, name)| (tid, name, duration)));
+    // A TSC that ticks in steps can give a call no length, and speedscope leaves that out.
+    expected.retain(|&(.., duration)| duration > 0);
     // Its times are microseconds in floating point.
     for (found, expected) in found.iter().zip(&expected) {
         assert!(
@@ -128,6 +129,7 @@ fn speedscope_reads_the_chrome_trace() {
             "{found:?} {expected:?}"
         );
     }
+    assert_eq!(found.len(), expected.len());
 }
 
 #[test]

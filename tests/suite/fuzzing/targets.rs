@@ -138,7 +138,7 @@ pub fn rule(input: &[u8]) {
     let _ = (Id::new(&text).trace_id(), Id::new(&text).parent_id());
 }
 
-/// An ELF file. What is planned lies in its code, has its bytes, and is planned once.
+/// An ELF file. What is planned lies in its code or the filler between, has its bytes, and is planned once.
 pub fn planner(input: &[u8]) {
     let Ok(file) = ElfFile::new(file_of(input).0) else { return };
     let Ok(contents) = Contents::read(&file, None) else { return };
@@ -150,7 +150,9 @@ pub fn planner(input: &[u8]) {
 
     let plans = Vec::from_iter(functions.iter().filter_map(|function| function.plan.as_ref().ok()));
     for (at, bytes) in plans.iter().flat_map(|plan| plan.originals()) {
-        assert!(contents.is_code(at) && contents.bytes(at..at + bytes.len() as u64) == bytes, "{at:?}");
+        let (span, end) = (contents.code_span(), at + bytes.len() as u64);
+        assert!(span.start <= at && end <= span.end && contents.bytes(at..end) == bytes, "{at:?}");
+        assert!(contents.is_code(at) || bytes.iter().all(|byte| matches!(byte, 0 | 0x90 | 0xcc)), "{at:?}");
     }
     let mut windows = Vec::from_iter(plans.iter().flat_map(|plan| &plan.windows));
     windows.sort_by_key(|window| window.start);

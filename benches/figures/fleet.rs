@@ -97,7 +97,7 @@ pub fn queries() {
         }
         // A hundredth as many stalls, which is more than flight recorders keep.
         let copies = (wanted / 100.0 / count("'stalls.parquet'")).ceil();
-        work.sql("duckdb", &[format!("copy (select s.* replace ('host-' || (n % {hosts}) as host, 'run-' || n as run) from 'stalls.parquet' s, range({copies}) r(n)) to 'tables/stalls/all.parquet';")]);
+        work.sql("duckdb", &[format!("copy (select s.* replace ('host-' || (n % {hosts}) as host, 'run-' || n as run) from 'stalls.parquet' s, range({copies}) r(n)) to 'tables/stalls/all.parquet' (compression zstd);")]);
         println!(
             "  {hosts} hosts, {:.0} million rows of histograms and {:.1} million stalls:",
             count("histograms") / 1e6,

@@ -85,7 +85,7 @@ fn measure(work: &Work, tool: Tool) -> Vec<Option<f64>> {
     row.push(cycles.map(|it| it.added("call_cycles") - it.figures("floor_cycles")[1]));
     row.extend([1, 2, 200].map(|threads| tiny("threads", format!("{threads} {calls}")).map(|it| it.added("call_ns"))));
 
-    let rounds = if is_light { 150 } else { 10 };
+    let rounds = if is_light { 300 } else { 10 };
     let sqlite = program("sqlite", rounds.to_string(), "run");
     let whole = Outcome::of(work, tool, &sqlite, None).unwrap();
     let reading = whole.calls.zip(tool.reader(work, &sqlite)).map(|(calls, reader)| {

@@ -97,7 +97,8 @@ fn what_is_sent_decodes_to_what_explain_says() {
     assert_eq!(["service.name", "zone"].map(|key| &attribute(resource, key)["stringValue"]), ["shop", "north"]);
 
     let (spans, stall) = (spans_in(&decoded), &work.json("explain")["stalls"][0]);
-    let span = spans.iter().find(|span| span["startTimeUnixNano"] == stall["unix_ns"].to_string()).unwrap();
+    let start = stall["unix_ns"].to_string();
+    let span = spans.iter().find(|span| span["startTimeUnixNano"] == start).unwrap();
     assert_eq!(span["endTimeUnixNano"], (int(&stall["unix_ns"]) + int(&stall["duration_ns"])).to_string());
     assert_eq!(
         [&span["name"], &attribute(span, "slowcall.cause")["stringValue"]],

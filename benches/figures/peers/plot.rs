@@ -7,8 +7,11 @@ const LABELS: usize = 200;
 const PANEL: usize = 230;
 const LONGEST: f64 = 170.0;
 
+/// A length and its label.
+type Bar = (f64, String);
+
 /// Each row has a name, and for each title a number with its text.
-pub fn bars(titles: &[&str], rows: &[(&str, Vec<Option<(f64, String)>>)]) -> String {
+pub fn bars(titles: &[&str], rows: &[(&str, Vec<Option<Bar>>)]) -> String {
     let (width, height) = (LABELS + PANEL * titles.len(), ROW * (rows.len() + 2));
     let mut svg = format!(
         "<svg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 {width} {height}' font-family='sans-serif' font-size='12'>\n\

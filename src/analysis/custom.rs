@@ -173,9 +173,8 @@ impl<'a> Captures<'a> {
 
 /// A snapshot can have a call's values from when it was open, and again from its end.
 pub fn values_of(call: &Call, events: &[Event]) -> Values {
-    let own = events.iter().filter(|event| (event.thread, event.start) == (call.thread, call.start));
-    let values = own.filter_map(|event| match &event.what {
-        What::Captured { function, values } if *function == call.function => Some(values),
+    let values = events.iter().filter_map(|event| match &event.what {
+        What::Captured { values, .. } if event.captured_call() == Some(call.key()) => Some(values),
         _ => None,
     });
     Values(
@@ -233,7 +232,8 @@ impl Survey<'_> {
     pub(super) fn context(&self, thread: ThreadId, start: Nanos, end: Nanos) -> (Vec<Event>, Vec<Hit>) {
         let mut captured = self.custom_events((start, end), end, |other| other == thread);
         let shares_most = |event: &Event| (event.ended().min(end) - event.start.max(start)).0 >= (end - start).0 / 2;
-        captured.retain(|event| matches!(event.what, What::Captured { .. }) && shares_most(event));
+        captured.retain(|event| event.captured_call().is_some() && shares_most(event));
+        captured.sort_by_key(Event::captured_call);
         let events = self.custom_events((start - LOOK_BACK, end), start, |other| other == thread);
         let hits = events.into_iter().filter_map(|event| self.hit(event)).filter(|hit| hit.duration_ns.is_none());
         let (before, within): (Vec<Hit>, Vec<Hit>) = hits.partition(|hit| hit.time_ns < start);
@@ -246,5 +246,26 @@ impl Survey<'_> {
         near.truncate(MAX_NEAR);
         near.sort_by_key(|hit| hit.time_ns);
         (captured, near)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::format::{End, FunctionId};
+
+    /// Some processors' clocks advance only every 10 ns.
+    #[test]
+    fn recursive_calls_with_the_same_times_keep_their_own_values() {
+        let (thread, function, start, duration) = (ThreadId::default(), FunctionId(0), Nanos(10), Nanos(10));
+        let captured = |depth: u32| {
+            let values = vec![("arg0".into(), Value::Unsigned(depth.into()))];
+            Event { thread, start, duration, what: What::Captured { function, depth, values } }
+        };
+        let found = [1, 2, 3].map(|depth| {
+            let call = Call { thread, function, start, duration, depth, end: End::Return };
+            values_of(&call, &[captured(2), captured(1)]).to_string()
+        });
+        assert_eq!(found, ["(arg0=1)", "(arg0=2)", ""]);
     }
 }

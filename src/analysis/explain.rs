@@ -191,10 +191,9 @@ fn add_context(stall: &mut Stall, survey: &Survey<'_>) {
     let captured;
     (captured, stall.events) = survey.context(stall.id, stall.start_ns, stall.start_ns + stall.duration_ns);
     stall.values = stall.call.map(|call| custom::values_of(&call, &captured)).unwrap_or_default();
-    let others = captured.chunk_by(|a, b| a.start == b.start).filter_map(|same| match &same[same.len() - 1].what {
-        What::Captured { function, values }
-            if stall.call.is_none_or(|call| (call.function, call.start) != (*function, same[0].start)) =>
-        {
+    let calls = captured.chunk_by(|a, b| a.captured_call() == b.captured_call());
+    let others = calls.filter_map(|same| match &same[same.len() - 1].what {
+        What::Captured { function, values, .. } if same[0].captured_call() != stall.call.as_ref().map(Call::key) => {
             Some(Captured {
                 function: survey.rows[survey.rows.id(*function)].name.clone(),
                 values: Values(values.clone()),

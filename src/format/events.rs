@@ -26,6 +26,12 @@ impl Event {
         self.start + self.duration
     }
 
+    /// The key of the call whose values it holds.
+    pub fn captured_call(&self) -> Option<(ThreadId, Nanos, u32)> {
+        let What::Captured { depth, .. } = self.what else { return None };
+        Some((self.thread, self.start, depth))
+    }
+
     /// The start and the length of a time for which the thread was ready and had no CPU.
     pub fn time_ready(&self) -> Option<(Nanos, Nanos)> {
         let length = match &self.what {
@@ -58,8 +64,8 @@ pub enum What {
     Throttle { lost: Nanos, group: String },
     /// The thread passed a tracepoint or a mark, or an eBPF program had something to say.
     Hit { name: Arc<str>, arguments: Vec<Value> },
-    /// What was captured for the call of this function that has the same thread and start.
-    Captured { function: FunctionId, values: Vec<(Arc<str>, Value)> },
+    /// What was captured for the call that has the same thread, start and depth.
+    Captured { function: FunctionId, depth: u32, values: Vec<(Arc<str>, Value)> },
     /// It ended on this thread, and may have begun on another. Its name and histogram are a function's.
     Span { function: FunctionId },
 }
@@ -279,7 +285,7 @@ mod tests {
         let function = FunctionId(0);
         let custom = [
             What::Hit { name: "".into(), arguments: Vec::new() },
-            What::Captured { function, values: Vec::new() },
+            What::Captured { function, depth: 1, values: Vec::new() },
             What::Span { function },
         ];
         for (what, is_it) in [

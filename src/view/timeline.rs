@@ -50,8 +50,8 @@ struct Track {
     states: Vec<State>,
     /// Time, what it found, and the stack.
     samples: Vec<(i64, &'static str, Vec<String>)>,
-    /// What was captured for its single calls, by their starts.
-    values: BTreeMap<i64, String>,
+    /// What was captured for its single calls, by their starts, lengths and rows.
+    values: BTreeMap<String, String>,
 }
 
 #[derive(Serialize)]
@@ -159,8 +159,10 @@ impl Surveyed<'_> {
             kind == HIT && last.abs_diff(time) < grain.0.saturating_mul(SAMPLE_SPACING)
         });
         match event.what {
-            What::Captured { values, .. } if event.duration >= grain => {
-                drop(track.values.insert(time, Values(values).to_string()))
+            What::Captured { function, values, .. } if event.duration >= grain => {
+                let key = format!("{time} {} {}", event.duration.0, self.survey.rows.id(function).0);
+                // The page can't tell two calls with one key apart, so neither shows values.
+                track.values.entry(key).and_modify(String::clear).or_insert_with(|| Values(values).to_string());
             }
             _ if is_crowded => {}
             _ => track.samples.extend(self.survey.hit(event).map(|hit| (time, HIT, vec![hit.to_string()]))),

@@ -38,7 +38,7 @@ fn a_snapshot_of_version_1_opens_with_its_events() {
 /// `orders` with the eBPF object MAPS, and then `marked`.
 #[test]
 fn version_1_opens_with_its_values_hits_spans_and_maps() {
-    let line = "slowcall report $0; slowcall calls $0 | grep echo | cut -c1-100; slowcall calls --events $0 | head -9; slowcall explain $0";
+    let line = "slowcall report $0; slowcall calls $0 | grep echo | cut -c1-100; slowcall calls --events $0 | head -12; slowcall explain $0";
     insta::assert_snapshot!(read_by(line, "version-1-custom"));
 }
 

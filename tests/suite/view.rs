@@ -145,3 +145,20 @@ fn a_picture_counts_every_call_at_any_zoom_and_stays_small() {
     assert_eq!(list(&heat["cells"]).iter().map(|cell| cell[3].as_u64().unwrap()).sum::<u64>(), 25_000);
     assert_eq!(heat["slowest"][0]["duration"], row["max"]);
 }
+
+#[test]
+fn a_picture_has_the_values_of_the_calls_that_it_draws() {
+    let work = Work::new();
+    let wishes = "--only descend --capture 'descend(arg0:i32) -> ret:i32'";
+    work.workload("orders").ok(&format!("slowcall record {EVERYTHING} {wishes} -- orders"));
+    let (_server, url) = serve(&work, "");
+    let get =
+        |path: &str| serde_json::from_str::<Value>(&work.ok(&format!("curl -sf --noproxy '*' {url}0/{path}"))).unwrap();
+    let picture = get(&format!("timeline/0/{}/8000/1", get("summary")["length"]));
+    let track = &picture["tracks"][0];
+    for lane in 0..10 {
+        let bar = &track["lanes"][lane][1][0];
+        let expected = format!("(arg0={}) -> {}", 300 - lane, 301 - lane);
+        assert_eq!(track["values"][format!("{} {} {}", bar[0], bar[1], bar[2])], expected, "{bar}");
+    }
+}

@@ -81,8 +81,9 @@ impl Channels {
                 (name.clone(), arguments.iter().map(|&argument| words.operand(argument)).collect::<Option<_>>()?)
             }
             Some(_) => {
-                let (duration, end) = (words.word()?, words.word()?);
-                return Some((Ticks(duration), self.captured(number, words.0, end == u64::from(record::RETURN))?));
+                let (duration, both) = (words.word()?, words.word()?);
+                let (depth, end) = ((both >> 32) as u32 & record::DEPTH_MASK, both as u32);
+                return Some((Ticks(duration), self.captured(number, words.0, depth, end == record::RETURN)?));
             }
             None if number == channel::PRINT => ("printk".into(), vec![Value::Text(printing::format(&mut words)?)]),
             None if number == channel::SNAPSHOT => ("snapshot".into(), Vec::new()),
@@ -99,7 +100,7 @@ impl Channels {
     }
 
     /// A call's arguments, and its result if it has returned.
-    pub fn captured(&self, number: u32, words: &[u64], has_returned: bool) -> Option<What> {
+    pub fn captured(&self, number: u32, words: &[u64], depth: u32, has_returned: bool) -> Option<What> {
         let Channel::Capture { function, arguments, result } =
             self.added.get(number.checked_sub(self.first_added())? as usize)?
         else {
@@ -113,7 +114,7 @@ impl Channels {
         if let Some(kind) = result {
             values.push(("ret".into(), if has_returned { words.value(*kind)? } else { Value::Missing }));
         }
-        Some(What::Captured { function: *function, values })
+        Some(What::Captured { function: *function, depth, values })
     }
 }
 

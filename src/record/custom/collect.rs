@@ -77,7 +77,7 @@ impl Image {
                 thread,
                 start,
                 duration: until - start,
-                what: library.channels.captured(channel, &words, false)?,
+                what: library.channels.captured(channel, &words, call.depth, false)?,
             })
         };
         page.open_calls(&self.shared).filter_map(event).collect()

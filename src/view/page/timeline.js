@@ -23,7 +23,7 @@ function describe(picture, { track, bar, state, sample }) {
     const name = picture.names[row] ?? "";
     return count > 1
       ? [`${counted(count, "short call")} within ${duration(length)}`, `the longest is of ${name}`]
-      : [name + (track.values[start] ?? ""), duration(length), ending(end)];
+      : [name + (track.values[`${start} ${length} ${row}`] ?? ""), duration(length), ending(end)];
   }
   if (state) {
     const other = state.other

@@ -141,8 +141,8 @@ export interface Track {
   states: State[];
   /** With the hits. */
   samples: Sample[];
-  /** What was captured, by the start of its call. */
-  values: Record<number, string>;
+  /** What was captured, by its call's start, length and row, with spaces between. */
+  values: Record<string, string>;
 }
 
 export interface Picture {

@@ -138,7 +138,7 @@ impl Generator<'_> {
     /// frame is gone, and then the message stays unfinished.
     ///
     /// ```text
-    /// send at the call's end: duration, end, slot.words, result
+    /// send at the call's end: duration, depth << 32 | end, slot.words, result
     /// ```
     fn send_captured(&mut self) -> Emitted {
         let [next, sent, is_word, done] = self.labels();
@@ -152,8 +152,12 @@ impl Generator<'_> {
         self.a.and(esi, PROBE_MASK)?;
         self.a.or(esi, AS_MESSAGE)?;
         self.a.call(put)?;
-        self.a.mov(eax, end)?;
-        self.a.shr(eax, record::END_SHIFT)?;
+        self.load_depth(eax)?;
+        self.a.inc(eax)?;
+        self.a.shl(rax, 32)?;
+        self.a.mov(edx, end)?;
+        self.a.shr(edx, record::END_SHIFT)?;
+        self.a.or(rax, rdx)?;
         self.a.call(put)?;
         self.a.xor(r12d, r12d)?;
         self.place(next)?;

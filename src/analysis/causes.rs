@@ -16,7 +16,9 @@ use crate::format::{Call, Event, Frame, Mode, Object, ThreadId, Waited, What};
 /// How far up the path a name can say that a wait is for a lock.
 pub const NEAR: usize = 6;
 /// How long before the end of a sleep a signal may have been sent, and still be what ended it.
-pub const DELIVERY: Nanos = Nanos(5_000_000);
+const DELIVERY: Nanos = Nanos(5_000_000);
+/// One that is up to a tenth of the sleep earlier, and no more than this, is inferred to have ended it.
+pub const LATE_DELIVERY: Nanos = Nanos(100_000_000);
 /// By how much the time when a throttled thread ran again may differ from when its cgroup's counter rose.
 const THROTTLE_SLACK: Nanos = Nanos(10_000_000);
 const LONGEST_INTERRUPT: Nanos = Nanos(200_000);
@@ -186,12 +188,12 @@ impl<'a> Judge<'a, '_> {
 
         let (mut waited, mut holder, mut stack): (Option<&'a Waited>, _, &[Frame]) = (None, None, &[]);
         let mut waker = off.and_then(|off| off.waker.as_ref()).map(|task| (task.id, task.name.as_str()));
-        let signals = self.scene.process(thread).events_in(piece.start.max(piece.end - DELIVERY), piece.end);
+        let ((earliest, latest), mut is_late) = (wake_times(piece), false);
+        let signals = self.scene.process(thread).events_in(earliest, latest);
         let is_within =
             |event: &&Event| event.duration.0 == 0 || (event.start < piece.end && event.ended() > piece.start);
-        for event in signals
-            .filter(|_| wait == Some(Wait::Event))
-            .chain(track.events_in(piece.start, piece.end).filter(is_within))
+        for event in
+            signals.filter(|_| wait == Some(Wait::Event)).chain(track.events_in(piece.start, latest).filter(is_within))
         {
             match &event.what {
                 What::Wait(found) => {
@@ -201,7 +203,10 @@ impl<'a> Judge<'a, '_> {
                     waited = waited.into_iter().chain([found]).max_by_key(merit);
                     holder = holder.or(found.holder);
                 }
-                What::Woken { by } if *by != thread => waker = Some((*by, "")),
+                What::Woken { by } if *by != thread => {
+                    waker = Some((*by, ""));
+                    is_late = event.thread != thread && event.start < piece.end - DELIVERY;
+                }
                 What::Sample { mode: Mode::Asleep, stack: found, .. } => stack = found,
                 _ => {}
             }
@@ -224,10 +229,23 @@ impl<'a> Judge<'a, '_> {
                 cause,
                 piece.time,
                 piece.call,
-                piece.is_inferred || is_guess || waited.is_some_and(|waited| waited.is_inferred),
+                piece.is_inferred
+                    || is_guess
+                    || (is_late && other.is_some())
+                    || waited.is_some_and(|waited| waited.is_inferred),
             )
         }
     }
+}
+
+/// Between which times a probe can have seen the piece's sleep ended. Probes look only where there is no BPF,
+/// and there the wait for a CPU that follows a sleep is inferred: it can be missed, or be taken for longer.
+fn wake_times(piece: &Piece<'_>) -> (Nanos, Nanos) {
+    let (delivery, latest) = match piece.off.filter(|_| piece.end == piece.whole().end) {
+        Some((event, _)) => (Nanos(event.duration.0 / 10).clamp(DELIVERY, LATE_DELIVERY), event.ended()),
+        None => (DELIVERY, piece.end),
+    };
+    (piece.start.max(piece.end - delivery), latest)
 }
 
 fn name_of(waited: &Waited) -> Option<&str> {

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use rayon::prelude::*;
 
 use super::backdrop::{self, Coverage};
-use super::causes::DELIVERY;
+use super::causes::LATE_DELIVERY;
 use super::intervals::Spans;
 use super::stalls::Stall;
 use super::states::THROTTLE_LAG;
@@ -100,13 +100,13 @@ impl<'a> Scene<'a> {
     /// Adds the events that tell how the sleeps ended that last beyond `to`.
     pub fn follow_sleeps(&mut self, survey: &Survey<'_>, to: Nanos) {
         let offs = self.tracks.values().filter_map(|track| track.offs.last());
-        let mut ends: Vec<Nanos> = offs
-            .map(|off| off.time_ready().map_or(off.ended(), |(woken, _)| woken))
-            .filter(|&woken| woken > to)
+        let mut ends: Vec<(Nanos, Nanos)> = offs
+            .map(|off| (off.time_ready().map_or(off.ended(), |(woken, _)| woken), off.ended()))
+            .filter(|&(_, ended)| ended > to)
             .collect();
         ends.sort_unstable();
         let mut times = Spans::default();
-        ends.into_iter().for_each(|woken| times.push(woken - DELIVERY, woken));
+        ends.into_iter().for_each(|(woken, ended)| times.push(woken - LATE_DELIVERY, ended));
         self.add(short_events(survey, &times, |event| event.is_wake() && event.start > to));
     }
 

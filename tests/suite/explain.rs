@@ -288,6 +288,31 @@ fn counters_alone_give_causes_that_are_marked_as_inferred() {
 }
 
 #[test]
+fn a_waker_is_named_though_the_wait_for_a_cpu_after_the_sleep_was_missed_or_overrated() {
+    let (process, waker) = (ThreadId { tid: 0, ..THREAD }, ThreadId { pid: 50, tid: 50 });
+    for (woken, before_end, ready, expected) in [
+        (process, MS, 0, "50 false"),
+        (process, MS, 4 * MS, "50 false"),
+        (THREAD, MS, 4 * MS, "50 false"),
+        (process, 20 * MS, 0, "50 true"),
+        (process, 200 * MS, 0, "null false"),
+    ] {
+        let script = event_loop(|script, round| {
+            if round == 50 {
+                let start = Nanos((script.now + 700 * MS - before_end) * 1000);
+                script.events.push(Event { thread: woken, start, duration: Nanos(0), what: What::Woken { by: waker } });
+                let off = Off { ready: Nanos(ready * 1000), is_inferred: true, ..Off::default() };
+                script.call("read", 0, |script| script.off(700 * MS, off));
+            }
+            20
+        });
+        let told: serde_json::Value = serde_json::from_str(&script.covered(true, (0, 0)).explain("--json")).unwrap();
+        let part = &told["stalls"][0]["causes"][0];
+        assert_eq!(format!("{} {}", part["other"]["pid"], part["inferred"]), expected, "{before_end} {ready}");
+    }
+}
+
+#[test]
 fn the_demo_explains_its_stall_and_leaves_nothing_behind() {
     let work = Work::new();
     let shown = work.ok("mkdir tmp && TMPDIR=$PWD/tmp slowcall demo && rmdir tmp");

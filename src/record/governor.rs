@@ -24,6 +24,9 @@ const MAX_REPRIEVES: u32 = 3;
 /// its probes can't take more than a few thousandths of a core for each thread.
 const LONG: Nanos = Nanos(100_000);
 
+/// The function with the most time is what stalls are found by, and stays while it costs this part of the budget or less.
+const WIDEST_SHARE: f64 = 0.5;
+
 /// Probes that haven't run for a while miss the caches, the TLB and the branch predictors, which adds
 /// up to this many times their warm cost. Half of that is reached when a function's calls are
 /// `COOLING` nanoseconds of CPU time apart. Both are fitted to profiles of PostgreSQL and Redis.
@@ -129,22 +132,25 @@ impl Governor {
         let events = (self.events.1 - std::mem::replace(&mut self.events.0, self.events.1)).0 as f64;
         let Some(Share(budget)) = self.budget else { return Vec::new() };
         // Where the probes take nearly all the time, the estimate says little of the rest.
-        let allowed = (used.0 as f64 - probes).max(used.0 as f64 / 4.0) * budget;
+        let whole = (used.0 as f64 - probes).max(used.0 as f64 / 4.0) * budget;
         // Retiring functions makes no event cheaper, so those leave the probes at least half.
-        let allowed = allowed - events.min(allowed / 2.0);
+        let allowed = whole - events.min(whole / 2.0);
         if probes <= allowed {
             return Vec::new();
         }
 
-        // Of functions that are called about as often, the longer one tells more, and stays.
+        let is_tiny = |usage: &Usage| usage.time.0 as f64 * budget < usage.cost;
         let is_long = |function| self.ever.get(&function).is_some_and(|&(calls, time)| time.0 / calls.max(1) >= LONG.0);
         usages.retain(|usage| may_retire(usage.function) && !is_long(usage.function));
+        let affordable = usages.iter().filter(|usage| !is_tiny(usage) && usage.cost <= whole * WIDEST_SHARE);
+        let widest = affordable.max_by_key(|usage| (usage.time, usage.function)).map(|usage| usage.function);
+        usages.retain(|usage| Some(usage.function) != widest);
+        // Of functions that are called about as often, the longer one tells more, and stays.
         usages.sort_by_key(|usage| (Reverse(usage.calls.ilog2()), usage.time.0 / usage.calls, usage.function));
         // If the functions that must stay use up the budget, the rarely called ones are not to blame.
         let goal = (allowed * MARGIN - (probes - cost_of(&usages))).max(allowed * (1.0 - MARGIN));
         // A function that is long enough to pay for its own probes is what a stall is measured by.
-        let (tiny, long): (Vec<Usage>, Vec<Usage>) =
-            usages.into_iter().partition(|usage| usage.time.0 as f64 * budget < usage.cost);
+        let (tiny, long): (Vec<Usage>, Vec<Usage>) = usages.into_iter().partition(is_tiny);
         let (tiny, kept) = split(&tiny, (goal - cost_of(&long)).max(goal * TINY_SHARE));
         let (long, _) = split(&long, goal - cost_of(kept));
 
@@ -195,6 +201,12 @@ mod tests {
     fn a_long_function_outlasts_tiny_ones_that_are_called_less() {
         let load = [(150_000, 5000), (60_000, 20), (60_000, 30), (60_000, 40)];
         assert_eq!(decide(&load, SECOND, &[]), [1, 2]);
+    }
+
+    #[test]
+    fn the_function_with_the_most_time_stays_though_those_that_must_use_up_the_budget() {
+        let load = [(5_000_000, 10), (60_000, 15_000), (60_000, 7000), (60_000, 7500)];
+        assert_eq!(decide(&load, SECOND, &[0]), [2, 3]);
     }
 
     #[test]

@@ -9,16 +9,13 @@ use super::rows::Rows;
 use super::scene::{Scene, Track};
 use super::states::{self, Piece, State};
 use super::waits::{is_about_a_condition, is_about_a_lock};
+use super::wakers;
 use crate::base::units::Nanos;
 use crate::base::wait::Wait;
 use crate::format::{Call, Event, Frame, Mode, Object, ThreadId, Waited, What};
 
 /// How far up the path a name can say that a wait is for a lock.
 pub const NEAR: usize = 6;
-/// How long before the end of a sleep a signal may have been sent, and still be what ended it.
-const DELIVERY: Nanos = Nanos(5_000_000);
-/// One that is up to a tenth of the sleep earlier, and no more than this, is inferred to have ended it.
-pub const LATE_DELIVERY: Nanos = Nanos(100_000_000);
 /// By how much the time when a throttled thread ran again may differ from when its cgroup's counter rose.
 const THROTTLE_SLACK: Nanos = Nanos(10_000_000);
 const LONGEST_INTERRUPT: Nanos = Nanos(200_000);
@@ -133,6 +130,10 @@ impl<'a> Judge<'a, '_> {
         track.chain(call).find(|(_, call)| !was_interrupted(call)).map(|(index, _)| index).or(call)
     }
 
+    pub fn is_recorder(&self, thread: ThreadId) -> bool {
+        thread.pid == self.recorder && self.recorder != 0
+    }
+
     fn wait_of(&self, track: &Track, call: Option<usize>) -> Option<Wait> {
         self.rows[self.rows.id(track.calls[call?].0.function)].wait
     }
@@ -162,7 +163,7 @@ impl<'a> Judge<'a, '_> {
             };
         }
         let instead = off.and_then(|off| off.instead.as_ref());
-        if instead.is_some_and(|task| task.id.pid == self.recorder && self.recorder != 0) {
+        if instead.is_some_and(|task| self.is_recorder(task.id)) {
             return share(Cause::Tracer, piece.time, piece.call, false);
         }
         let other =
@@ -187,14 +188,9 @@ impl<'a> Judge<'a, '_> {
         }
 
         let (mut waited, mut holder, mut stack): (Option<&'a Waited>, _, &[Frame]) = (None, None, &[]);
-        let mut waker = off.and_then(|off| off.waker.as_ref()).map(|task| (task.id, task.name.as_str()));
-        let ((earliest, latest), mut is_late) = (wake_times(piece), false);
-        let signals = self.scene.process(thread).events_in(earliest, latest);
         let is_within =
             |event: &&Event| event.duration.0 == 0 || (event.start < piece.end && event.ended() > piece.start);
-        for event in
-            signals.filter(|_| wait == Some(Wait::Event)).chain(track.events_in(piece.start, latest).filter(is_within))
-        {
+        for event in track.events_in(piece.start, wakers::times(piece).1).filter(is_within) {
             match &event.what {
                 What::Wait(found) => {
                     let merit = |waited: &&Waited| {
@@ -202,10 +198,6 @@ impl<'a> Judge<'a, '_> {
                     };
                     waited = waited.into_iter().chain([found]).max_by_key(merit);
                     holder = holder.or(found.holder);
-                }
-                What::Woken { by } if *by != thread => {
-                    waker = Some((*by, ""));
-                    is_late = event.thread != thread && event.start < piece.end - DELIVERY;
                 }
                 What::Sample { mode: Mode::Asleep, stack: found, .. } => stack = found,
                 _ => {}
@@ -215,7 +207,9 @@ impl<'a> Judge<'a, '_> {
         let kept =
             track.chain(piece.call).take(NEAR).map(|(_, call)| self.rows[self.rows.id(call.function)].name.as_str());
         let names: Vec<&str> = kept.chain(self.places.names(stack).take(NEAR)).collect();
-        let other = holder.map(|holder| (holder, "")).or(waker);
+        let waker = wakers::find(self, thread, wait, piece);
+        let is_late = waker.as_ref().is_some_and(|waker| waker.is_late);
+        let other = holder.map(|holder| (holder, "")).or(waker.map(|waker| (waker.thread, waker.name)));
         let is_io = off.is_some_and(|off| off.is_io);
         let (cause, is_guess) =
             cause_of_sleep(waited.map(|waited| &waited.object), is_io, wait, &names, other.is_some());
@@ -236,16 +230,6 @@ impl<'a> Judge<'a, '_> {
             )
         }
     }
-}
-
-/// Between which times a probe can have seen the piece's sleep ended. Probes look only where there is no BPF,
-/// and there the wait for a CPU that follows a sleep is inferred: it can be missed, or be taken for longer.
-fn wake_times(piece: &Piece<'_>) -> (Nanos, Nanos) {
-    let (delivery, latest) = match piece.off.filter(|_| piece.end == piece.whole().end) {
-        Some((event, _)) => (Nanos(event.duration.0 / 10).clamp(DELIVERY, LATE_DELIVERY), event.ended()),
-        None => (DELIVERY, piece.end),
-    };
-    (piece.start.max(piece.end - delivery), latest)
 }
 
 fn name_of(waited: &Waited) -> Option<&str> {

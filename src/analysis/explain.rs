@@ -33,6 +33,9 @@ pub struct Explanation {
     /// The slowest functions, for when there is no stall: name, slowest call and median.
     #[serde(skip)]
     pub slowest: Vec<(String, Nanos, Nanos)>,
+    /// Whether one of the functions was retired, so that a stall in it may have gone unseen.
+    #[serde(skip)]
+    pub has_retired: bool,
 }
 
 /// The chief cause, and the calls in which it struck unless it can strike anywhere.
@@ -127,7 +130,7 @@ impl Explanation {
         let lost: Nanos = stalls.iter().map(|stall| stall.lost_ns).sum();
         stalls.iter_mut().for_each(|stall| stall.share = stall.lost_ns.0 as f64 / lost.0.max(1) as f64);
         stalls.sort_by_key(|stall| (Reverse(stall.excess_ns), stall.start_ns, stall.id));
-        Self { stalls, hosts: Vec::new(), complete: true, slowest }
+        Self { stalls, hosts: Vec::new(), complete: true, slowest, has_retired: false }
     }
 }
 
@@ -138,7 +141,8 @@ pub fn explain(recording: &Recording, rows: &Rows, focus: Focus<'_>) -> Explanat
 pub fn explain_surveyed(survey: &Survey<'_>, focus: Focus<'_>) -> Explanation {
     let mut worst = worst_of_shapes(survey, stalls::find(survey, focus), None);
     worst.iter_mut().for_each(|stall| add_context(stall, survey));
-    Explanation::rank(worst, slowest(survey.rows, |id| focus.chooses(id)))
+    let has_retired = (0..).map(RowId).zip(survey.rows.iter()).any(|(id, row)| row.tally.retired && focus.chooses(id));
+    Explanation { has_retired, ..Explanation::rank(worst, slowest(survey.rows, |id| focus.chooses(id))) }
 }
 
 /// Shows every stall that an explanation counts, by itself and in no order.

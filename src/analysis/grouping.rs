@@ -41,6 +41,7 @@ pub struct Grouping {
     losses: HashMap<Shape, Losses>,
     hosts: HashMap<String, usize>,
     slowest: Vec<(String, Nanos, Nanos)>,
+    has_retired: bool,
     /// The worst stalls of the recording before, by thread and start, with their hosts.
     last: HashMap<(ThreadId, Nanos), (Shape, Nanos, usize)>,
 }
@@ -63,6 +64,7 @@ impl Grouping {
                 self.shapes.insert(stall.shape.clone(), (stall, host, file.into()));
             }
         }
+        self.has_retired |= explanation.has_retired;
         self.slowest.extend(explanation.slowest);
         self.slowest.sort_by_key(|&(_, max, _)| Reverse(max));
         let mut seen = HashSet::new();
@@ -99,6 +101,6 @@ impl Grouping {
             stalls.extend((count > 0).then_some(Stall { count, lost_ns, origin, ..stall }));
         }
         let hosts = if names.len() > 1 { ranked(&totals) } else { Vec::new() };
-        Explanation { hosts, ..Explanation::rank(stalls, self.slowest) }
+        Explanation { hosts, has_retired: self.has_retired, ..Explanation::rank(stalls, self.slowest) }
     }
 }

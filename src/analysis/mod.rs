@@ -27,4 +27,5 @@ pub mod survey;
 mod teller;
 pub mod tree;
 mod waits;
+mod wakers;
 pub mod wording;

@@ -7,11 +7,12 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use rayon::prelude::*;
 
 use super::backdrop::{self, Coverage};
-use super::causes::LATE_DELIVERY;
+
 use super::intervals::Spans;
 use super::stalls::Stall;
 use super::states::THROTTLE_LAG;
 use super::survey::Survey;
+use super::wakers::LATE_DELIVERY;
 use super::{runs, tree};
 use crate::base::units::Nanos;
 use crate::format::{Call, Event, Glimpse, Pause, ThreadId, What};
@@ -77,7 +78,7 @@ pub struct Scene<'a> {
     tracks: HashMap<ThreadId, Track>,
     empty: Track,
     pub coverage: &'a Coverage,
-    pub pauses: Vec<Pause>,
+    pauses: Vec<Pause>,
 }
 
 impl<'a> Scene<'a> {
@@ -130,6 +131,12 @@ impl<'a> Scene<'a> {
 
     pub fn track(&self, thread: ThreadId) -> &Track {
         self.tracks.get(&thread).unwrap_or(&self.empty)
+    }
+
+    /// When each pause that held this thread began and ended.
+    pub fn pauses_of(&self, thread: ThreadId) -> impl Iterator<Item = (Nanos, Nanos)> {
+        let holds = move |pause: &&Pause| pause.pid == thread.pid && pause.tid.is_none_or(|tid| tid == thread.tid);
+        self.pauses.iter().filter(holds).map(|pause| (pause.start_ns, pause.start_ns + pause.duration_ns))
     }
 
     /// What concerns all the threads of this one's process.

@@ -24,6 +24,12 @@ pub fn tell(out: &mut impl Write, explanation: &Explanation) -> io::Result<()> {
             "No stall: of the functions with {MIN_CALLS} calls or more, none had a call that took {FACTOR} times its"
         )?;
         writeln!(out, "median and {MIN_EXCESS} more, other than by waiting for work.")?;
+        if explanation.has_retired {
+            writeln!(
+                out,
+                "A retired function was timed only until then; `record --only` or `--when` keeps one traced."
+            )?;
+        }
         if !explanation.slowest.is_empty() {
             writeln!(out, "\n{:>9} {:>9}  function", "slowest", "typical")?;
         }

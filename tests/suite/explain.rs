@@ -10,12 +10,14 @@ use slowcall::format::*;
 use crate::support::Work;
 
 const THREAD: ThreadId = ThreadId { pid: 40, tid: 41 };
+const RECORDER: ThreadId = ThreadId { pid: 30, tid: 30 };
 const MS: u64 = 1000;
 
 /// Plays out one thread's calls. Times are in microseconds.
 #[derive(Default)]
 struct Script {
     names: Vec<&'static str>,
+    retired: &'static str,
     calls: Vec<Call>,
     pauses: Vec<Pause>,
     events: Vec<Event>,
@@ -105,7 +107,7 @@ impl Script {
             span: false,
         });
         let module = Module { id: ModuleId(0), name: "server".into(), path: "/server".into(), build_id: String::new() };
-        let mut writer = Writer::new(Vec::new(), &Start::default()).unwrap();
+        let mut writer = Writer::new(Vec::new(), &Start { pid: RECORDER.pid, ..Start::default() }).unwrap();
         writer.catalog(&Catalog { modules: vec![module], functions: functions.collect(), places: Vec::new() }).unwrap();
         let clock = vec![ClockPoint { ticks: 0, time_ns: Nanos(0), unix_ns: 1_800_000_000_000_000_000 }];
         writer
@@ -117,7 +119,8 @@ impl Script {
             .unwrap();
         let mut tallies: BTreeMap<FunctionId, Tally> = BTreeMap::new();
         for call in &self.calls {
-            tallies.entry(call.function).or_default().add(call.duration);
+            let retired = self.names[call.function.0 as usize] == self.retired;
+            tallies.entry(call.function).or_insert(Tally { retired, ..Tally::default() }).add(call.duration);
             if call.duration >= Nanos(5000) {
                 writer.push(call);
             }
@@ -310,6 +313,46 @@ fn a_waker_is_named_though_the_wait_for_a_cpu_after_the_sleep_was_missed_or_over
         let part = &told["stalls"][0]["causes"][0];
         assert_eq!(format!("{} {}", part["other"]["pid"], part["inferred"]), expected, "{before_end} {ready}");
     }
+}
+
+#[test]
+fn a_sleep_that_pauses_interrupt_has_the_waker_that_ended_it_at_last() {
+    let holder = ThreadId { pid: 50, tid: 50 };
+    for (has_bpf, last, expected) in [(true, Some(holder), "50"), (false, Some(holder), "50"), (true, None, "null")] {
+        let woken_by = |waker: Option<ThreadId>| Off {
+            waker: waker.filter(|_| has_bpf).map(|id| Task { id, name: "other".into() }),
+            ..Off::default()
+        };
+        let script = event_loop(|script, round| {
+            if round == 50 {
+                script.call("await_condition", 0, |script| {
+                    script.call("read", 0, |script| {
+                        for _ in 0..2 {
+                            script.off(300 * MS, woken_by(Some(RECORDER)));
+                            script.now -= 10;
+                            script.pause(200);
+                        }
+                        script.off(100 * MS, woken_by(last));
+                        if !has_bpf {
+                            script.tell(THREAD, 0, What::Woken { by: holder });
+                        }
+                    });
+                });
+            }
+            20
+        });
+        let told: serde_json::Value = serde_json::from_str(&script.covered(true, (0, 0)).explain("--json")).unwrap();
+        let part = &told["stalls"][0]["causes"][0];
+        assert_eq!(part["other"]["pid"].to_string(), expected, "{told}");
+        assert_eq!(part["ns"], 699_980_000, "{told}");
+    }
+}
+
+#[test]
+fn no_stall_is_not_claimed_for_the_time_after_a_function_was_retired() {
+    let told = |retired| Script { retired, ..event_loop(|_, _| 20) }.explain("");
+    assert!(told("handle").starts_with("No stall") && told("handle").contains("retired"));
+    assert!(!told("").contains("retired"));
 }
 
 #[test]

@@ -4,7 +4,7 @@
 use std::io;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail};
 
 use super::pause::{Paused, Threads};
 use super::ptrace::{Tracee, on_tracer_thread};
@@ -15,7 +15,7 @@ use super::threading::Threading;
 use super::vdso::Vdso;
 use super::{Process, procfs, refusal};
 use crate::base::units::Nanos;
-use crate::x86_64::injector::Syscall;
+use crate::x86_64::injector::{Argument, Syscall};
 
 /// How long one thread gets to stop before another is tried.
 const PATIENCE: Duration = Duration::from_millis(500);
@@ -23,36 +23,43 @@ const MAX_CANDIDATES: usize = 8;
 
 pub struct Control<'a> {
     pub process: &'a Process,
-    /// The only thread of a program that has not begun to run, and is held until this is dropped.
-    starting: Option<Threads>,
+    /// All its threads, if they are held for as long as this lives.
+    held: Option<Threads>,
     pub vdso: Vdso,
 }
 
 impl<'a> Control<'a> {
     pub fn running(process: &'a Process) -> Result<Self> {
-        Ok(Self { process, starting: None, vdso: Vdso::find(process)? })
+        Ok(Self { process, held: None, vdso: Vdso::find(process)? })
     }
 
     /// Must stay on the thread that seized `tracee`.
     pub fn starting(process: &'a Process, tracee: Tracee) -> Result<Self> {
-        Ok(Self { starting: Some(Threads::of_one(tracee)), ..Self::running(process)? })
+        Ok(Self { held: Some(Threads::of_one(tracee)), ..Self::running(process)? })
     }
 
     pub fn is_starting(&self) -> bool {
-        self.starting.is_some()
+        self.held.is_some()
     }
 
     /// Runs `work` while no thread does.
     pub fn pause<T: Send>(&mut self, work: impl FnOnce(&Paused<'_>) -> Result<T> + Send) -> Result<T> {
-        let process = self.process;
-        if let Some(threads) = &self.starting {
-            return work(&Paused::new(process, threads));
+        self.hold(|control| {
+            let threads = control.held.as_ref().context("it is not held")?;
+            work(&Paused::new(control.process, threads))
+        })
+    }
+
+    /// Runs `work` in one pause, with a control whose own pauses and system calls stop nothing further.
+    pub fn hold<T: Send>(&mut self, work: impl FnOnce(&mut Control<'_>) -> Result<T> + Send) -> Result<T> {
+        if self.held.is_some() {
+            return work(self);
         }
+        let (process, vdso) = (self.process, self.vdso.clone());
         on_tracer_thread(|| {
             let mut threads = Threads::seize(process)?;
             let began = Nanos::now();
-            let result = threads.stop(process).and_then(|()| work(&Paused::new(process, &threads)));
-            drop(threads);
+            let result = threads.stop(process).and_then(|()| work(&mut Control { process, held: Some(threads), vdso }));
             process.note_hold(None, began);
             result
         })
@@ -64,8 +71,9 @@ impl<'a> Control<'a> {
         mut work: impl FnMut(&mut Tracee) -> Result<Option<T>> + Send,
     ) -> Result<Option<T>> {
         let process = self.process;
-        if let Some(threads) = &mut self.starting {
-            return work(threads.first());
+        if let Some(threads) = &mut self.held {
+            let mut stopped = threads.stopped().take(MAX_CANDIDATES);
+            return stopped.find_map(|tracee| work(tracee).transpose()).transpose();
         }
         let is_awake =
             |&tid: &u32| procfs::live_state(&procfs::task_dir(process.pid, tid)).is_some_and(|state| state != 'D');
@@ -157,7 +165,7 @@ impl<'a> Control<'a> {
     pub fn syscalls(
         &mut self,
         calls: &[Syscall],
-        data: &[u8],
+        data: &[Argument],
         mut observe: impl FnMut(u32, usize, &Outcome) + Send,
     ) -> Result<Vec<io::Result<u64>>> {
         let (process, vdso) = (self.process, self.vdso.clone());

@@ -62,8 +62,9 @@ impl Threads {
         Self { tracees: vec![tracee], asleep: Vec::new() }
     }
 
-    pub fn first(&mut self) -> &mut Tracee {
-        &mut self.tracees[0]
+    /// Those that can be made to run system calls.
+    pub fn stopped(&mut self) -> impl Iterator<Item = &mut Tracee> {
+        self.tracees.iter_mut().filter(|tracee| matches!(tracee.stop, Some(Stop::Interrupted | Stop::Syscall)))
     }
 
     /// Seizes them all, which doesn't stop them yet.

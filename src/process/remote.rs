@@ -28,7 +28,7 @@ pub(super) fn run(
     process: &Process,
     tracee: &mut Tracee,
     vdso: &Vdso,
-    (calls, data): (&[Syscall], &[u8]),
+    (calls, data): (&[Syscall], &[Argument]),
     observe: &mut dyn FnMut(usize, &Outcome),
 ) -> Result<Option<Vec<Outcome>>> {
     let mut original = tracee.registers()?;
@@ -37,9 +37,12 @@ pub(super) fn run(
     // Signals wait until the end. If the recorder is gone by then, a last call lets them in again.
     let mask = tracee.signal_mask()?;
     let unblock = Syscall::new(libc::SYS_rt_sigprocmask, [libc::SIG_SETMASK as u64, 0, 0, 8])
-        .with(1, Argument::Data(data.len() as u64));
-    let (stack, sp) =
-        injector::stack(&[calls, &[unblock]].concat(), &[data, &mask.to_le_bytes()].concat(), &restarted(original));
+        .with(1, Argument::Data(8 * data.len() as u64));
+    let (stack, sp) = injector::stack(
+        &[calls, &[unblock]].concat(),
+        &[data, &[Argument::Value(mask)]].concat(),
+        &restarted(original),
+    );
     if !Process::write_stack(tracee.tid, sp, &stack) {
         return Ok(None);
     }
@@ -53,7 +56,11 @@ pub(super) fn run(
 
     let deadline = Instant::now() + PATIENCE;
     let mut outcomes = Vec::new();
-    for index in 0..calls.len() {
+    for (index, call) in calls.iter().enumerate() {
+        if call.is_load() {
+            outcomes.push(Ok(0));
+            continue;
+        }
         next_syscall_stop(tracee, deadline)?;
         next_syscall_stop(tracee, deadline)?;
         let result = tracee.registers()?.rax as i64;

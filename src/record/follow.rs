@@ -192,6 +192,7 @@ impl Tracer {
             min_duration: self.clock.ticks(self.options.min_duration),
             children: self.options.children,
             patience: self.clock.ticks(GATE_PATIENCE),
+            hold_execs: true,
             hold_loads: self.is_launch,
         };
         let mut image =

@@ -11,14 +11,16 @@ use std::sync::{Arc, OnceLock};
 use rayon::prelude::*;
 
 use super::custom::{Channels, Module, Orders};
+use super::planning::{self, Planned, Request};
 use super::selection::{Choice, Selection};
 use crate::base::address::FileAddress;
 use crate::base::pattern::Pattern;
+use crate::base::units::Bytes;
 use crate::binary::debug::Search;
-use crate::binary::{Atlas, Contents, ElfFile, Import, Segment, Unsupported, names, tracepoints};
+use crate::binary::{Atlas, ElfFile, Import, Segment, Unsupported, names, tracepoints};
 use crate::format::{Frame, FunctionId, MAX_FUNCTIONS, ModuleId, Place};
 use crate::kernel::Symbols;
-use crate::patch::{self, Function, Scope};
+use crate::patch::{Function, Scope};
 
 pub struct Binary {
     pub id: ModuleId,
@@ -145,9 +147,9 @@ impl Library {
         let wanted = tracepoints.iter().filter(|tracepoint| Orders::wants(&self.selection, &name, tracepoint));
         let wanted: Vec<FileAddress> = wanted.map(|tracepoint| tracepoint.address).collect();
         let scope = if wanted.is_empty() { self.selection.scope(&name) } else { Some(Scope::All) };
-        let mut contents =
-            if scope.is_some() { Contents::read(&elf, debug.as_ref()) } else { Contents::outline(&elf) }?;
-        let mut functions = scope.map(|scope| patch::plan(&contents, scope, &wanted)).unwrap_or_default();
+        let request = Request { elf: &elf, debug: debug.as_ref(), scope, tracepoints: &wanted, room: Bytes(900 << 20) };
+        let Planned { segments, extent, code, mut functions, imports, exports, shortfall } = planning::plan(request)?;
+        shortfall.into_iter().for_each(|shortfall| crate::base::text::note(format!("{name} {shortfall}")));
         if self.functions as usize + functions.len() + wanted.len() > MAX_FUNCTIONS as usize {
             return Err(Unsupported::TooManyFunctions);
         }
@@ -158,14 +160,9 @@ impl Library {
             let index = functions.binary_search_by_key(&address, |function| function.address);
             index.is_ok_and(|index| functions[index].plan.is_ok() && choices[index] != Choice::No)
         };
-        let exported = std::mem::take(&mut contents.symbols)
-            .into_iter()
-            .filter(|symbol| symbol.exported && is_traced(symbol.address));
-        let exports = exported.map(|symbol| symbol.name).collect();
+        let exports = exports.into_iter().filter(|&(address, _)| is_traced(address)).map(|(_, name)| name).collect();
         let is_runtime = self.selection.is_runtime(&name);
         let has_lines = !is_runtime || choices.contains(&Choice::Named);
-        let code = contents.code_span();
-        let Contents { segments, extent, imports, .. } = contents;
         let (first, described) = (FunctionId(self.functions), debug.as_ref().unwrap_or(&elf));
         let module = Module {
             name: &name,

@@ -18,6 +18,7 @@ mod locks;
 mod notes;
 mod output;
 mod overdue;
+mod planning;
 mod recent;
 mod requests;
 mod rounds;

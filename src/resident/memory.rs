@@ -16,7 +16,7 @@ use crate::process::Control;
 use crate::process::procfs::{self, Status};
 use crate::shm::Shared;
 use crate::shm::layout::{self, Layout, NAME, OWN_PID, PRIVATE_SIZE, TOPS};
-use crate::x86_64::injector::{Argument, Syscall};
+use crate::x86_64::injector::{self, Argument, Syscall};
 
 const NO_FILE: u64 = u64::MAX;
 const UNMAPPED_AT_ONCE: usize = 12;
@@ -146,7 +146,7 @@ impl Resident {
         let table: Vec<Syscall> = calls.iter().map(|&(_, call)| call).chain(optional).collect();
 
         let (process, mut memfd) = (control.process, None);
-        let outcomes = control.syscalls(&table, format!("{NAME}\0").as_bytes(), |tid, index, outcome| {
+        let outcomes = control.syscalls(&table, &injector::text(NAME), |tid, index, outcome| {
             if let (MEMFD, Ok(descriptor)) = (index, outcome) {
                 let path = procfs::task_dir(process.pid, tid).join("fd").join(descriptor.to_string());
                 memfd = Some(File::options().read(true).write(true).open(path));

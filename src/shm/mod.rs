@@ -3,6 +3,7 @@
 
 pub mod flight;
 pub mod gates;
+mod geometry;
 pub mod histograms;
 pub mod layout;
 mod memory;

@@ -11,6 +11,8 @@ use super::RED_ZONE;
 use crate::base::address::LiveAddress;
 
 const ARGUMENTS: [AsmRegister64; 6] = [rdi, rsi, rdx, r10, r8, r9];
+/// In place of a system call's number. It is that of `read`, which is never injected.
+const LOAD: i64 = 0;
 
 /// One system call.
 #[derive(Clone, Copy, Debug)]
@@ -39,26 +41,47 @@ impl Syscall {
         }
     }
 
+    /// No system call: its result is the `u32` that an earlier call has left at this offset in the data.
+    pub fn load(offset: u64) -> Self {
+        Self::new(LOAD, []).with(0, Argument::Data(offset))
+    }
+
+    pub fn is_load(&self) -> bool {
+        self.number == LOAD
+    }
+
     pub fn with(mut self, index: usize, argument: Argument) -> Self {
         self.arguments[index] = argument;
         self
     }
 }
 
+/// The words of a C string, as data for a table.
+pub fn text(text: &str) -> Vec<Argument> {
+    let mut bytes = text.as_bytes().to_vec();
+    bytes.resize((text.len() + 1).next_multiple_of(8), 0);
+    bytes.as_chunks().0.iter().map(|&word| Argument::Value(u64::from_le_bytes(word))).collect()
+}
+
 /// ```text
 /// while (number = pop) >= 0:
-///     result = syscall(number, pop, pop, pop, pop, pop, pop)
+///     arguments = pop, pop, pop, pop, pop, pop
+///     result = number == LOAD ? *arguments[0] : syscall(number, arguments)
 ///     while (offset = pop) != 0: stack[offset] += result
 /// pop the registers and the flags, and return over the red zone
 /// ```
 pub fn code() -> Result<Vec<u8>, IcedError> {
     let mut a = CodeAssembler::new(64)?;
-    let [mut next, mut hand_on, mut done] = [(); 3].map(|()| a.create_label());
+    let [mut next, mut call, mut hand_on, mut done] = [(); 4].map(|()| a.create_label());
     a.set_label(&mut next)?;
     a.pop(rax)?;
     a.test(rax, rax)?;
     a.js(done)?;
     ARGUMENTS.into_iter().try_for_each(|register| a.pop(register))?;
+    a.jnz(call)?;
+    a.mov(eax, dword_ptr(rdi))?;
+    a.jmp(hand_on)?;
+    a.set_label(&mut call)?;
     a.syscall()?;
     a.set_label(&mut hand_on)?;
     a.pop(rcx)?;
@@ -76,8 +99,8 @@ pub fn code() -> Result<Vec<u8>, IcedError> {
 
 /// What the code needs on the stack to make `calls` and then go on as `resume` says: the bytes, and
 /// the stack pointer at which they start.
-pub fn stack(calls: &[Syscall], data: &[u8], resume: &user_regs_struct) -> (Vec<u8>, u64) {
-    let data_size = data.len().next_multiple_of(8) as u64;
+pub fn stack(calls: &[Syscall], data: &[Argument], resume: &user_regs_struct) -> (Vec<u8>, u64) {
+    let data_size = 8 * data.len() as u64;
     let data_at = resume.rsp.wrapping_sub(RED_ZONE as u64 + 16 + data_size);
     let mut words: Vec<u64> = Vec::new();
     // For each call, the next of the words that say where its result goes.
@@ -112,11 +135,12 @@ pub fn stack(calls: &[Syscall], data: &[u8], resume: &user_regs_struct) -> (Vec<
     for (place, address) in kept {
         words[place] = address.0.wrapping_sub(start.wrapping_add(8 * (place as u64 + 1)));
     }
-    let mut bytes: Vec<u8> = words.into_iter().flat_map(u64::to_le_bytes).collect();
-    bytes.extend(data);
-    bytes.resize(bytes.len().next_multiple_of(8), 0);
-    bytes.extend([r.eflags, r.rip].into_iter().flat_map(u64::to_le_bytes));
-    (bytes, start)
+    words.extend(data.iter().map(|&word| match word {
+        Argument::Data(offset) => data_at + offset,
+        Argument::Value(value) | Argument::ResultOf(_, value) => value,
+    }));
+    words.extend([r.eflags, r.rip]);
+    (words.into_iter().flat_map(u64::to_le_bytes).collect(), start)
 }
 
 #[cfg(test)]

@@ -6,6 +6,8 @@
 //!     the instruction, with its relative addresses adjusted
 //! jmp to the end of the window
 //! ```
+//!
+//! Each call of a probe has a [`Switch`], which turns it off and on while threads run through it.
 
 use iced_x86::{Code, Decoder, DecoderOptions, Encoder, FlowControl, Instruction, Register};
 
@@ -21,8 +23,11 @@ const CALL_REL32: u8 = 0xe8;
 const IGNORED_PREFIX: u8 = 0x2e;
 const PUSH_IMM32: u8 = 0x68;
 /// The most bytes that a probe's call takes, with the push of a tail call's target.
-const MAX_PROBE: usize = 40;
-const HOOK: usize = 18;
+const MAX_PROBE: usize = 41;
+const HOOK: usize = 19;
+const NOP: u8 = 0x90;
+/// `lea rsp, [rsp + disp32]`, without the displacement.
+const LEA_RSP: [u8; 4] = [0x48, 0x8d, 0xa4, 0x24];
 
 /// What a function's stubs do.
 #[derive(Clone, Copy, Debug)]
@@ -80,9 +85,26 @@ impl Patch {
     }
 }
 
+/// The first two bytes of a probe's call, which can be exchanged for a short jump over that call. They
+/// are part of one instruction and lie in one aligned word, so a thread runs either the old or the new.
+#[derive(Clone, Copy, Debug)]
+pub struct Switch {
+    pub at: LiveAddress,
+    /// Whether the probe is the one that begins to time a call.
+    pub is_entry: bool,
+    distance: u8,
+}
+
+impl Switch {
+    pub fn bytes(self, is_on: bool) -> [u8; 2] {
+        if is_on { [LEA_RSP[0], LEA_RSP[1]] } else { [JMP_REL8, self.distance] }
+    }
+}
+
 #[derive(Default)]
 pub struct Stubs {
     pub code: Vec<u8>,
+    pub switches: Vec<Switch>,
     pub patches: Vec<Patch>,
     /// For each instruction that moved, where a thread that is about to run it goes on.
     pub moves: Vec<(LiveAddress, LiveAddress)>,
@@ -274,35 +296,42 @@ impl Builder<'_> {
 
     /// `lea rsp, [rsp - step]`, which leaves the flags alone.
     fn step_over(&mut self, step: i32) {
-        self.stubs.code.extend([0x48, 0x8d, 0xa4, 0x24]);
+        self.stubs.code.extend(LEA_RSP);
         self.stubs.code.extend((-step).to_le_bytes());
     }
 
-    fn call_probe(&mut self, probe: LiveAddress) -> Result<(), Skip> {
+    /// Steps over the red zone, runs `push_more`, pushes the probe id and calls `probe`, all behind a switch.
+    fn call_probe(
+        &mut self,
+        step: i32,
+        probe: LiveAddress,
+        push_more: impl FnOnce(&mut Self) -> Result<(), Skip>,
+    ) -> Result<(), Skip> {
+        if self.here().0 % 8 == 7 {
+            self.stubs.code.push(NOP);
+        }
+        let at = self.here();
+        self.step_over(step);
+        push_more(self)?;
         self.stubs.code.push(PUSH_IMM32);
         self.stubs.code.extend(self.purpose.id.0.to_le_bytes());
-        self.relative(&[CALL_REL32], probe)
+        self.relative(&[CALL_REL32], probe)?;
+        let distance = (self.here() - (at + SHORT_JUMP)) as u8;
+        self.stubs.switches.push(Switch { at, is_entry: probe == self.probes.entry, distance });
+        Ok(())
     }
 
     fn call_timer(&mut self, step: i32, probe: LiveAddress) -> Result<(), Skip> {
-        if !self.purpose.timed {
-            return Ok(());
-        }
-        self.step_over(step);
-        self.call_probe(probe)
+        if self.purpose.timed { self.call_probe(step, probe, |_| Ok(())) } else { Ok(()) }
     }
 
     fn call_hook(&mut self, hook: Option<Hook>) -> Result<(), Skip> {
-        let Some(hook) = hook else { return Ok(()) };
-        self.step_over(EXIT_STEP);
-        self.call_probe(self.probes.hook(hook))
+        hook.map_or(Ok(()), |hook| self.call_probe(EXIT_STEP, self.probes.hook(hook), |_| Ok(())))
     }
 
     fn call_routines(&mut self, point: Point) -> Result<(), Skip> {
-        self.probes.routines(self.purpose.id, point).try_for_each(|routine| {
-            self.step_over(EXIT_STEP);
-            self.call_probe(routine)
-        })
+        let mut routines = self.probes.routines(self.purpose.id, point);
+        routines.try_for_each(|routine| self.call_probe(EXIT_STEP, routine, |_| Ok(())))
     }
 
     fn call_tail_probe(&mut self, jump: &Instruction, slot: Option<FileAddress>) -> Result<(), Skip> {
@@ -310,18 +339,13 @@ impl Builder<'_> {
         if !self.purpose.timed {
             return Ok(());
         }
-        self.step_over(TAIL_STEP);
-        if let Some(slot) = slot {
+        self.call_probe(TAIL_STEP, self.probes.tail, |builder| match (slot, jump.code()) {
             // push [rip + slot]
-            self.relative(&[0xff, 0x35], self.bias.live(slot))?;
-        } else if jump.code() == Code::Jmp_rm64 {
-            self.with_operand_of(jump, Code::Push_rm64, TAIL_STEP)?;
-        } else if jump.code() == Code::Call_rm64 {
-            self.with_operand_of(jump, Code::Push_rm64, TAIL_STEP + 8)?;
-        } else {
-            self.push_address(LiveAddress(jump.near_branch_target()))?;
-        }
-        self.call_probe(self.probes.tail)
+            (Some(slot), _) => builder.relative(&[0xff, 0x35], builder.bias.live(slot)),
+            (None, Code::Jmp_rm64) => builder.with_operand_of(jump, Code::Push_rm64, TAIL_STEP),
+            (None, Code::Call_rm64) => builder.with_operand_of(jump, Code::Push_rm64, TAIL_STEP + 8),
+            (None, _) => builder.push_address(LiveAddress(jump.near_branch_target())),
+        })
     }
 
     /// Another instruction on the operand of an indirect jump or call, `pushed` bytes down the stack.

@@ -1,5 +1,6 @@
 //! Runs the real `slowcall` on real programs. One binary, because each would link the crate anew.
 
+mod account;
 mod attach;
 mod behaviour;
 mod bpf;
@@ -11,15 +12,19 @@ mod differential;
 mod errors;
 mod explain;
 mod exports;
+mod faults;
 mod fleet;
 mod flight;
+mod footprint;
 mod fuzzing;
 mod install;
+mod interruptions;
 mod layers;
 mod live;
 mod names;
 mod options;
 mod otlp;
+mod plans;
 mod probes;
 mod real_programs;
 mod recordings;
@@ -29,5 +34,6 @@ mod requests;
 mod rewriting;
 mod servers;
 mod support;
+mod threads;
 mod tracepoints;
 mod view;

@@ -107,7 +107,7 @@ impl Generator<'_> {
                     .rseq
                     .map_or(Ok(()), |rseq| self.a.mov(dword_ptr(rseq.offset + RSEQ_CPU).fs(), UNREGISTERED))?,
                 Hook::ExecGate if !self.settings.children => {}
-                Hook::ExecGate => self.gate(gate::EXEC, true)?,
+                Hook::ExecGate => self.gate(gate::EXEC, self.settings.hold_execs)?,
                 Hook::LoadGate => self.gate(0, self.settings.hold_loads)?,
                 Hook::KeepArgument => self.keep_argument()?,
                 Hook::KeepFutex => self.keep_futex()?,

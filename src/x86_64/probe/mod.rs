@@ -72,7 +72,9 @@ pub struct Settings {
     pub children: bool,
     /// How long a thread waits at a gate, and how old a heartbeat it still trusts.
     pub patience: Ticks,
-    /// Whether a thread that has loaded a library waits until that is patched.
+    /// Whether a thread that is about to `exec` waits for the recorder, or only tells it.
+    pub hold_execs: bool,
+    /// Likewise a thread that has loaded a library.
     pub hold_loads: bool,
 }
 
@@ -400,6 +402,7 @@ mod tests {
             min_duration: Ticks(13_000),
             children: true,
             patience: Ticks(2_600_000_000),
+            hold_execs: true,
             hold_loads: true,
         };
         let home = Home { start: LiveAddress(0x40_0000), length: 0x1000, bitmap: LiveAddress(0x20000) };

@@ -37,6 +37,7 @@ pub fn run_bare(code: &Code, memory: &mut [u8]) -> Result<u64> {
         min_duration: Ticks(0),
         children: false,
         patience: Ticks(0),
+        hold_execs: false,
         hold_loads: false,
     };
     let mut g =

@@ -1,0 +1,1 @@
+//! A fault or a cancellation in traced code looks as it does untraced, and code that must not be patched is not.

@@ -1,0 +1,1 @@
+//! A system call that a pause interrupts ends as it would have.

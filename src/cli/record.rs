@@ -34,6 +34,9 @@ pub struct Arguments {
     /// Where to write the recording; one that is there is moved to PATH.old. With --when, a folder
     #[arg(short, long, value_name = "PATH", default_value = DEFAULT_RECORDING, display_order = 1)]
     output: PathBuf,
+    /// Stop tracing before the recording, or a flight recorder's folder, outgrows this; by default, before the disk fills
+    #[arg(long, value_name = "SIZE", display_order = 1)]
+    max_size: Option<Bytes>,
     /// Be a flight recorder: write only when 'FUNC > 40ms' or 'FUNC > p99.9'; FUNC may be a glob; repeatable
     #[arg(long = "when", value_name = "RULE")]
     rules: Vec<Rule>,
@@ -162,6 +165,7 @@ impl Tracing {
         let libraries = self.libraries.iter().map(|glob| WildMatch::new(glob.trim())).collect();
         Options {
             output,
+            max_size: None,
             keep,
             duration: self.duration,
             min_duration: self.min_duration,
@@ -189,7 +193,7 @@ fn load_bpf(path: &Path) -> Result<Arc<bpf::Object>> {
 
 pub fn run(arguments: Arguments, debug: Search) -> Result<u8> {
     let target = arguments.pid.map_or(Target::Command(arguments.command), Target::Process);
-    let Arguments { output, rules, keep, before, metrics, tracing, captures, usdt, bpf, .. } = arguments;
+    let Arguments { output, max_size, rules, keep, before, metrics, tracing, captures, usdt, bpf, .. } = arguments;
     let wishes = Wishes { captures, tracepoints: usdt, bpf: bpf.as_deref().map(load_bpf).transpose()? };
     for rule in rules.iter().filter(|rule| {
         rule.latency().is_none() && matches!(rule.limit, Limit::Time(time) if time < tracing.min_duration)
@@ -208,6 +212,7 @@ pub fn run(arguments: Arguments, debug: Search) -> Result<u8> {
     let listener = metrics.map(bind).transpose()?;
     let mut options = tracing.options(output.clone(), keep, rules, debug);
     options.selection.wishes = wishes;
+    options.max_size = max_size;
     let outcome = record::record(options, &target, |live| {
         let Some(listener) = listener else { return };
         match listener.local_addr().and_then(|address| crate::metrics::serve(listener, live).map(|()| address)) {

@@ -74,6 +74,8 @@ pub enum Keep {
 #[derive(Clone)]
 pub struct Options {
     pub output: PathBuf,
+    /// None leaves it to the room on the disk.
+    pub max_size: Option<Bytes>,
     pub keep: Keep,
     pub duration: Option<Nanos>,
     pub min_duration: Nanos,

@@ -246,6 +246,12 @@ pub struct Summary {
     pub probes_ns: Nanos,
     pub pauses: u64,
     pub longest_pause_ns: Nanos,
+    /// How long the processes were paused, and how long they were traced, each summed over them.
+    pub paused_ns: Nanos,
+    pub traced_ns: Nanos,
+    /// What was not traced, or only in part, and why. Each is a sentence.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub shortfalls: Vec<String>,
     /// The kernel's, by name.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub latencies: BTreeMap<String, Tally>,
@@ -285,9 +291,10 @@ pub struct Lock {
 }
 
 impl Summary {
-    /// The estimated share of the CPU time that went to tracing.
+    /// The estimated share of the CPU time that went to tracing, plus the share of the time that went to pauses.
     pub fn overhead(&self) -> f64 {
-        if self.cpu_ns.0 == 0 { 0.0 } else { (self.probes_ns.0 as f64 / self.cpu_ns.0 as f64).min(1.0) }
+        let share = |part: Nanos, whole: Nanos| if whole.0 == 0 { 0.0 } else { part.0 as f64 / whole.0 as f64 };
+        (share(self.probes_ns, self.cpu_ns) + share(self.paused_ns, self.traced_ns)).min(1.0)
     }
 }
 
@@ -304,6 +311,9 @@ pub struct Tally {
     /// Counted only, because the probes had run out of room.
     pub untimed: u64,
     pub retired: bool,
+    /// Whether it was retired for a while, so that the calls of that time are missing.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub has_gaps: bool,
 }
 
 impl Tally {
@@ -325,6 +335,7 @@ impl Tally {
         self.open = self.open.saturating_add(other.open);
         self.untimed = self.untimed.saturating_add(other.untimed);
         self.retired |= other.retired;
+        self.has_gaps |= other.has_gaps;
     }
 
     /// None if no call has ended.

@@ -4,12 +4,13 @@
 use std::io;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::pause::{Paused, Threads};
+use super::procfs::Status;
 use super::ptrace::{Tracee, on_tracer_thread};
 use super::remote::{self, Outcome};
-use super::seccomp::{self, Filters, SOME_ADDRESS};
+use super::seccomp::{self, Filters, Verdict};
 use super::target::Vetted;
 use super::threading::Threading;
 use super::vdso::Vdso;
@@ -94,7 +95,7 @@ impl<'a> Control<'a> {
             };
             tried.push(tid);
             let done = on_tracer_thread(|| {
-                let mut tracee = match process.seize(tid) {
+                let mut tracee = match Tracee::seize(tid) {
                     Err(_) if !is_awake(&tid) => return Ok(None),
                     seized => seized.map_err(|error| refusal(process.pid, &error))?,
                 };
@@ -131,34 +132,53 @@ impl<'a> Control<'a> {
         })
     }
 
-    /// Makes sure that no seccomp filter kills the process for calls like these. `syscalls` refuses
-    /// to run under filters that this has not seen.
-    pub fn vet(&mut self, calls: &[(&str, Syscall)]) -> Result<()> {
-        let process = self.process;
-        let first = procfs::threads(process.pid).into_iter().find_map(|tid| seccomp::count(process.pid, tid).ok());
-        if first == Some(process.vetted().filters) {
-            return Ok(());
+    /// Each set of seccomp filters that some thread has. Pauses the process only to read new ones.
+    fn filters(&mut self) -> Result<Vec<Filters>> {
+        let (process, pid) = (self.process, self.process.pid);
+        let statuses =
+            procfs::threads(pid).into_iter().filter_map(|tid| Status::read(&procfs::task_dir(pid, tid)).ok());
+        let (counts, mut filters) =
+            statuses.map(|status| (seccomp::count(&status), Filters::of(pid, &status))).collect::<(_, Vec<_>)>();
+        let known = process.vetted();
+        if known.counts == counts {
+            return Ok(known.filters);
         }
-        let found = self.on_a_thread(|tracee| {
-            let count = seccomp::count(process.pid, tracee.tid)?;
-            Ok(Some((count, Filters::read(process.pid, tracee, count)?)))
-        })?;
-        let (count, filters) = found.ok_or_else(|| anyhow!("none of its threads could be stopped"))?;
-        filters.allow(calls)?;
-        let allows_restart_call = filters.allow(&[("", Syscall::new(libc::SYS_restart_syscall, []))]).is_ok();
-        let read = Syscall::new(libc::SYS_process_vm_readv, [process.pid.into(), SOME_ADDRESS, 1, SOME_ADDRESS, 2, 0]);
-        process.set_vetted(Vetted {
-            filters: count,
-            allows_restart_call,
-            allows_reading: filters.allow(&[("", read)]).is_ok(),
-        });
-        Ok(())
+        if filters.contains(&Filters::Unread) && seccomp::may_read() {
+            filters = self.hold(|control| {
+                let threads = control.held.as_mut().context("it is not held")?;
+                Ok(threads.stopped().map(|tracee| Filters::read(pid, tracee)).collect())
+            })?;
+        }
+        let mut distinct = Vec::new();
+        for filters in filters {
+            if !distinct.contains(&filters) {
+                distinct.push(filters);
+            }
+        }
+        ensure!(!distinct.is_empty(), "none of its threads could be stopped");
+        process.set_vetted(Vetted { counts, filters: distinct.clone() });
+        Ok(distinct)
     }
 
-    /// Whether the filters that `vet` has seen let a thread read its own memory by a system call.
+    /// Makes sure that some thread's seccomp filters don't kill the process for calls like these.
+    /// This must come before `syscalls` with such calls.
+    pub fn vet(&mut self, calls: &[(&str, Syscall)]) -> Result<()> {
+        let ip = self.vdso.spare().start.0;
+        let verdicts = self.filters()?.into_iter().map(|filters| filters.vet(calls, ip));
+        verdicts.reduce(Result::or).context("it has exited")?
+    }
+
+    /// Whether every thread's seccomp filters allow calls like these, which the caller can do
+    /// without. They may still fail, as any call may.
+    pub fn vet_optional(&mut self, calls: &[Syscall]) -> bool {
+        let ip = self.vdso.spare().start.0;
+        self.filters().is_ok_and(|all| all.iter().all(|filters| filters.verdict(calls, ip) == Verdict::Allowed))
+    }
+
+    /// Whether the filters that `vet` has seen let every thread read its own memory by a system call.
     pub fn allows_reading(&self) -> bool {
-        let vetted = self.process.vetted();
-        vetted.filters == 0 || vetted.allows_reading
+        let ip = self.vdso.spare().start.0;
+        self.process.vetted().filters.iter().all(|filters| filters.allows_reading(self.process.pid, ip))
     }
 
     /// Has one of the process's threads make these calls. See [`remote::run`].
@@ -169,16 +189,19 @@ impl<'a> Control<'a> {
         mut observe: impl FnMut(u32, usize, &Outcome) + Send,
     ) -> Result<Vec<io::Result<u64>>> {
         let (process, vdso) = (self.process, self.vdso.clone());
-        let vetted = process.vetted().filters;
         let outcomes = self.on_a_thread(|tracee| {
             let tid = tracee.tid;
-            if seccomp::count(process.pid, tid)? != vetted {
+            // The table's own addresses differ from process to process, and trying them would take a fork each time.
+            let filters = Filters::read(process.pid, tracee);
+            if filters != Filters::Inherited && filters.verdict(calls, vdso.spare().start.0) == Verdict::Fatal {
                 return Ok(None);
             }
             remote::run(process, tracee, &vdso, (calls, data), &mut |index, outcome| observe(tid, index, outcome))
         })?;
         outcomes.ok_or_else(|| {
-            anyhow!("none of its threads could be stopped with room on its stack and a known seccomp filter")
+            anyhow!(
+                "none of its threads could be stopped with room on its stack and a seccomp filter that allows the calls"
+            )
         })
     }
 }

@@ -113,6 +113,8 @@ fn wait(kind: libc::idtype_t, id: u32, flags: i32) -> nix::Result<Option<(u32, E
         let was_killed = info.si_code != libc::CLD_EXITED;
         let status = (info.si_status() + if was_killed { 128 } else { 0 }) as u8;
         let signal = Signal::try_from(info.si_status()).ok().filter(|_| was_killed);
-        Ok((info.si_pid() != 0).then_some((info.si_pid() as u32, Ending { status, signal })))
+        // The kernel also reports a child that another of our threads has stopped with ptrace.
+        Ok((info.si_pid() != 0 && info.si_code != libc::CLD_TRAPPED)
+            .then_some((info.si_pid() as u32, Ending { status, signal })))
     }
 }

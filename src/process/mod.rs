@@ -1,6 +1,8 @@
 //! Starts, inspects and briefly stops other processes. Every step here leaves the process in a state
 //! that it can run on from, because the recorder may be killed between any two.
 
+mod alarm;
+mod classic_bpf;
 pub mod command;
 mod control;
 pub mod launch;

@@ -8,7 +8,7 @@ use anyhow::{Result, bail};
 use libc::user_regs_struct;
 
 use super::ptrace::{Stop, Tracee};
-use super::{Process, procfs, refusal, signal_frames, signals};
+use super::{Process, procfs, refusal, signal_frames};
 use crate::base::address::LiveAddress;
 
 /// After this, a thread that hasn't stopped is looked up in `/proc`.
@@ -77,7 +77,7 @@ impl Threads {
     fn seize_new(&mut self, process: &Process) -> Result<()> {
         let known: HashSet<u32> = self.tracees.iter().map(|tracee| tracee.tid).collect();
         for tid in procfs::threads(process.pid).into_iter().filter(|tid| !known.contains(tid)) {
-            match process.seize(tid) {
+            match Tracee::seize(tid) {
                 Ok(tracee) => self.tracees.push(tracee),
                 Err(_) if procfs::live_state(&procfs::task_dir(process.pid, tid)).is_none() => {}
                 Err(error) => return Err(refusal(process.pid, &error)),
@@ -128,7 +128,7 @@ impl Threads {
                     );
                 }
             }
-            signals::await_child_event(PROMPT / 4);
+            tracee.poll_until(Instant::now() + PROMPT / 4)?;
         }
         if tracee.stop != Some(Stop::Gone) {
             let _ = tracee.hide_interruption();

@@ -2,11 +2,13 @@
 #![allow(unsafe_code)]
 
 use std::io;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use libc::{c_long, c_uint, user_regs_struct};
+use nix::errno::Errno;
 
-use super::signals;
+use super::alarm;
+use super::seccomp::Filters;
 
 /// The kernel's "start this call again unless a handler runs".
 const ERESTARTNOHAND: i64 = 514;
@@ -30,8 +32,6 @@ pub struct Tracee {
     pub tid: u32,
     /// None while it runs.
     pub(super) stop: Option<Stop>,
-    /// Whether a seccomp filter might kill it for `restart_syscall`.
-    pub(super) avoids_restart_call: bool,
 }
 
 /// Runs `work` on a thread of its own. A tracee can only be let go while it is stopped, but when its
@@ -43,7 +43,7 @@ pub fn on_tracer_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
 impl Tracee {
     /// The thread runs on.
     pub fn seize(tid: u32) -> io::Result<Self> {
-        let mut tracee = Self { tid, stop: Some(Stop::Gone), avoids_restart_call: false };
+        let mut tracee = Self { tid, stop: Some(Stop::Gone) };
         tracee.command(libc::PTRACE_SEIZE, libc::PTRACE_O_TRACESYSGOOD | libc::PTRACE_O_TRACEEXEC)?;
         tracee.stop = None;
         Ok(tracee)
@@ -81,15 +81,27 @@ impl Tracee {
     /// Looks for a stop without taking it from the kernel, which would lose its signal if the
     /// recorder were killed now.
     pub(super) fn poll(&mut self) -> Option<Stop> {
+        self.look(libc::WNOHANG)
+    }
+
+    /// As `poll`, but sleeps until there is a stop or `deadline` has passed.
+    pub(super) fn poll_until(&mut self, deadline: Instant) -> io::Result<Option<Stop>> {
+        while self.poll().is_none() && Instant::now() < deadline {
+            alarm::until(deadline, || self.look(0))?;
+        }
+        Ok(self.stop)
+    }
+
+    fn look(&mut self, flags: i32) -> Option<Stop> {
         if self.stop.is_none() {
-            let flags = libc::WSTOPPED | libc::WEXITED | libc::WNOWAIT | libc::WNOHANG | libc::__WALL;
+            let flags = flags | libc::WSTOPPED | libc::WEXITED | libc::WNOWAIT | libc::__WALL;
             // SAFETY: a zeroed `siginfo_t` is valid, and `waitid` fills in the fields that are read.
             let (result, code, status) = unsafe {
                 let mut info: libc::siginfo_t = std::mem::zeroed();
                 (libc::waitid(libc::P_PID, self.tid, &mut info, flags), info.si_code, info.si_status())
             };
             self.stop = match (code, status >> 8, status & 0xff) {
-                (0, ..) if result == 0 => None,
+                (0, ..) if result == 0 || Errno::last() == Errno::EINTR => None,
                 (libc::CLD_TRAPPED, libc::PTRACE_EVENT_EXEC, _) => Some(Stop::Exec),
                 (libc::CLD_TRAPPED, 1.., _) => Some(Stop::Interrupted),
                 (libc::CLD_TRAPPED, _, signal) if signal == libc::SIGTRAP | 0x80 => Some(Stop::Syscall),
@@ -101,15 +113,10 @@ impl Tracee {
     }
 
     pub(super) fn wait(&mut self, deadline: Instant) -> io::Result<Stop> {
-        loop {
-            match self.poll() {
-                Some(Stop::Gone) => return Err(io::Error::other("it has exited")),
-                Some(stop) => return Ok(stop),
-                None if Instant::now() > deadline => {
-                    return Err(io::Error::new(io::ErrorKind::TimedOut, "a thread did not stop in time"));
-                }
-                None => signals::await_child_event(Duration::from_millis(1)),
-            }
+        match self.poll_until(deadline)? {
+            Some(Stop::Gone) => Err(io::Error::other("it has exited")),
+            Some(stop) => Ok(stop),
+            None => Err(io::Error::new(io::ErrorKind::TimedOut, "a thread did not stop in time")),
         }
     }
 
@@ -136,7 +143,10 @@ impl Tracee {
         let error = (registers.rax as i64).wrapping_neg();
         // A failed `close` has still closed.
         let is_interrupted = error == i64::from(libc::EINTR) && call != libc::SYS_close;
-        if call >= 0 && (is_interrupted || (error == ERESTART_RESTARTBLOCK && self.avoids_restart_call)) {
+        let r = registers;
+        let may_restart =
+            || Filters::read(self.tid, self).allows_restart([r.rdi, r.rsi, r.rdx, r.r10, r.r8, r.r9], r.rip);
+        if call >= 0 && (is_interrupted || (error == ERESTART_RESTARTBLOCK && !may_restart())) {
             registers.rax = -ERESTARTNOHAND as u64;
             self.set_registers(registers)?;
         }
@@ -176,11 +186,15 @@ impl Tracee {
     }
 
     /// The instructions of one of the thread's seccomp filters. This takes `CAP_SYS_ADMIN`.
-    pub(super) fn seccomp_filter(&self, index: u32) -> io::Result<Vec<u64>> {
-        let mut program = vec![0u64; libc::BPF_MAXINSNS as usize];
-        // SAFETY: no filter has more instructions than that, at eight bytes each.
-        let length = unsafe { self.request(PTRACE_SECCOMP_GET_FILTER, index as usize, program.as_mut_ptr()) }?;
-        program.truncate(length as usize);
+    pub(super) fn seccomp_filter(&self, index: usize) -> io::Result<Vec<u64>> {
+        let mut program = Vec::<u64>::with_capacity(libc::BPF_MAXINSNS as usize);
+        // SAFETY: no filter has more instructions than that, at eight bytes each, and the kernel has
+        // written as many as it says.
+        unsafe {
+            let length = self.request(PTRACE_SECCOMP_GET_FILTER, index, program.as_mut_ptr())?;
+            program.set_len(length as usize);
+        }
+        program.shrink_to_fit();
         Ok(program)
     }
 }

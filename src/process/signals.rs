@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use libc::{SIG_DFL, SIG_IGN, SIGCHLD, SIGPIPE, SIGXFSZ};
-use nix::sys::signal::{SigSet, SigmaskHow, Signal};
+use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, SigmaskHow, Signal, sigaction};
 use nix::sys::time::TimeSpec;
 
 const REQUESTS: [Signal; 4] = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGQUIT];
@@ -45,7 +45,10 @@ impl Signals {
             (SIGCHLD, is_ignored(SIGCHLD)),
             (SIGXFSZ, is_ignored(SIGXFSZ)),
         ];
-        set_ignored(SIGCHLD, false);
+        // A tracee's stops then send no SIGCHLD, which would wake `sleep`. They still wake its tracer's `waitid`.
+        let only_exits = SigAction::new(SigHandler::SigDfl, SaFlags::SA_NOCLDSTOP, SigSet::empty());
+        // SAFETY: the default action runs no code.
+        unsafe { sigaction(Signal::SIGCHLD, &only_exits) }?;
         set_ignored(SIGXFSZ, true);
         // Under nohup, a hang-up is no request.
         let requests = REQUESTS.into_iter().filter(|&signal| signal != Signal::SIGHUP || !is_ignored(libc::SIGHUP));
@@ -59,7 +62,7 @@ impl Signals {
         let _ = self.inherited_mask.thread_set_mask();
     }
 
-    /// Sleeps for up to `timeout`, or until a child has news or there is a request.
+    /// Sleeps for up to `timeout`, or until a child ends or there is a request.
     pub fn sleep(&self, timeout: Duration) -> Option<Request> {
         let info = wait_for(&self.watched, timeout).filter(|info| info.si_signo != SIGCHLD)?;
         if info.si_signo == libc::SIGTSTP {
@@ -69,11 +72,6 @@ impl Signals {
         }
         Some(Request { signal: info.si_signo.try_into().ok()?, from_terminal: info.si_code == libc::SI_KERNEL })
     }
-}
-
-/// Sleeps for up to `timeout`, or until a child or a tracee has news.
-pub(super) fn await_child_event(timeout: Duration) {
-    wait_for(&SigSet::from(Signal::SIGCHLD), timeout);
 }
 
 fn wait_for(signals: &SigSet, timeout: Duration) -> Option<libc::siginfo_t> {

@@ -1,5 +1,6 @@
 //! A process as it is between two `exec`s: its memory, and what has been done to it.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::unix::fs::{FileExt, MetadataExt};
@@ -13,7 +14,8 @@ use nix::unistd::{Pid, geteuid};
 
 use super::maps::{self, Mapping};
 use super::procfs::{self, Status};
-use super::{Tracee, rights, seccomp};
+use super::rights;
+use super::seccomp::Filters;
 use crate::base::address::LiveAddress;
 use crate::base::units::Nanos;
 
@@ -34,13 +36,13 @@ pub struct Process {
     vetted: Mutex<Vetted>,
 }
 
-/// What is known of a process's seccomp filters. One can be added at any time, so it holds only for
-/// a thread that has just this many.
-#[derive(Clone, Copy, Debug, Default)]
+/// The seccomp filters of a process's threads, as they were last read.
+#[derive(Clone, Debug, Default)]
 pub(super) struct Vetted {
-    pub allows_reading: bool,
-    pub filters: u32,
-    pub allows_restart_call: bool,
+    /// How many filters the threads had. Filters can only be added, so a new count shows a change.
+    pub counts: BTreeSet<u32>,
+    /// Each set of filters that some thread has.
+    pub filters: Vec<Filters>,
 }
 
 impl Process {
@@ -115,7 +117,7 @@ impl Process {
     }
 
     pub(super) fn vetted(&self) -> Vetted {
-        self.vetted.lock().map(|vetted| *vetted).unwrap_or_default()
+        self.vetted.lock().map(|vetted| vetted.clone()).unwrap_or_default()
     }
 
     pub(super) fn set_vetted(&self, found: Vetted) {
@@ -124,17 +126,8 @@ impl Process {
         }
     }
 
-    /// Seizes a thread that may be in a system call. A stop makes a sleep go on through
-    /// `restart_syscall`, which a tight seccomp filter may not have thought of.
-    pub(super) fn seize(&self, tid: u32) -> io::Result<Tracee> {
-        let (vetted, filters) = (self.vetted(), seccomp::count(self.pid, tid).ok());
-        let mut tracee = Tracee::seize(tid)?;
-        tracee.avoids_restart_call =
-            filters != Some(0) && !(filters == Some(vetted.filters) && vetted.allows_restart_call);
-        Ok(tracee)
-    }
-
-    pub(super) fn note_hold(&self, tid: Option<u32>, start: Nanos) {
+    /// Notes that one thread, or with None the whole process, was held from `start` until now.
+    pub fn note_hold(&self, tid: Option<u32>, start: Nanos) {
         if let Ok(mut holds) = self.holds.lock() {
             holds.push(Hold { tid, start, duration: Nanos::now() - start });
         }

@@ -44,7 +44,7 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    Record(record::Arguments),
+    Record(Box<record::Arguments>),
     Explain(explain::Arguments),
     Report(report::Arguments),
     Calls(calls::Arguments),
@@ -86,7 +86,7 @@ pub fn main() -> ExitCode {
     let Arguments { command, debug_dir } = Arguments::parse();
     let debug = Search { folders: debug_dir };
     let result = match command {
-        Command::Record(arguments) => record::run(arguments, debug),
+        Command::Record(arguments) => record::run(*arguments, debug),
         Command::Explain(arguments) => explain::run(&arguments, &debug).map(|()| 0),
         Command::Report(arguments) => report::run(&arguments, &debug).map(|()| 0),
         Command::Calls(arguments) => calls::run(&arguments, &debug).map(|()| 0),

@@ -4,6 +4,7 @@
 mod body;
 mod flow;
 mod functions;
+mod guards;
 mod plan;
 mod references;
 mod regions;
@@ -51,6 +52,8 @@ pub struct Function {
     pub argument: Option<Argument>,
     pub role: Option<Role>,
     pub plan: Result<Plan, Skip>,
+    /// For a function that is skipped although its role needs a hook: a window over its entry alone.
+    pub guard: Option<Box<Plan>>,
 }
 
 impl Function {
@@ -63,7 +66,7 @@ impl Function {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Scope {
     All,
-    /// Only those that can block or that have a role, and `prctl`, as in the C library.
+    /// Only those that can block or that have a role, as in the C library.
     Waits,
 }
 
@@ -82,6 +85,7 @@ pub fn plan(contents: &Contents<'_>, scope: Scope, tracepoints: &[FileAddress]) 
             argument: None,
             role: None,
             plan: Err(Skip::SecondEntry),
+            guard: None,
         }));
         functions.sort_by_key(|function| function.address);
     }
@@ -134,6 +138,7 @@ fn share_padding(
             let body = Body::new(contents, survey, shape, &flow::decode(contents, shape));
             function.plan = body.and_then(|body| windows::plan(contents, body.with_padding(near), tracepoints, true));
             take(&mut free, &function.plan);
+            function.guard.take_if(|_| function.plan.is_ok());
         }
         function
     });
@@ -149,8 +154,9 @@ fn plan_function<'a>(
 ) -> Option<Draft<'a>> {
     let main = shape.main();
     let wait_by_name = main.symbols.iter().find_map(|symbol| waits::by_name(&symbol.name));
-    let role_by_name = main.symbols.iter().find_map(|symbol| roles::by_name(&symbol.name));
-    if scope == Scope::Waits && wait_by_name.is_none() && role_by_name.is_none() && !shape.has_syscall {
+    let role_by_name = main.symbols.iter().find_map(roles::by_name);
+    let has_syscall = shape.has_syscall || roles::runs_into_syscall(contents, main.range.end);
+    if scope == Scope::Waits && wait_by_name.is_none() && role_by_name.is_none() && !has_syscall {
         return None;
     }
     let code = flow::decode(contents, shape);
@@ -158,12 +164,8 @@ fn plan_function<'a>(
     let wait = wait_by_name.or_else(|| waits::by_syscalls(&syscalls, &code));
     let argument = main.symbols.iter().find_map(|symbol| waits::argument_by_name(&symbol.name));
     let argument = argument.or_else(|| waits::argument_by_syscalls(&syscalls, &code));
-    let role = role_by_name.or_else(|| roles::by_syscalls(&syscalls, code.len()));
-    if scope == Scope::Waits
-        && wait.is_none()
-        && role.is_none()
-        && !main.symbols.iter().any(|symbol| &*symbol.name == "prctl")
-    {
+    let role = role_by_name.or_else(|| has_syscall.then(|| roles::by_syscalls(contents, &syscalls, &code))?);
+    if scope == Scope::Waits && wait.is_none() && role.is_none() {
         return None;
     }
     let has_tracepoint = tracepoints.iter().any(|&at| shape.part_holding(at).is_some());
@@ -182,8 +184,11 @@ fn plan_function<'a>(
         symbol: main.name().map(Into::into),
         instructions: code.iter().filter(|instruction| !flow::is_padding(instruction)).count() as u32,
         wait,
-        argument: argument.filter(|_| wait.is_some() && role.is_none()),
+        argument: argument.filter(|_| wait.is_some() && role.is_none_or(|role| role == Role::Syscall)),
         role,
+        guard: role
+            .filter(|role| role.is_guard() && plan.is_err())
+            .and_then(|_| guards::plan(contents, survey, shape, &code)),
         plan,
     };
     Some(Draft { function, shape, padding })

@@ -166,6 +166,10 @@ impl<'a> Paused<'a> {
         &rest[..rest.partition_point(|place| place.ip < range.end)]
     }
 
+    pub fn thread_pointers(&self) -> impl Iterator<Item = u64> {
+        self.stopped.iter().map(|(_, registers)| registers.fs_base)
+    }
+
     /// Has the thread go on at `to` instead.
     pub fn redirect(&self, place: &Place, to: LiveAddress) -> Result<()> {
         match place.kept {

@@ -31,7 +31,7 @@ pub struct Thread {
     name: Option<String>,
     /// The last time at which it is known to have lived.
     pub seen: Nanos,
-    /// Whether its process is out of our reach, having made itself non-dumpable.
+    /// Whether its process is no member, because it has made itself non-dumpable or only borrows a member's memory.
     is_opaque: bool,
 }
 
@@ -178,6 +178,19 @@ impl Family {
         Some((member.process.clone(), member.outer_tid(owner.tid()).unwrap_or(0)))
     }
 
+    /// The process that `clone` has made with `CLONE_VM`, and that has this id in its own namespace.
+    fn borrower(&self, owner: Owner) -> Option<ThreadId> {
+        let candidates = match self.is_local {
+            true => vec![owner.pid()],
+            false => self.members.iter().flat_map(|member| procfs::descendants(member.process.pid)).collect(),
+        };
+        let is_it = |&pid: &u32| {
+            Status::read(&procfs::process_dir(pid)).is_ok_and(|status| status.inner_id() == owner.tid())
+                && Process::open(pid).is_ok_and(|process| self.resident.is_in(&process))
+        };
+        candidates.into_iter().find(is_it).map(|pid| ThreadId { pid, tid: pid })
+    }
+
     /// Looks the thread up if it is new.
     pub fn thread(&mut self, owner: Owner) -> &mut Thread {
         if !self.threads.contains_key(&owner) {
@@ -186,9 +199,10 @@ impl Family {
                 if self.is_local { ThreadId { pid: owner.pid(), tid: owner.tid() } } else { ThreadId::default() };
             let is_denied =
                 || Process::open(owner.pid()).is_err_and(|error| error.kind() == std::io::ErrorKind::PermissionDenied);
-            let is_opaque = verified.is_none() && self.is_local && is_denied();
-            self.threads
-                .insert(owner, Thread { id: verified.unwrap_or(as_told), name: None, seen: Nanos(0), is_opaque });
+            let borrower = verified.is_none().then(|| self.borrower(owner)).flatten();
+            let is_opaque = verified.is_none() && (borrower.is_some() || (self.is_local && is_denied()));
+            let id = verified.or(borrower).unwrap_or(as_told);
+            self.threads.insert(owner, Thread { id, name: None, seen: Nanos(0), is_opaque });
             self.look_at(owner);
         }
         self.threads.entry(owner).or_insert(Thread {

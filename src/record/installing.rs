@@ -157,11 +157,12 @@ impl Tracer {
                     binary.choices[index] != Choice::No && !self.retired.contains_key(&binary.function_id(index));
                 // A flight recorder tells a crash by there being no such call open.
                 let timed = timed || (self.is_flight() && function.role.is_some_and(Role::is_way_out));
+                let timed = timed && function.plan.is_ok();
                 let role =
                     function.role.filter(|&role| role != Role::Exit && (role != Role::Exec || self.options.children));
                 let argument = function.argument.filter(|&argument| timed && self.needs_notes(argument));
                 let purpose = Purpose { id: ProbeId(custom.first.0 + index as u32), timed, role, argument };
-                Some((function.plan.as_ref().ok()?, purpose))
+                Some((function.plan.as_ref().ok().or(function.guard.as_deref())?, purpose))
                     .filter(|_| timed || role.is_some() || !custom.orders_of(index as u32).is_empty())
             });
         // The first call of a lazily bound function goes through the loader.

@@ -132,6 +132,9 @@ impl Resident {
             }
             control.pause(|paused| {
                 if !*is_reachable {
+                    if known.is_empty() {
+                        self.mark_shared_tls(process, paused, settings.tid_offset)?;
+                    }
                     self.write_directory(process, &directory)?;
                     *is_reachable = true;
                 }

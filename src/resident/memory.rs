@@ -176,6 +176,7 @@ impl Resident {
         let shared =
             Shared::create(memfd, layout, to_nanos).map_err(|error| failure("sizing the shared memory", &error))?;
         resident.claim(process)?;
+        resident.allow_asking(control)?;
         process
             .write_words(resident.at(OWN_PID), &[Status::read(&procfs::process_dir(process.pid))?.inner_id().into()])?;
 

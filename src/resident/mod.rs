@@ -9,6 +9,7 @@ mod pages;
 mod restore;
 mod semaphores;
 mod tables;
+mod threads;
 
 use std::ops::Range;
 

@@ -24,22 +24,59 @@ pub const TID_MASK: u32 = (1 << 22) - 1;
 
 /// A `u32`: the process's id in its own namespace. Zero in a child that has just been forked.
 pub const OWN_PID: i32 = -(PAGE as i32);
-/// For each thread id, a `u32`: the offset in the stacks of the thread's top frame, plus [`MUTED`].
-pub const TOPS: i32 = OWN_PID - 4 * (TID_MASK as i32 + 1);
+/// A `u32`: how many slots are [`slot::SHARED`] or [`slot::LENT`]. While there are any, only the fast exit uses rseq.
+pub const SHARERS: i32 = OWN_PID + 8;
+/// A hash table of [`slot`]s, by which a thread finds its shadow stack.
+pub const TOPS: i32 = OWN_PID - slot::COUNT as i32 * slot::SIZE;
 /// The traced modules, ended by an entry whose code starts at 0.
 pub const DIRECTORY: i32 = TOPS - (directory::CAPACITY as i32) * directory::SIZE;
 /// Which recorder is tracing the process.
 pub const CLAIM: i32 = DIRECTORY - PAGE as i32;
 /// A `u32`: whether probes may make the system call that reads through the program's pointers.
 pub const MAY_READ: i32 = CLAIM + 2048;
+/// A `u32`: whether they may call `gettid` and `getpid`.
+pub const MAY_ASK: i32 = MAY_READ + 8;
+/// A `u32`: whether the process or an ancestor has used a raw `clone`, so that the C library's ids may be stale.
+pub const HAS_CLONED: i32 = MAY_ASK + 8;
+/// A `u32`: whether any thread may have inherited `PR_SET_TSC`, and would die of reading the clock.
+pub const NO_TSC: i32 = HAS_CLONED + 8;
 pub const PRIVATE_SIZE: u64 = -CLAIM as u64;
 
-/// Set in a thread's top while a `vfork` child borrows the thread's memory and id.
-pub const MUTED: u32 = 1;
+/// A thread's entry in the table of tops: a `u32` with the offset in the stacks of its top frame, and a key.
+pub mod slot {
+    pub const COUNT: u32 = 1 << 15;
+    pub const SIZE: i32 = 8;
+    /// A `u32`: the thread's id and the flags below. Zero in a slot that was never used.
+    pub const KEY: i32 = 4;
+
+    /// A `vfork` child borrows the thread's memory and id, and records nothing.
+    pub const MUTED: u32 = 1 << 24;
+    /// Other threads run with this one's thread control block, and so with its id and its rseq area.
+    pub const SHARED: u32 = 1 << 25;
+    /// The same, but only until this thread runs again.
+    pub const LENT: u32 = 1 << 26;
+    /// Reading the clock would kill the thread.
+    pub const CLOCKLESS: u32 = 1 << 27;
+
+    /// How many slots an id may be found in.
+    pub const WAYS: u32 = 32;
+    pub const OFFSET_MASK: u32 = (COUNT - 1) * SIZE as u32;
+    /// The slots of threads with consecutive ids are this far apart, so that they share no cache line.
+    pub const SPREAD: i32 = 9 * SIZE;
+    /// From one way to the next. Ids with the same first way differ in their upper bits, and each of those adds a step.
+    pub const STRIDE: i32 = 4099 * SIZE;
+    pub const STRIDE_STEP: i32 = 2 * 1237 * SIZE;
+
+    /// The offsets in the table where this id may be, in the order in which they are searched.
+    pub fn ways(tid: u32) -> impl Iterator<Item = u32> {
+        let stride = STRIDE as u32 + tid / COUNT * STRIDE_STEP as u32;
+        (0..WAYS).map(move |way| tid.wrapping_mul(SPREAD as u32).wrapping_add(way.wrapping_mul(stride)) & OFFSET_MASK)
+    }
+}
 
 /// The name of the memfd, by which a later slowcall finds what an earlier one left in a process.
 /// The number changes with the private part of the layout.
-pub const NAME: &str = "slowcall-2";
+pub const NAME: &str = "slowcall-3";
 
 /// An entry of the directory. All its fields are `u64`.
 pub mod directory {
@@ -63,6 +100,10 @@ pub mod header {
     pub const STACKS_FULL: i32 = 64;
     /// A `u64`: when the recorder last looked at the gates, in ticks.
     pub const HEARTBEAT: i32 = 128;
+    /// A byte, set once some thread's calls are only counted, because it must not read the clock.
+    pub const CLOCKLESS: i32 = 192;
+    /// Likewise because it shares a thread control block, and the kernel may not be asked which thread it is.
+    pub const INDISTINCT: i32 = 193;
     pub const GATES: i32 = 256;
     /// A `u64`: how many runs of eBPF programs were stopped.
     pub const BPF_FAULTS: i32 = 2368;
@@ -97,7 +138,7 @@ pub mod frame {
     pub const START: i32 = 8;
     /// A `u32`: the probe id and the two flags below.
     pub const TAG: i32 = 16;
-    /// A `u32`, by which a new thread notices that it has inherited a dead one's top.
+    /// A `u32`: the id in the thread's slot. All frames of a page have it from when the page is taken until it is freed.
     pub const TID: i32 = 20;
     /// A `u64`: for a call that may leave a note, what it waits for.
     pub const ARGUMENT: i32 = 24;

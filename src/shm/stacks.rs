@@ -68,6 +68,21 @@ pub fn are_full(shared: &Shared) -> bool {
     shared.half_word(header::STACKS_FULL as u64).load(Relaxed) != 0
 }
 
+/// Why some threads' calls are counted and not timed, although there is room for them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Untimed {
+    /// A thread has entered strict seccomp or set `PR_SET_TSC`, so reading the clock would kill it.
+    Clockless,
+    /// Threads share a thread control block, and a seccomp filter might forbid the `gettid` that tells them apart.
+    Indistinct,
+}
+
+pub fn untimed_threads(shared: &Shared) -> impl Iterator<Item = Untimed> {
+    let flags = shared.half_word(header::CLOCKLESS as u64).load(Relaxed).to_le_bytes();
+    let reasons = [(header::CLOCKLESS, Untimed::Clockless), (header::INDISTINCT, Untimed::Indistinct)];
+    reasons.into_iter().filter(move |(at, _)| flags[(at - header::CLOCKLESS) as usize] != 0).map(|(_, reason)| reason)
+}
+
 impl Page {
     fn offset(self, shared: &Shared) -> u64 {
         shared.layout.stacks() as u64 + u64::from(self.number) * PAGE

@@ -46,7 +46,7 @@ impl Purpose {
     }
 
     fn exit_hook(self) -> Option<Hook> {
-        self.role.map_or(self.argument.map(|argument| Hook::noting(argument).1), Hook::at_exit)
+        self.role.and_then(Hook::at_exit).or(self.argument.map(|argument| Hook::noting(argument).1))
     }
 }
 

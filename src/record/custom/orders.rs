@@ -228,6 +228,7 @@ impl Module<'_> {
             argument: None,
             role: None,
             plan: Ok(plan),
+            guard: None,
         });
         self.choices.push(Choice::Named);
         self.functions.len() as u32 - 1

@@ -83,6 +83,7 @@ impl Generator<'_> {
         let mut counting = None;
         if let Some(rseq) = self.settings.rseq {
             let cpu = dword_ptr(rseq.offset + RSEQ_CPU).fs();
+            self.avoid_shared_rseq(shared)?;
             self.a.mov(ecx, cpu)?;
             self.a.cmp(ecx, self.layout.lanes)?;
             self.a.jae(shared)?;

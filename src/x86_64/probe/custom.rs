@@ -6,12 +6,12 @@ use std::sync::Arc;
 use iced_x86::IcedError;
 use iced_x86::code_asm::*;
 
-use super::{EXIT_SAVES, EXIT_STEP, Emitted, Generator, top};
+use super::{EXIT_SAVES, EXIT_STEP, Emitted, Generator};
 use crate::base::address::{Bias, FileAddress, LiveAddress};
 use crate::base::operand::{Operand, Register};
 use crate::base::units::Ticks;
 use crate::bpf;
-use crate::shm::layout::{MAY_READ, MUTED, ProbeId, capture, frame, stack_page};
+use crate::shm::layout::{MAY_READ, ProbeId, capture};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Point {
@@ -128,7 +128,7 @@ impl Generator<'_> {
         if custom.orders.is_empty() {
             return Ok(placed);
         }
-        let [adopt] = self.labels();
+        let adopt = self.threads.make_top;
         let programs = self.compile_programs()?;
         for (order, label) in custom.orders.iter().zip(self.order_labels.clone()) {
             placed.push(self.place(label)?);
@@ -142,7 +142,10 @@ impl Generator<'_> {
                     self.find_stack(adopt)?;
                     self.hit(*channel, arguments)?;
                 }
-                Action::BeginSpan(register) => self.begin_span(*register)?,
+                Action::BeginSpan(register) => {
+                    self.find_stack(adopt)?;
+                    self.begin_span(*register)?;
+                }
                 Action::EndSpan { start, span } => {
                     self.find_stack(adopt)?;
                     self.end_span(*start, ProbeId(custom.first.0 + span))?;
@@ -155,8 +158,6 @@ impl Generator<'_> {
             }
             self.leave(EXIT_SAVES, EXIT_STEP)?;
         }
-        self.place(adopt)?;
-        self.adopt()?;
         Ok(placed)
     }
 
@@ -166,46 +167,6 @@ impl Generator<'_> {
             Some(offset) => self.a.mov(to, qword_ptr(rsp + offset)),
             None => self.a.mov(to, register),
         }
-    }
-
-    /// `ecx` = the thread's top. Leaves the routine if the thread is not traced.
-    fn find_stack(&mut self, adopt: CodeLabel) -> Emitted {
-        let [found] = self.labels();
-        self.load_tid(eax)?;
-        self.a.jz(self.routines.leave_exit)?;
-        self.a.mov(ecx, top(rax))?;
-        self.a.cmp(dword_ptr(self.frame(rcx, frame::TID)), eax)?;
-        self.a.je(found)?;
-        self.a.call(adopt)?;
-        self.a.jc(self.routines.leave_exit)?;
-        self.place(found).map(drop)
-    }
-
-    /// Gives a thread that has made no traced call a page of stack, as its first call would. Else sets the carry flag.
-    fn adopt(&mut self) -> Emitted {
-        let [has_stack, no_page, untraced] = self.labels();
-        self.a.test(ecx, MUTED)?;
-        self.a.jnz(untraced)?;
-        self.know_process(untraced)?;
-        self.push_all(&[r8, r12])?;
-        self.find_thread()?;
-        self.a.je(has_stack)?;
-        self.a.call(self.routines.claim)?;
-        self.a.jz(no_page)?;
-        self.a.mov(eax, edx)?;
-        self.a.shr(eax, 12)?;
-        self.a.mov(dword_ptr(self.frame(rdx, stack_page::ROOT)), eax)?;
-        self.a.mov(dword_ptr(r8), edx)?;
-        self.place(has_stack)?;
-        self.a.mov(ecx, edx)?;
-        self.pop_all(&[r8, r12])?;
-        self.a.clc()?;
-        self.a.ret()?;
-        self.place(no_page)?;
-        self.pop_all(&[r8, r12])?;
-        self.place(untraced)?;
-        self.a.stc()?;
-        self.a.ret()
     }
 
     fn begin_span(&mut self, register: Register) -> Emitted {

@@ -14,20 +14,19 @@ use crate::shm::layout::{DIRECTORY, MAX_CHAIN_DEPTH, PROBE_MASK, directory, fram
 impl Generator<'_> {
     /// ```text
     /// top = tops[tid]
-    /// if top.tid != tid or top is the last of its page: slow
+    /// if the slot's key != tid or top.tid != tid or top is the last of its page: slow
     /// if top.sp == sp and top is EXTENDED: id |= CHAINED
     /// else if top.sp is not a little above sp: slow
     /// tops[tid] = ++top
-    /// *top = { tid, id, now, sp }
+    /// *top = { id, now, sp }
     /// ```
     pub(super) fn entry(&mut self) -> Emitted {
         let [grow, not_below] = self.labels();
         let slow = self.routines.slow_entry;
         self.save(ENTRY_SAVES)?;
         self.load_base()?;
-        self.load_tid(eax)?;
-        self.a.mov(ecx, top(rax))?;
-        self.a.cmp(dword_ptr(self.frame(rcx, frame::TID)), eax)?;
+        self.load_top((rax, eax), slow)?;
+        self.a.cmp(dword_ptr(self.frame(rcx, frame::TID)), edx)?;
         self.a.jne(slow)?;
         self.a.mov(rdx, qword_ptr(self.frame(rcx, frame::SP)))?;
         self.a.sub(rdx, rsp)?;
@@ -42,7 +41,6 @@ impl Generator<'_> {
 
         self.place(self.routines.push_frame)?;
         self.a.mov(top(rax), ecx)?;
-        self.a.mov(dword_ptr(self.frame(rcx, frame::TID)), eax)?;
         self.a.mov(dword_ptr(self.frame(rcx, frame::TAG)), edx)?;
         self.read_clock()?;
         self.a.mov(qword_ptr(self.frame(rcx, frame::START)), rax)?;
@@ -75,21 +73,21 @@ impl Generator<'_> {
 
     /// ```text
     /// top = tops[tid]
-    /// if top.sp != sp or top.tag != id: slow
+    /// if the slot's key != tid or top.sp != sp or top.tag != id: slow
     /// top.sp = 0
     /// tops[tid] = top - 1
     /// ```
-    /// Leaves the arguments of `finish`.
+    /// Leaves the arguments of `finish`. Only a thread whose key has no flags is sure to survive reading the clock.
     fn pop_frame(&mut self, slow: CodeLabel) -> Emitted {
-        self.read_clock()?;
         self.load_base()?;
-        self.load_tid(edx)?;
-        self.a.mov(ecx, top(rdx))?;
+        self.load_top((rdi, edi), slow)?;
         self.a.cmp(qword_ptr(self.frame(rcx, frame::SP)), rsp)?;
         self.a.jne(slow)?;
         self.a.mov(esi, dword_ptr(probe_id(EXIT_SAVES)))?;
         self.a.cmp(dword_ptr(self.frame(rcx, frame::TAG)), esi)?;
         self.a.jne(slow)?;
+        self.read_clock()?;
+        self.a.mov(rdx, rdi)?;
         self.a.mov(rdi, qword_ptr(self.frame(rcx, frame::START)))?;
         self.a.mov(qword_ptr(self.frame(rcx, frame::SP)), 0)?;
         self.a.sub(ecx, frame::SIZE)?;
@@ -98,7 +96,7 @@ impl Generator<'_> {
         self.a.sub(rax, rdi)
     }
 
-    /// Hands over to the slow exit, with the time in `rax`.
+    /// Hands over to the slow exit.
     fn go_slowly(&mut self, end: u32) -> Emitted {
         self.a.mov(esi, end << record::END_SHIFT)?;
         self.a.jmp(self.routines.slow_exit)
@@ -126,8 +124,7 @@ impl Generator<'_> {
         self.a.mov(esi, dword_ptr(rdx + rsi * 4))?;
         self.a.bt(esi, ecx)?;
         self.a.jnc(untraced)?;
-        self.load_tid(edx)?;
-        self.a.mov(ecx, top(rdx))?;
+        self.load_top((rdi, edi), slow_extend)?;
         self.a.cmp(qword_ptr(self.frame(rcx, frame::SP)), rsp)?;
         self.a.jne(slow_extend)?;
         self.a.mov(esi, dword_ptr(self.frame(rcx, frame::TAG)))?;
@@ -166,7 +163,6 @@ impl Generator<'_> {
         self.place(slow_end)?;
         self.go_slowly(record::TAIL)?;
         self.place(slow_extend)?;
-        self.read_clock()?;
         self.go_slowly(EXTEND)
     }
 }

@@ -138,6 +138,7 @@ impl Generator<'_> {
     }
 
     fn append_on_cpu(&mut self, rseq: Rseq, full: CodeLabel) -> Result<Sequence, IcedError> {
+        self.avoid_shared_rseq(self.sequences[0].abort)?;
         let mut sequence = self.begin_sequence(rseq, rdx)?;
         self.a.mov(edx, dword_ptr(rseq.offset + RSEQ_CPU).fs())?;
         self.a.cmp(edx, self.layout.lanes)?;

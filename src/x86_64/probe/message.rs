@@ -89,8 +89,7 @@ impl Generator<'_> {
     /// slot.start = 0; slot.words = the arguments; slot.start = top.start
     /// ```
     pub(super) fn capture(&mut self, channel: u32, arguments: &[Operand]) -> Emitted {
-        self.load_tid(eax)?;
-        self.find_own_frame(self.routines.leave_exit)?;
+        self.find_own_frame()?;
         self.push_all(MESSAGE_SAVES)?;
         self.a.mov(edx, ecx)?;
         self.find_slot()?;

@@ -1,19 +1,22 @@
 //! Generates the three probes: entry, return and tail call. Each module gets a copy, within reach
 //! of its stubs, with every address and limit built in.
 //!
-//! A probe makes no system call, unless it is asked to read through a pointer. It touches no vector register, and it leaves the registers, the
-//! flags and the red zone as they were. A signal handler may run traced functions between any two
+//! A probe makes no system call, unless it is asked to read through a pointer or the program has used a raw `clone`.
+//! It touches no vector register, and it leaves the registers, the flags and the red zone as they were.
+//! A signal handler may run traced functions between any two
 //! of its instructions. What it reads from shared memory is only ever used as a masked offset.
 
 mod bpf;
 mod count;
 mod custom;
 mod fast;
+mod guards;
 mod hooks;
 mod keep;
 mod message;
 mod note;
 mod slow;
+mod thread;
 
 use iced_x86::code_asm::*;
 use iced_x86::{BlockEncoderOptions, IcedError};
@@ -22,14 +25,15 @@ pub use bpf::run_bare;
 pub use custom::{Action, Custom, Order, Point, Surroundings};
 pub use hooks::Hook;
 use message::Messaging;
+use thread::ThreadRoutines;
 
 use super::RED_ZONE;
 use crate::base::address::LiveAddress;
 use crate::base::units::{Nanos, Ticks};
-use crate::shm::layout::{Layout, OWN_PID, ProbeId, TID_MASK, TOPS, stack_page};
+use crate::shm::layout::{Layout, ProbeId, SHARERS, TID_MASK, TOPS, slot, stack_page};
 
 /// Room for the probes of a module that has no orders, which is checked when they are generated.
-const MAX_SIZE: u64 = 8192;
+const MAX_SIZE: u64 = 12288;
 
 /// How the probes tell the time.
 #[derive(Clone, Copy, Debug)]
@@ -150,7 +154,6 @@ struct Routines {
     slow_exit: CodeLabel,
     leave_exit: CodeLabel,
     finish: CodeLabel,
-    claim: CodeLabel,
 }
 
 /// Throughout a probe, `rbx` holds the base and `ecx` mostly the offset of a frame.
@@ -159,6 +162,9 @@ struct Generator<'a> {
     settings: &'a Settings,
     layout: &'a Layout,
     routines: Routines,
+    threads: ThreadRoutines,
+    /// Whether the code that is being generated may be run by threads that share an rseq area.
+    may_share_rseq: bool,
     sequences: Vec<Sequence>,
     custom: Custom<'a>,
     messaging: Messaging,
@@ -190,6 +196,7 @@ pub fn generate(settings: &Settings, home: Home, custom: Custom<'_>, at: LiveAdd
     generator.entry()?;
     let exit = generator.place(exit)?;
     let mut sequences = generator.exit()?;
+    generator.may_share_rseq = true;
     let tail = generator.place(tail)?;
     generator.tail(home)?;
     generator.place(generator.routines.finish)?;
@@ -199,6 +206,7 @@ pub fn generate(settings: &Settings, home: Home, custom: Custom<'_>, at: LiveAdd
         generator.a.ret()
     })?);
     generator.slow_paths()?;
+    generator.thread_routines()?;
     let hook_labels = generator.hooks()?;
     if generator.has_messages() {
         sequences.extend(generator.message_routines()?);
@@ -230,15 +238,16 @@ pub fn generate(settings: &Settings, home: Home, custom: Custom<'_>, at: LiveAdd
 impl<'a> Generator<'a> {
     fn new(settings: &'a Settings, custom: Custom<'a>) -> Result<Self, IcedError> {
         let mut a = CodeAssembler::new(64)?;
-        let [slow_entry, push_frame, leave_entry, slow_exit, leave_exit, finish, claim] =
-            [(); 7].map(|()| a.create_label());
+        let [slow_entry, push_frame, leave_entry, slow_exit, leave_exit, finish] = [(); 6].map(|()| a.create_label());
         let [put, put_text, read, peek, send_captured] = [(); 5].map(|()| a.create_label());
         Ok(Self {
             order_labels: custom.orders.iter().map(|_| a.create_label()).collect(),
+            threads: ThreadRoutines::new(&mut a),
+            may_share_rseq: false,
             a,
             settings,
             layout: &settings.layout,
-            routines: Routines { slow_entry, push_frame, leave_entry, slow_exit, leave_exit, finish, claim },
+            routines: Routines { slow_entry, push_frame, leave_entry, slow_exit, leave_exit, finish },
             sequences: Vec::new(),
             custom,
             messaging: Messaging { put, put_text, read, peek, send_captured },
@@ -302,19 +311,6 @@ impl<'a> Generator<'a> {
         self.a.and(register, TID_MASK)
     }
 
-    /// Goes to `untraced` in a forked child that is not to be traced. Takes the thread's id in `eax`.
-    fn know_process(&mut self, untraced: CodeLabel) -> Emitted {
-        let [known] = self.labels();
-        self.a.cmp(dword_ptr(rbx + OWN_PID), 0)?;
-        if !self.settings.children {
-            return self.a.je(untraced);
-        }
-        // The thread that forked is the child's first, whose id is also the process's.
-        self.a.jne(known)?;
-        self.a.mov(dword_ptr(rbx + OWN_PID), eax)?;
-        self.place(known).map(drop)
-    }
-
     /// `depth` = how many frames the thread has, up to and with the one at `ecx`. Uses `rdx`.
     fn load_depth(&mut self, depth: AsmRegister32) -> Emitted {
         self.a.mov(edx, ecx)?;
@@ -353,6 +349,15 @@ impl<'a> Generator<'a> {
         self.pop_all(&saved)
     }
 
+    /// Goes to `without` if the thread's rseq area may be another thread's too.
+    fn avoid_shared_rseq(&mut self, without: CodeLabel) -> Emitted {
+        if !self.may_share_rseq {
+            return Ok(());
+        }
+        self.a.cmp(dword_ptr(rbx + SHARERS), 0)?;
+        self.a.jne(without)
+    }
+
     /// Tells the kernel of a restartable sequence that starts with the next instruction.
     fn begin_sequence(&mut self, rseq: Rseq, scratch: AsmRegister64) -> Result<Sequence, IcedError> {
         let mut sequence = self.sequences.remove(0);
@@ -372,9 +377,13 @@ impl<'a> Generator<'a> {
     }
 }
 
-/// The top of the thread whose id is in `tid`.
-fn top(tid: AsmRegister64) -> AsmMemoryOperand {
-    dword_ptr(rbx + tid * 4 + TOPS)
+/// The top in the slot at this offset.
+fn top(offset: AsmRegister64) -> AsmMemoryOperand {
+    dword_ptr(rbx + offset + TOPS)
+}
+
+fn key(offset: AsmRegister64) -> AsmMemoryOperand {
+    dword_ptr(rbx + offset + (TOPS + slot::KEY))
 }
 
 /// Where the stub's last push lies once `saves` are saved.
@@ -418,7 +427,7 @@ mod tests {
     }
 
     #[test]
-    fn no_variant_makes_a_system_call_or_uses_a_vector_register() {
+    fn no_variant_uses_a_vector_register_or_asks_the_kernel_for_more_than_ids() {
         let clocks = [Clock::Tsc { scale: 1 << 63 }, Clock::Monotonic { function: LiveAddress(0x7000) }];
         let modes = [(true, Rings::PerCpu), (true, Rings::PerThread(64)), (false, Rings::PerThread(2))];
         let variants = clocks.into_iter().flat_map(|clock| modes.map(|mode| (clock, mode)));
@@ -426,8 +435,11 @@ mod tests {
             variants.flat_map(|(clock, (rseq, rings))| [false, true].map(|flight| probes(rseq, clock, rings, flight)))
         {
             let code = &probes.code[(probes.entry - AT) as usize..];
+            let mut number = None;
             for instruction in Decoder::new(64, code, DecoderOptions::NONE) {
-                assert!(!instruction.is_invalid() && instruction.mnemonic() != Mnemonic::Syscall);
+                let asks_for_id = matches!(number, Some(libc::SYS_gettid | libc::SYS_getpid));
+                assert!(!instruction.is_invalid() && (instruction.mnemonic() != Mnemonic::Syscall || asks_for_id));
+                number = instruction.try_immediate(1).ok().map(|number| number as i64);
                 for used in InstructionInfoFactory::new().info(&instruction).used_registers() {
                     assert!(used.register().is_gpr() || used.register().is_segment_register(), "{instruction}");
                 }

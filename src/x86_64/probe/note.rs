@@ -2,21 +2,21 @@
 
 use iced_x86::code_asm::*;
 
-use super::{EXIT_SAVES, Emitted, Generator, probe_id, top};
+use super::{EXIT_SAVES, Emitted, Generator, probe_id};
 use crate::base::units::Nanos;
-use crate::shm::layout::{OWN_PID, PROBE_MASK, frame, note, record, ring};
+use crate::shm::layout::{OWNERS, PROBE_MASK, frame, note, record, ring};
 
 impl Generator<'_> {
-    /// Goes to `done` unless the top frame is that of the stub's own call. Leaves it in `ecx`.
-    pub(super) fn find_own_frame(&mut self, done: CodeLabel) -> Emitted {
-        self.a.mov(ecx, top(rax))?;
+    /// Leaves the hook unless the top frame is that of the stub's own call. Leaves it in `ecx`, and uses `rax` and `rdx`.
+    pub(super) fn find_own_frame(&mut self) -> Emitted {
+        self.find_stack(self.threads.find_top)?;
         self.a.cmp(qword_ptr(self.frame(rcx, frame::SP)), rsp)?;
-        self.a.jne(done)
+        self.a.jne(self.routines.leave_exit)
     }
 
     /// `top.argument = rdi`
     pub(super) fn keep_argument(&mut self) -> Emitted {
-        self.find_own_frame(self.routines.leave_exit)?;
+        self.find_own_frame()?;
         self.a.mov(qword_ptr(self.frame(rcx, frame::ARGUMENT)), rdi)
     }
 
@@ -25,7 +25,7 @@ impl Generator<'_> {
     /// ```text
     /// top.argument = number == SYS_futex ? address | (operation is a wake ? WAKES : 0) : 0
     /// ```
-    pub(super) fn keep_futex(&mut self) -> Emitted {
+    pub(super) fn keep_futex(&mut self, keep_argument: CodeLabel) -> Emitted {
         self.a.and(edx, 0xf)?;
         self.a.mov(ecx, 1 << libc::FUTEX_WAKE | 1 << libc::FUTEX_WAKE_BITSET)?;
         self.a.bt(ecx, edx)?;
@@ -33,7 +33,7 @@ impl Generator<'_> {
         self.a.cmp(edi, libc::SYS_futex as i32)?;
         self.a.mov(edi, 0)?;
         self.a.cmove(rdi, rsi)?;
-        self.keep_argument()
+        self.a.jmp(keep_argument)
     }
 
     /// Goes to `shared` with the least duration to note in `rdi`.
@@ -49,7 +49,7 @@ impl Generator<'_> {
         let [full] = self.labels();
         let (done, notes) = (self.routines.leave_exit, self.layout.notes());
         let counter = |field: i32| qword_ptr(rbx + (notes.offset as i32 + field));
-        self.find_own_frame(done)?;
+        self.find_own_frame()?;
         self.read_clock()?;
         self.a.sub(rax, qword_ptr(self.frame(rcx, frame::START)))?;
         self.a.cmp(rax, rdi)?;
@@ -71,10 +71,10 @@ impl Generator<'_> {
             self.a.mov(rax, qword_ptr(self.frame(rcx, from)))?;
             self.a.mov(qword_ptr(field(to)), rax)?;
         }
-        self.load_tid(eax)?;
-        self.a.mov(dword_ptr(field(note::THREAD)), eax)?;
-        self.a.mov(eax, dword_ptr(rbx + OWN_PID))?;
-        self.a.mov(dword_ptr(field(note::THREAD + 4)), eax)?;
+        self.a.mov(eax, ecx)?;
+        self.a.shr(eax, 12)?;
+        self.a.mov(rax, qword_ptr(rbx + rax * 8 + OWNERS))?;
+        self.a.mov(qword_ptr(field(note::THREAD)), rax)?;
         for caller in 0..note::CALLER_COUNT {
             self.a.sub(ecx, frame::SIZE)?;
             self.a.and(ecx, self.layout.stack_bytes() - 1)?;

@@ -7,11 +7,10 @@
 
 use iced_x86::code_asm::*;
 
-use super::{ENTRY_SAVES, EXIT_SAVES, Emitted, Generator, probe_id, top};
+use super::thread::state;
+use super::{ENTRY_SAVES, EXIT_SAVES, Emitted, Generator, probe_id};
 use crate::base::address::PAGE;
-use crate::shm::layout::{
-    MAX_CHAIN_DEPTH, MAX_DEPTH, MUTED, OWN_PID, OWNERS, PROBE_MASK, frame, header, record, stack_page,
-};
+use crate::shm::layout::{MAX_CHAIN_DEPTH, MAX_DEPTH, OWNERS, PROBE_MASK, frame, record, stack_page};
 
 /// A frame at most this far above the stack pointer is taken for the caller's.
 pub const NEAR: i32 = 64 << 10;
@@ -35,42 +34,37 @@ const SAVES: &[AsmRegister64] = &[rbp, r8, r9, r10, r11, r12, r13, r14];
 
 impl Generator<'_> {
     pub(super) fn slow_paths(&mut self) -> Emitted {
-        let ([pop_to], claim) = (self.labels(), self.routines.claim);
+        let [pop_to, abandon] = self.labels();
         self.place(self.routines.slow_entry)?;
-        self.slow_entry(pop_to, claim)?;
+        self.slow_entry(pop_to, abandon)?;
         self.place(self.routines.slow_exit)?;
-        self.slow_exit(pop_to)?;
+        self.slow_exit(pop_to, abandon)?;
         self.place(pop_to)?;
         self.pop_to()?;
-        self.place(claim)?;
-        self.claim()
+        self.place(abandon)?;
+        self.abandon()
     }
 
     /// ```text
+    /// if the thread's calls can't be timed: count this one
     /// if the thread has no stack: take a page
     /// if the top frame has the same sp and is EXTENDED: id |= CHAINED
     /// else: find the caller, and end the dead frames above it as unwound
     /// push, on another page if need be
     /// ```
-    fn slow_entry(&mut self, pop_to: CodeLabel, claim: CodeLabel) -> Emitted {
-        let [has_stack, chained, push, has_next, has_slot, first_is_set, untimed] = self.labels();
+    fn slow_entry(&mut self, pop_to: CodeLabel, abandon: CodeLabel) -> Emitted {
+        let [has_stack, chained, push, has_next, has_slot, first_is_set, cannot_time, untimed, ignored] = self.labels();
         let saves = [&[rsi, rdi], SAVES].concat();
         let id = dword_ptr(probe_id(ENTRY_SAVES) + 8 * saves.len() as i32);
-        self.a.test(eax, eax)?;
-        self.a.jz(self.routines.leave_entry)?;
-        self.a.test(ecx, MUTED)?;
-        self.a.jnz(self.routines.leave_entry)?;
-        self.know_process(self.routines.leave_entry)?;
+        self.skip_untraced_child(self.routines.leave_entry)?;
         self.push_all(&saves)?;
         self.a.lea(r9, ptr(rsp + 8 * saves.len() as i32))?;
-        self.find_thread()?;
-        self.a.je(has_stack)?;
-        self.a.call(claim)?;
+        self.a.call(self.threads.find_thread)?;
+        self.a.cmp(eax, state::NEW)?;
+        self.a.jb(has_stack)?;
+        self.a.ja(cannot_time)?;
+        self.a.call(self.threads.adopt)?;
         self.a.jz(untimed)?;
-        self.a.mov(eax, edx)?;
-        self.a.shr(eax, 12)?;
-        self.a.mov(dword_ptr(self.frame(rdx, stack_page::ROOT)), eax)?;
-        self.a.mov(dword_ptr(r8), edx)?;
 
         self.place(has_stack)?;
         self.end_dead_frames(pop_to, chained)?;
@@ -92,7 +86,8 @@ impl Generator<'_> {
         self.a.and(edx, self.page_mask())?;
         self.is_owner(edx)?;
         self.a.je(has_next)?;
-        self.a.call(claim)?;
+        self.a.mov(eax, dword_ptr(self.frame(rcx, frame::TID)))?;
+        self.a.call(self.threads.claim)?;
         self.a.jz(untimed)?;
         self.a.add(edi, stack_page::FRAMES)?;
         self.a.mov(dword_ptr(self.frame(rdx, stack_page::DEPTH)), edi)?;
@@ -112,14 +107,19 @@ impl Generator<'_> {
         self.place(first_is_set)?;
         self.a.mov(ecx, edx)?;
         self.a.mov(edx, id)?;
-        self.a.mov(eax, r12d)?;
+        self.load_slot_offset(rax)?;
         self.pop_all(&saves)?;
         self.a.jmp(self.routines.push_frame)?;
 
+        self.place(cannot_time)?;
+        self.a.cmp(eax, state::IGNORED)?;
+        self.a.je(ignored)?;
+        self.a.call(abandon)?;
         self.place(untimed)?;
         self.a.mov(esi, id)?;
         self.a.and(esi, self.layout.probes - 1)?;
         self.count_untimed()?;
+        self.place(ignored)?;
         self.pop_all(&saves)?;
         self.a.jmp(self.routines.leave_entry)
     }
@@ -174,7 +174,7 @@ impl Generator<'_> {
         self.place(done).map(drop)
     }
 
-    /// Takes the time in `rax` and the end in `esi`.
+    /// Takes the end in `esi`.
     ///
     /// ```text
     /// find the frame with this sp and id; if there is none, the call began before tracing did
@@ -182,16 +182,19 @@ impl Generator<'_> {
     /// if the call goes on in traced code: mark it EXTENDED
     /// else: end it, and the calls that jumped to it
     /// ```
-    fn slow_exit(&mut self, pop_to: CodeLabel) -> Emitted {
-        let [ends, chain_found, too_deep, done] = self.labels();
+    fn slow_exit(&mut self, pop_to: CodeLabel, abandon: CodeLabel) -> Emitted {
+        let [is_ready, ends, chain_found, too_deep, done] = self.labels();
         self.push_all(SAVES)?;
         self.a.lea(r9, ptr(rsp + 8 * SAVES.len() as i32))?;
-        self.a.mov(r10, rax)?;
         self.a.push(rsi)?;
-        self.find_thread()?;
-        self.a.jne(done)?;
-        self.a.test(edx, MUTED)?;
-        self.a.jnz(done)?;
+        self.a.call(self.threads.find_thread)?;
+        self.a.cmp(eax, state::READY)?;
+        self.a.je(is_ready)?;
+        self.a.call(abandon)?;
+        self.a.jmp(done)?;
+        self.place(is_ready)?;
+        self.read_clock()?;
+        self.a.mov(r10, rax)?;
         let id = dword_ptr(probe_id(EXIT_SAVES) + 8 * (SAVES.len() as i32 + 1));
         let end = dword_ptr(rsp);
         self.walk(done, None, |generator, next| {
@@ -239,15 +242,26 @@ impl Generator<'_> {
         self.a.jmp(self.routines.leave_exit)
     }
 
-    /// Sets `r8` and `r12`, and the zero flag if the thread's top lies in a page of its own.
-    pub(super) fn find_thread(&mut self) -> Emitted {
-        self.load_tid(eax)?;
-        self.a.lea(r8, top(rax))?;
-        self.a.mov(r12d, dword_ptr(rbx + OWN_PID))?;
-        self.a.shl(r12, 32)?;
-        self.a.or(r12, rax)?;
-        self.a.mov(edx, dword_ptr(r8))?;
-        self.is_owner(edx)
+    /// Counts the open calls of a thread that can no longer time them, and takes its stack from it, if it has one in
+    /// `r8`. Threads that can't be told apart may do so at once.
+    fn abandon(&mut self) -> Emitted {
+        let [bottom, done] = self.labels();
+        self.a.test(r8, r8)?;
+        self.a.jz(done)?;
+        self.walk(bottom, None, |generator, next| {
+            generator.a.xor(eax, eax)?;
+            generator.a.xchg(qword_ptr(generator.frame(rcx, frame::SP)), rax)?;
+            generator.a.test(rax, rax)?;
+            generator.a.jz(next)?;
+            generator.a.mov(esi, dword_ptr(generator.frame(rcx, frame::TAG)))?;
+            generator.a.and(esi, generator.layout.probes - 1)?;
+            generator.count_untimed()?;
+            generator.a.jmp(next)
+        })?;
+        self.place(bottom)?;
+        self.a.mov(dword_ptr(r8), 0)?;
+        self.place(done)?;
+        self.a.ret()
     }
 
     /// Sets the zero flag if the offset lies in one of the thread's pages. Uses `rax`.
@@ -334,33 +348,6 @@ impl Generator<'_> {
         self.a.call(self.routines.finish)?;
         self.a.jmp(again)?;
         self.place(done)?;
-        self.a.ret()
-    }
-
-    /// Takes a free page of stack. Returns its offset in `edx`, or with the zero flag set.
-    fn claim(&mut self) -> Emitted {
-        let [next, full, none] = self.labels();
-        let owner = qword_ptr(rbx + rdx * 8 + OWNERS);
-        self.a.xor(edx, edx)?;
-        self.a.cmp(dword_ptr(rbx + header::STACKS_FULL), 0)?;
-        self.a.jne(none)?;
-        self.place(next)?;
-        self.a.inc(edx)?;
-        self.a.cmp(edx, self.layout.stack_pages)?;
-        self.a.jae(full)?;
-        self.a.xor(eax, eax)?;
-        self.a.cmp(owner, rax)?;
-        self.a.jne(next)?;
-        self.a.lock().cmpxchg(owner, r12)?;
-        self.a.jne(next)?;
-        self.a.shl(edx, 12)?;
-        self.a.mov(dword_ptr(self.frame(rdx, frame::TAG)), PROBE_MASK)?;
-        self.a.mov(dword_ptr(self.frame(rdx, frame::TID)), r12d)?;
-        self.a.ret()?;
-        self.place(full)?;
-        self.a.mov(dword_ptr(rbx + header::STACKS_FULL), 1)?;
-        self.place(none)?;
-        self.a.xor(edx, edx)?;
         self.a.ret()
     }
 }

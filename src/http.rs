@@ -1,15 +1,18 @@
 //! The little of HTTP that the metrics and the view need: one GET for each connection, within limits of
-//! time, size and number, so that no client can hold the server up.
+//! time, size and number. When all connections are taken, the client that has kept the server waiting
+//! longest loses its own, so idle and slow clients don't lock others out.
 
 use std::io::{self, Read, Write};
-use std::net::{TcpListener, TcpStream};
-use std::sync::Arc;
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
-const MAX_CLIENTS: usize = 16;
+const MAX_CLIENTS: usize = 64;
 const MAX_REQUEST: usize = 1 << 14;
 const PATIENCE: Duration = Duration::from_secs(10);
-const WHEN_FULL: Duration = Duration::from_millis(100);
+/// A client may keep the server waiting this long before it loses its connection to another.
+const GRACE: Duration = Duration::from_millis(250);
+const RETRY_AFTER: Duration = Duration::from_millis(10);
 
 pub struct Request<'a> {
     /// Without the query.
@@ -40,22 +43,58 @@ impl Response {
     }
 }
 
+struct Client {
+    stream: TcpStream,
+    /// Since when the server has waited for it to send or to receive. None while its answer is being made.
+    awaited_since: Mutex<Option<Instant>>,
+}
+
+impl Client {
+    fn awaited_since(&self) -> Option<Instant> {
+        *self.awaited_since.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn set_awaited_since(&self, since: Option<Instant>) {
+        *self.awaited_since.lock().unwrap_or_else(PoisonError::into_inner) = since;
+    }
+}
+
 /// Never returns.
 pub fn serve(listener: &TcpListener, respond: impl Fn(&Request<'_>) -> Response + Sync) {
-    let clients = Arc::new(());
+    let mut clients = Vec::new();
     std::thread::scope(|scope| {
         for stream in listener.incoming() {
-            let (Ok(stream), true) = (stream, Arc::strong_count(&clients) <= MAX_CLIENTS) else {
-                std::thread::sleep(WHEN_FULL);
+            let Ok(stream) = stream else {
+                std::thread::sleep(RETRY_AFTER);
                 continue;
             };
-            let (client, respond) = (clients.clone(), &respond);
-            let _ = std::thread::Builder::new().spawn_scoped(scope, move || (answer(stream, respond), drop(client)));
+            while !make_room(&mut clients) {
+                std::thread::sleep(RETRY_AFTER);
+            }
+            let (client, respond) = (Arc::new(Client { stream, awaited_since: Some(Instant::now()).into() }), &respond);
+            clients.push(Arc::downgrade(&client));
+            let _ = std::thread::Builder::new().spawn_scoped(scope, move || answer(&client, respond));
         }
     });
 }
 
-fn answer(mut stream: TcpStream, respond: impl Fn(&Request<'_>) -> Response) -> io::Result<()> {
+/// Returns whether there is room for another client.
+fn make_room(clients: &mut Vec<Weak<Client>>) -> bool {
+    clients.retain(|client| client.strong_count() > 0);
+    if clients.len() >= MAX_CLIENTS {
+        let awaited =
+            clients.iter().enumerate().filter_map(|(at, client)| Some((client.upgrade()?.awaited_since()?, at)));
+        let slowest = awaited.min().filter(|(since, _)| since.elapsed() > GRACE);
+        if let Some(client) = slowest.and_then(|(_, at)| clients.swap_remove(at).upgrade()) {
+            // Its thread's read or write then fails at once.
+            let _ = client.stream.shutdown(Shutdown::Both);
+        }
+    }
+    clients.len() < MAX_CLIENTS
+}
+
+fn answer(client: &Client, respond: impl Fn(&Request<'_>) -> Response) -> io::Result<()> {
+    let mut stream = &client.stream;
     stream.set_write_timeout(Some(PATIENCE))?;
     let (began, mut bytes, mut length) = (Instant::now(), vec![0; MAX_REQUEST], 0);
     let mut has_body = true;
@@ -70,6 +109,7 @@ fn answer(mut stream: TcpStream, respond: impl Fn(&Request<'_>) -> Response) -> 
             Ok(httparse::Status::Complete(_)) => has_body = request.method != Some("HEAD"),
             _ => break Response::refusal("400 Bad Request", "this is not an HTTP request of up to 16 KiB"),
         }
+        client.set_awaited_since(None);
         break match (request.method, request.path.and_then(|path| path.split('?').next())) {
             (Some("GET" | "HEAD"), Some(path)) => respond(&Request { path, headers: request.headers }),
             _ => Response::refusal("405 Method Not Allowed", "use GET"),
@@ -80,5 +120,6 @@ fn answer(mut stream: TcpStream, respond: impl Fn(&Request<'_>) -> Response) -> 
          Cache-Control: no-store\r\nX-Content-Type-Options: nosniff\r\n\r\n",
         body.len()
     );
+    client.set_awaited_since(Some(Instant::now()));
     stream.write_all((head + if has_body { &body } else { "" }).as_bytes())
 }

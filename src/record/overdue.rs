@@ -53,7 +53,7 @@ impl Overdue {
             for index in 0..image.first_pages.len() {
                 let page = image.first_pages[index];
                 let (mut is_overdue, mut top) = (false, None);
-                for call in page.lowest_calls(&image.shared) {
+                for call in page.outer_and_inner_calls(&image.shared) {
                     let Some(slot) =
                         image.slots.get(call.probe.0 as usize).filter(|slot| slot.retired_at.0 == u64::MAX)
                     else {

@@ -22,9 +22,15 @@ const WRITTEN: u8 = b'+';
 const REFUSED: u8 = b'-';
 const MAX_ANSWER: u64 = 1 << 14;
 const PATIENCE: Duration = Duration::from_secs(30);
+const RETRY_AFTER: Duration = Duration::from_millis(100);
 
 fn address([pid, started, namespace]: [u64; 3]) -> io::Result<SocketAddr> {
     SocketAddr::from_abstract_name(format!("slowcall-{namespace}-{pid}-{started}"))
+}
+
+/// `accept` fails while the recorder is out of descriptors or memory. The client stays queued, so it is tried again.
+fn accepted<T>(attempts: impl Iterator<Item = io::Result<T>>) -> impl Iterator<Item = T> {
+    attempts.filter_map(|attempt| attempt.inspect_err(|_| std::thread::sleep(RETRY_AFTER)).ok())
 }
 
 pub fn serve(live: Live) -> io::Result<()> {
@@ -40,7 +46,7 @@ pub fn serve(live: Live) -> io::Result<()> {
             Err(why) => [vec![REFUSED], why.into_bytes()].concat(),
         })
     };
-    let serve = move || listener.incoming().map_while(Result::ok).for_each(|stream| drop(answer(stream)));
+    let serve = move || accepted(listener.incoming()).for_each(|stream| drop(answer(stream)));
     std::thread::Builder::new().name("requests".into()).spawn(serve).map(drop)
 }
 
@@ -65,5 +71,16 @@ pub fn snapshot(pid: u32) -> Result<PathBuf> {
         Some((&WRITTEN, path)) => Ok(OsString::from_vec(path.into()).into()),
         Some((_, why)) => bail!("the recorder wrote no snapshot: {}", String::from_utf8_lossy(why)),
         None => bail!("the recorder ended before it answered"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn clients_are_served_after_a_failed_accept() {
+        let attempts = [Ok("before"), Err(io::Error::from_raw_os_error(libc::EMFILE)), Ok("after")];
+        assert_eq!(Vec::from_iter(accepted(attempts.into_iter())), ["before", "after"]);
     }
 }

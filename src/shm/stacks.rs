@@ -98,6 +98,22 @@ impl Page {
         self.frames(shared).map_while(|call| call)
     }
 
+    /// For a thread's first page: its calls, and then those of the two innermost pages that are in use. The pages
+    /// in between, of which a deep recursion has thousands, are passed over.
+    pub fn outer_and_inner_calls(self, shared: &Shared) -> impl Iterator<Item = OpenCall> {
+        let later = std::iter::successors(self.next_in_use(shared), |page| page.next_in_use(shared));
+        let innermost =
+            later.take(shared.layout.stack_pages as usize).fold([None; 2], |[_, last], page| [last, Some(page)]);
+        std::iter::once(self).chain(innermost.into_iter().flatten()).flat_map(|page| page.lowest_calls(shared))
+    }
+
+    fn next_in_use(self, shared: &Shared) -> Option<Self> {
+        let link = shared.half_word(self.offset(shared) + stack_page::NEXT as u64).load(Acquire);
+        let number = Some(link / PAGE as u32).filter(|number| (1..shared.layout.stack_pages).contains(number))?;
+        let next = Self { owner: Owner(shared.word(OWNERS as u64 + 8 * u64::from(number)).load(Acquire)), number };
+        (next.owner == self.owner && next.lowest_calls(shared).next().is_some()).then_some(next)
+    }
+
     pub fn is_first(self, shared: &Shared) -> bool {
         shared.half_word(self.offset(shared) + stack_page::DEPTH as u64).load(Relaxed) == 0
     }

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use object::Object;
+use object::{CompressionFormat, Object, ObjectSection};
 
 use super::{ElfFile, Symbol, names, symbols};
 use crate::base::address::FileAddress;
@@ -97,6 +97,16 @@ impl Lines {
     pub fn read(file: &ElfFile) -> Option<Self> {
         let has_lines = file.parse().ok()?.has_debug_symbols();
         has_lines.then(|| addr2line::Loader::new(file.stable_path()).ok().map(Self))?
+    }
+
+    /// The bytes of DWARF in a file, and how many of them [`Self::read`] would decompress into memory.
+    pub fn size(file: &ElfFile) -> (u64, u64) {
+        let Ok(elf) = file.parse() else { return (0, 0) };
+        let dwarf = elf.sections().filter(|section| section.name().is_ok_and(|name| name.contains("debug_")));
+        dwarf.filter_map(|section| section.compressed_file_range().ok()).fold((0, 0), |(total, unpacked), range| {
+            let more = if range.format == CompressionFormat::None { 0 } else { range.uncompressed_size };
+            (total.saturating_add(range.uncompressed_size), unpacked.saturating_add(more))
+        })
     }
 
     /// The functions that the instruction at `address` belongs to: the one that was inlined last, and

@@ -34,8 +34,8 @@ pub struct Arguments {
     /// Where to write the recording; one that is there is moved to PATH.old. With --when, a folder
     #[arg(short, long, value_name = "PATH", default_value = DEFAULT_RECORDING, display_order = 1)]
     output: PathBuf,
-    /// Stop tracing before the recording, or a flight recorder's folder, outgrows this; by default, before the disk fills
-    #[arg(long, value_name = "SIZE", display_order = 1)]
+    /// Stop tracing when the recording is this large; with --when, keep the folder within it. By default, half the free disk
+    #[arg(long, value_name = "SIZE", value_parser = max_size, display_order = 1)]
     max_size: Option<Bytes>,
     /// Be a flight recorder: write only when 'FUNC > 40ms' or 'FUNC > p99.9'; FUNC may be a glob; repeatable
     #[arg(long = "when", value_name = "RULE")]
@@ -150,6 +150,13 @@ fn address(text: &str) -> Result<SocketAddr, String> {
             .ok()
             .and_then(|mut found| found.next())
             .ok_or_else(|| "write a port up to 65535, or an address and a port, as in 0.0.0.0:9464".into()),
+    }
+}
+
+fn max_size(text: &str) -> Result<Bytes, String> {
+    match text.parse::<Bytes>()? {
+        size if size.0 >= record::MIN_SIZE.0 => Ok(size),
+        _ => Err(format!("a recording takes at least {}", record::MIN_SIZE.exact())),
     }
 }
 

@@ -179,6 +179,10 @@ impl Encoder {
         self.count += 1;
     }
 
+    pub fn size(&self) -> usize {
+        self.bytes.len()
+    }
+
     /// The chunk's bytes, and starts afresh.
     pub fn take(&mut self) -> Vec<u8> {
         std::mem::take(self).bytes
@@ -197,6 +201,10 @@ pub struct Glimpse {
 impl Glimpse {
     pub fn is_cover(self) -> bool {
         self.kind == 0
+    }
+
+    pub fn is_off(self) -> bool {
+        self.kind == 1
     }
 
     pub fn is_wake(self) -> bool {
@@ -275,6 +283,7 @@ mod tests {
         let sample = What::Sample { mode: Mode::User, weight: Nanos(1), stack: Vec::new() };
         let tests = [
             Glimpse::is_cover,
+            Glimpse::is_off,
             Glimpse::is_wake,
             Glimpse::is_sample,
             Glimpse::is_throttle,
@@ -290,6 +299,7 @@ mod tests {
         ];
         for (what, is_it) in [
             cover,
+            What::Off(Off::default()),
             What::Woken { by: ThreadId::default() },
             sample,
             What::Throttle { lost: Nanos(1), group: "/".into() },

@@ -12,6 +12,6 @@ mod writer;
 
 pub use events::{Cover, Event, Frame, Glimpse, Mode, Object, Off, Task, Waited, What};
 pub use model::*;
-pub use reader::{Error, Recording, Timeline};
+pub use reader::{Error, Recording, Timeline, has_magic};
 pub use values::{Entry, Maps, Value};
 pub use writer::Writer;

@@ -100,6 +100,13 @@ pub struct Start {
     pub flight: Option<Flight>,
 }
 
+impl Start {
+    /// The same for all the files of one run of the recorder, and for their copies.
+    pub fn run(&self) -> (&str, Nanos, u32) {
+        (&self.host, self.time_ns, self.pid)
+    }
+}
+
 /// What a flight recorder's file was written for, and what time it covers.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -233,6 +240,12 @@ pub struct Pause {
     pub duration_ns: Nanos,
 }
 
+impl Pause {
+    pub fn holds(&self, thread: ThreadId) -> bool {
+        self.pid == thread.pid && self.tid.is_none_or(|tid| tid == thread.tid)
+    }
+}
+
 /// Every call from the start of the recording up to `time_ns`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -263,6 +276,19 @@ pub struct Summary {
     pub lost_hits: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub bpf: Option<Bpf>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unwritten: Option<Unwritten>,
+}
+
+/// What the size limit, or the disk, had no room for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Unwritten {
+    /// The last of the kept calls. The histograms count them.
+    pub calls: u64,
+    pub events: u64,
+    /// The functions with the least time, whose tallies are left out of the summary.
+    pub functions: u64,
 }
 
 /// What the user's eBPF programs have done.
@@ -295,6 +321,11 @@ impl Summary {
     pub fn overhead(&self) -> f64 {
         let share = |part: Nanos, whole: Nanos| if whole.0 == 0 { 0.0 } else { part.0 as f64 / whole.0 as f64 };
         (share(self.probes_ns, self.cpu_ns) + share(self.paused_ns, self.traced_ns)).min(1.0)
+    }
+
+    /// The overhead, unless no time was measured to relate it to.
+    pub fn known_overhead(&self) -> Option<f64> {
+        (self.cpu_ns.0 > 0 || self.paused_ns.min(self.traced_ns).0 > 0).then(|| self.overhead())
     }
 }
 

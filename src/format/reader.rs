@@ -51,6 +51,10 @@ pub struct Recording {
     pub places: HashMap<Frame, Place>,
     /// In a recording that was cut short: its last summary, plus the calls that were kept after it.
     pub summary: Summary,
+    /// Whether a summary was found. If not, the counts of lost calls, CPU time and the like are unknown.
+    pub has_summary: bool,
+    /// Whether calls follow the last summary, so that the short calls of that time are not counted.
+    has_later_calls: bool,
     cut_short: AtomicBool,
     damaged: AtomicBool,
 }
@@ -116,6 +120,8 @@ impl Recording {
             functions: BTreeMap::new(),
             places: HashMap::new(),
             summary: Summary::default(),
+            has_summary: false,
+            has_later_calls: false,
             cut_short: AtomicBool::new(false),
             damaged: AtomicBool::new(false),
         })
@@ -142,7 +148,31 @@ impl Recording {
         let hits = lacks(self.summary.lost_hits, "hit", |hits| {
             format!("lacks {hits} or sets of captured values that found no room in the rings")
         });
-        [self.flaw().map(Into::into), events, calls, hits].into_iter().flatten().collect()
+        let unwritten = self.summary.unwritten.unwrap_or_default();
+        let last = match unwritten.calls {
+            0 => lacks(unwritten.events, "event", |events| format!("had no room for its last {events}")),
+            lost => lacks(lost, "call", |calls| {
+                format!("had no room for its last {calls} and their events; the histograms still count the calls")
+            }),
+        };
+        let functions = lacks(unwritten.functions, "function", |functions| {
+            format!("had no room for the histograms of the {functions} with the least time")
+        });
+        let all = [self.flaw().map(Into::into), self.partial_figures(), events, calls, hits, last, functions];
+        all.into_iter().flatten().collect()
+    }
+
+    /// Whether the summary was written before the recording's last calls, or never.
+    pub fn has_partial_figures(&self) -> bool {
+        !self.has_summary || self.has_later_calls
+    }
+
+    fn partial_figures(&self) -> Option<String> {
+        let kept = format!("only the kept calls, of {} or more, are counted", self.start.min_duration_ns);
+        self.has_later_calls.then(|| match self.summary.time_ns - self.start.time_ns {
+            _ if !self.has_summary => format!("has no histograms: {kept}, so counts may be low and percentiles high"),
+            time => format!("has histograms of its first {time}; after that {kept}"),
+        })
     }
 
     pub fn timeline(&self) -> Timeline {
@@ -208,7 +238,14 @@ impl Recording {
             self.functions.extend(functions.map(|function| (function.id, function)));
         }
         let last = of_kind(Kind::SUMMARY).rev().find_map(|chunk| Some((chunk.offset, self.json::<Summary>(chunk)?)));
+        self.has_summary = last.is_some();
         let (summary_offset, mut summary) = last.unwrap_or_default();
+        self.has_later_calls = of_kind(Kind::CALLS).any(|chunk| chunk.offset > summary_offset);
+        let later_contexts = of_kind(Kind::CONTEXT).filter(|chunk| chunk.offset > summary_offset);
+        for pause in later_contexts.filter_map(|chunk| self.json::<Context>(chunk)).flat_map(|context| context.pauses) {
+            summary.pauses = summary.pauses.saturating_add(1);
+            summary.longest_pause_ns = summary.longest_pause_ns.max(pause.duration_ns);
+        }
 
         let mut tallies: BTreeMap<_, _> = summary.functions.drain(..).filter(|(id, _)| id.0 < MAX_FUNCTIONS).collect();
         let mut calls = Vec::new();
@@ -298,6 +335,12 @@ impl Recording {
         self.damaged.fetch_or(read.is_none(), Relaxed);
         read
     }
+}
+
+/// Whether a file begins as a recording does, however damaged or new the rest of it is.
+pub fn has_magic(file: &File) -> bool {
+    let mut bytes = [0; chunk::MAGIC.len()];
+    file.read_exact_at(&mut bytes, 0).is_ok() && bytes == chunk::MAGIC
 }
 
 fn check_header(file: &File, length: u64) -> Result<(), Error> {

@@ -13,6 +13,19 @@ const REQUESTS: [Signal; 4] = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, 
 
 static SIGPIPE_WAS_IGNORED: AtomicBool = AtomicBool::new(false);
 
+static WAS_STOP_REQUESTED: AtomicBool = AtomicBool::new(false);
+
+/// Whether Ctrl-C or the like has come, even if `sleep` has yet to take it. Long waits then give up.
+pub fn is_stop_requested() -> bool {
+    // SAFETY: a zeroed `sigset_t` is valid, and `sigpending` only fills it.
+    let pending = unsafe {
+        let mut pending = std::mem::zeroed();
+        libc::sigpending(&mut pending);
+        SigSet::from_sigset_t_unchecked(pending)
+    };
+    WAS_STOP_REQUESTED.load(Relaxed) || REQUESTS.iter().any(|&signal| pending.contains(signal))
+}
+
 /// Rust's runtime ignores SIGPIPE before `main`, and forgets how it was.
 #[used]
 #[unsafe(link_section = ".init_array")]
@@ -70,6 +83,7 @@ impl Signals {
             let _ = nix::sys::signal::raise(Signal::SIGSTOP);
             return None;
         }
+        WAS_STOP_REQUESTED.store(true, Relaxed);
         Some(Request { signal: info.si_signo.try_into().ok()?, from_terminal: info.si_code == libc::SI_KERNEL })
     }
 }

@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 
 use super::chore::Chore;
 use super::flight::{Champions, Flight};
+use super::limited_file::LimitedFile;
 use super::live::{Figure, Figures};
 use super::output::Output;
 use super::scribe::Scribe;
@@ -16,13 +17,21 @@ use super::sink::Sink;
 use super::tracer::Tracer;
 use super::{Keep, Options};
 use crate::base::text::note;
+use crate::base::units::Nanos;
 use crate::format::{FunctionId, Start, Tally};
+use crate::process::signals;
 
 /// A killed recorder leaves histograms that are at most this old.
 const MAX_SUMMARY_AGE: Duration = Duration::from_secs(60);
+const LINES_EVERY: Duration = Duration::from_secs(1);
+/// How long after the recorder's loop has ended source lines are still awaited: after Ctrl-C or `--duration`, and
+/// after the program's own end. If restoring the processes has used that time up, they get `LINES_AT_LEAST`.
+const LINES_IN_A_HURRY: Duration = Duration::from_millis(600);
+const LINES_AT_LEISURE: Duration = Duration::from_secs(10);
+const LINES_AT_LEAST: Duration = Duration::from_millis(150);
 
 pub enum Keeping {
-    Everything { output: Output, began: Instant, summary: Chore },
+    Everything { output: Output, began: Instant, summary: Chore, lines: Chore },
     Outliers(Box<Flight>),
     Champions(Champions),
 }
@@ -32,13 +41,15 @@ impl Keeping {
         let keeping = match options.keep {
             Keep::Everything => {
                 let (output, file) = Output::create(&options.output)?;
-                let scribe = Scribe::new(file, start).inspect_err(|_| output.take_back());
+                let scribe =
+                    Scribe::new(LimitedFile::new(file, options.max_size), start).inspect_err(|_| output.take_back());
                 let scribe =
                     scribe.with_context(|| format!("can't write the recording to {}", options.output.display()))?;
-                let summary = Chore::after(Duration::from_secs(1));
-                return Ok((Self::Everything { output, began: Instant::now(), summary }, Sink::Stream(scribe.into())));
+                let (summary, lines) = (Chore::after(Duration::from_secs(1)), Chore::after(LINES_EVERY));
+                let keeping = Self::Everything { output, began: Instant::now(), summary, lines };
+                return Ok((keeping, Sink::Stream(scribe.into())));
             }
-            Keep::Outliers { count, before } => Self::Outliers(Flight::new(&options.output, count, before)?.into()),
+            Keep::Outliers { count, before } => Self::Outliers(Flight::new(options, count, before)?.into()),
             Keep::Champions => Self::Champions(Champions::new()),
         };
         Ok((keeping, Sink::Memory(Box::default())))
@@ -62,7 +73,12 @@ impl Keeping {
                 }
                 *summary = Chore::after(began.elapsed().min(MAX_SUMMARY_AGE));
             }
-            Self::Everything { .. } => {}
+            Self::Everything { lines, .. } => {
+                if let (Some(began), Sink::Stream(scribe)) = (lines.begin(), &mut tracer.sink) {
+                    scribe.add_lines(&tracer.library, &mut tracer.sources);
+                    lines.repeat(began, LINES_EVERY);
+                }
+            }
             Self::Outliers(flight) => flight.tend(tracer),
             Self::Champions(champions) => champions.tend(tracer),
         }
@@ -102,6 +118,7 @@ impl Keeping {
 
     /// Restores the processes, and writes what is left to write.
     pub fn finish(mut self, mut tracer: Tracer) -> Outcome {
+        let deadline = lines_deadline(&tracer);
         if let Self::Outliers(flight) = &mut self {
             flight.land(&mut tracer);
         }
@@ -122,14 +139,36 @@ impl Keeping {
         }
         if let Sink::Stream(mut scribe) = tracer.sink {
             scribe.context.clock.push(tracer.clock.adjust());
-            scribe.summary(&tracer.library, &outcome.summary);
             (outcome.kept_calls, outcome.kept_hits) = (scribe.kept_calls, scribe.kept_hits);
-            if let Err(error) = scribe.finish(&tracer.library, &mut tracer.sources, Duration::MAX) {
-                let path = tracer.options.output.display();
-                note(format!("can't write to {path}: {error}; tracing has stopped, and what was written can be read"));
-                outcome.has_write_failed = true;
+            let path = tracer.options.output.display();
+            match scribe.end(&tracer.library, &mut tracer.sources, &outcome.summary, deadline) {
+                Ok(ended) => {
+                    outcome.kept_calls -= ended.unwritten.calls;
+                    if let Some(why) = ended.out_of_room {
+                        note(format!("tracing has stopped, and {path} ends here: {why}"));
+                    }
+                    if ended.lacks_lines {
+                        note("some source lines could not be read in time; --debug-dir adds them later");
+                    }
+                }
+                Err(error) => {
+                    note(format!(
+                        "can't write to {path}: {error}; tracing has stopped, and what was written can be read"
+                    ));
+                    outcome.has_write_failed = true;
+                }
             }
         }
         outcome
+    }
+}
+
+/// Tells until when to wait for source lines. Ctrl-C during the wait brings that forward.
+fn lines_deadline(tracer: &Tracer) -> impl FnMut() -> Instant + use<> {
+    let is_time_up = tracer.options.duration.is_some_and(|duration| Nanos::now() - tracer.start.time_ns >= duration);
+    let (began, mut earliest) = (Instant::now(), None);
+    move || {
+        let patience = if is_time_up || signals::is_stop_requested() { LINES_IN_A_HURRY } else { LINES_AT_LEISURE };
+        (began + patience).max(*earliest.get_or_insert_with(|| Instant::now() + LINES_AT_LEAST))
     }
 }

@@ -1,23 +1,25 @@
 //! Where the tracer puts what it learns: into a recording at once, or into a flight recorder's memory.
 
 use std::collections::{HashMap, VecDeque};
-use std::fs::File;
 
 use super::library::Library;
+use super::limited_file::LimitedFile;
 use super::scribe::Scribe;
 use crate::base::units::Nanos;
-use crate::format::{self, Call, ClockPoint, Context, Event, FunctionId, Pause, ThreadId, What};
+use crate::format::{self, Call, ClockPoint, Context, Event, FunctionId, Off, Pause, ThreadId, Value, What};
 use crate::patch::Skip;
 
 /// How many of each a flight recorder remembers.
 const CALLS: usize = 1 << 17;
 const EVENTS: usize = 1 << 17;
+/// The events' stacks and values, which can be far larger than the events themselves.
+const EVENT_BYTES: usize = 32 << 20;
 pub const THREADS: usize = 1 << 14;
 const PAUSES: usize = 1 << 12;
 const CLOCK_POINTS: usize = 1 << 10;
 
 pub enum Sink {
-    Stream(Box<Scribe<File>>),
+    Stream(Box<Scribe<LimitedFile>>),
     Memory(Box<History>),
 }
 
@@ -30,6 +32,8 @@ pub struct History {
     /// Some calls that ended up to this time are gone.
     pub forgotten: Nanos,
     events: VecDeque<Event>,
+    /// The sum of their `heap_size`.
+    event_bytes: usize,
     /// No snapshot will need the events that ended before this.
     pub needed_from: Nanos,
     names: VecDeque<format::Thread>,
@@ -76,6 +80,7 @@ impl Sink {
         }
     }
 
+    /// Whether the recording can take no more: it has reached its size limit, or a write has failed.
     pub fn has_failed(&self) -> bool {
         matches!(self, Self::Stream(scribe) if scribe.has_failed())
     }
@@ -86,6 +91,16 @@ fn append<T>(queue: &mut VecDeque<T>, items: Vec<T>, limit: usize) {
     queue.drain(..queue.len().saturating_sub(limit));
 }
 
+fn heap_size(event: &Event) -> usize {
+    let of_value = |value: &Value| size_of::<Value>() + if let Value::Text(text) = value { text.len() } else { 0 };
+    match &event.what {
+        What::Sample { stack, .. } | What::Off(Off { stack, .. }) => size_of_val(stack.as_slice()),
+        What::Hit { arguments, .. } => arguments.iter().map(of_value).sum(),
+        What::Captured { values, .. } => values.iter().map(|(_, value)| of_value(value)).sum(),
+        _ => 0,
+    }
+}
+
 impl History {
     pub fn push(&mut self, call: Call) {
         if self.calls.len() == CALLS {
@@ -94,11 +109,19 @@ impl History {
         self.calls.push_back(call);
     }
 
-    /// What vouches for an event comes after it, so that goes too, and the time is then unknown.
+    /// Evicts old events up to and including the next `Covered` marker, so that their interval reads as unknown
+    /// and not as running.
     pub fn tell(&mut self, event: Event) {
-        if self.events.len() >= EVENTS || self.events.front().is_some_and(|oldest| oldest.ended() < self.needed_from) {
-            while self.events.pop_front().is_some_and(|old| !matches!(old.what, What::Covered(_))) {}
+        let is_full = self.events.len() >= EVENTS || self.event_bytes >= EVENT_BYTES;
+        if is_full || self.events.front().is_some_and(|oldest| oldest.ended() < self.needed_from) {
+            while let Some(old) = self.events.pop_front() {
+                self.event_bytes -= heap_size(&old);
+                if matches!(old.what, What::Covered(_)) {
+                    break;
+                }
+            }
         }
+        self.event_bytes += heap_size(&event);
         self.events.push_back(event);
     }
 
@@ -126,5 +149,25 @@ impl History {
             clock: self.clock.range(first_point..).copied().collect(),
             pauses: self.pauses.iter().copied().filter(|pause| pause.start_ns + pause.duration_ns >= since).collect(),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::format::{Cover, Frame, Mode, ModuleId};
+
+    #[test]
+    fn deep_stacks_are_evicted_by_their_size() {
+        let stack = vec![Frame { module: ModuleId(0), address: 0 }; 128];
+        let cover = What::Covered(Cover { switches: true, period: Nanos(1), sees_kernel: true });
+        let mut history = History::default();
+        for time in 0..40_000 {
+            let sample = What::Sample { mode: Mode::User, weight: Nanos(1), stack: stack.clone() };
+            let what = if time % 100 == 0 { cover.clone() } else { sample };
+            history.tell(Event { thread: ThreadId::default(), start: Nanos(time), duration: Nanos(0), what });
+        }
+        let held: usize = history.events_since(Nanos(0)).map(heap_size).sum();
+        assert!((EVENT_BYTES / 2..=EVENT_BYTES).contains(&held), "{held}");
     }
 }

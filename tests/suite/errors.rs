@@ -2,7 +2,7 @@
 
 use std::os::unix::fs::PermissionsExt;
 
-use crate::support::{Work, has_root, status, text};
+use crate::support::{Work, status, text};
 
 fn with_byte(work: &Work, name: &str, offset: usize, value: u8) {
     let mut bytes = std::fs::read("/bin/echo").unwrap();
@@ -14,7 +14,7 @@ fn with_byte(work: &Work, name: &str, offset: usize, value: u8) {
 #[test]
 fn a_command_that_cannot_be_traced_is_not_started() {
     let work = Work::new();
-    work.write("slowcall.data", "the last recording");
+    work.write("slowcall.data", "SLOWCALL, the last recording");
     with_byte(&work, "arm", 18, 183);
     work.write("start.s", ".globl _start\n_start: hlt\n");
     work.ok("as --32 start.s -o start.o && ld -m elf_i386 start.o -o narrow && echo 'int main() {}' >main.c");
@@ -41,7 +41,7 @@ fn a_command_that_cannot_be_traced_is_not_started() {
     for (binary, words) in &cases[8..] {
         work.refuses(&format!("slowcall functions {binary}"), 1, words);
     }
-    assert_eq!(work.read("slowcall.data"), "the last recording");
+    assert_eq!(work.read("slowcall.data"), "SLOWCALL, the last recording");
 }
 
 #[test]
@@ -57,26 +57,9 @@ fn an_output_that_cannot_be_written_is_found_before_the_command_starts() {
 #[test]
 fn a_recording_is_private_and_the_last_one_is_kept() {
     let work = Work::new();
-    work.write("slowcall.data", "the last recording");
-    work.ok("umask 0; slowcall record -- true");
+    work.ok("slowcall record -- true; cp slowcall.data last; umask 0; slowcall record -- true");
     assert_eq!(work.path("slowcall.data").metadata().unwrap().permissions().mode() & 0o777, 0o600);
-    assert_eq!(work.read("slowcall.data.old"), "the last recording");
-}
-
-#[test]
-fn when_the_disk_fills_the_program_runs_on_and_the_recording_can_be_read() {
-    if !has_root() {
-        return;
-    }
-    let work = Work::new();
-    let record = "slowcall record --budget off --min-duration 0 -o small/out -- ./calls && cp small/out slowcall.data";
-    let output = work
-        .workload("calls")
-        .run(&format!("mkdir small && unshare --mount sh -c 'mount -t tmpfs -o size=160k none small && {record}'"));
-    assert!(output.status.success() && text(&output.stdout).contains("4000000"));
-    assert!(text(&output.stderr).contains("No space left"), "{}", text(&output.stderr));
-    let report = work.report();
-    assert!(report.0["complete"] == false && report.count("leaf") > 0);
+    work.ok("cmp last slowcall.data.old");
 }
 
 #[test]

@@ -51,6 +51,17 @@ impl Keeper {
         found.map(|kept| kept.path.as_path())
     }
 
+    /// The snapshots of the calls that took less than `duration`, the quickest first.
+    pub fn quicker_than(&self, duration: Nanos) -> Vec<PathBuf> {
+        let mut quicker = Vec::from_iter(self.kept.iter().filter(|kept| kept.rank < duration));
+        quicker.sort_by_key(|kept| kept.rank);
+        quicker.into_iter().map(|kept| kept.path.clone()).collect()
+    }
+
+    pub fn forget(&mut self, removed: &[PathBuf]) {
+        self.kept.retain(|kept| !removed.contains(&kept.path));
+    }
+
     /// Returns the snapshots that no longer stay.
     pub fn add(&mut self, path: PathBuf, call: Call, flight: &Flight) -> Vec<PathBuf> {
         self.kept.retain(|kept| kept.path != path);

@@ -9,13 +9,14 @@ mod snapshot;
 use std::cmp::Reverse;
 use std::collections::{HashSet, VecDeque};
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
 
 pub use champions::{Champion, Champions};
 
+use super::Options;
 use super::chore::Chore;
 use super::family::Death;
 use super::image::Image;
@@ -35,6 +36,7 @@ const OVERDUE: Nanos = Nanos(250_000_000);
 const KEPT_EVENTS: Nanos = Nanos(2_000_000_000);
 /// How long before it is seen a program may have asked for a snapshot.
 const TRIGGER_LAG: Nanos = Nanos(100_000_000);
+const FOREVER: Nanos = Nanos(u64::MAX);
 const WATCH_EVERY: Duration = Duration::from_millis(100);
 const SUMMARY_EVERY: Duration = Duration::from_secs(15 * 60);
 const SILENCE: Duration = Duration::from_secs(10);
@@ -63,13 +65,13 @@ pub struct Flight {
     silence: Option<Chore>,
     pub snapshots: u64,
     pub failures: u64,
-    last_failure: Option<String>,
+    last_failure: Option<io::ErrorKind>,
 }
 
 impl Flight {
-    pub fn new(path: &Path, keep: usize, before: Nanos) -> Result<Self> {
+    pub fn new(options: &Options, keep: usize, before: Nanos) -> Result<Self> {
         Ok(Self {
-            folder: Folder::create(path)?,
+            folder: Folder::create(&options.output, options.max_size)?,
             before,
             keep,
             keeper: Keeper::new(keep),
@@ -201,12 +203,18 @@ impl Flight {
             slowest.thread.tid
         );
         let snapshot = snapshot::take(tracer, &Order { occasion, since, outliers, rule })?;
-        let written = match self.keeper.superseded(&slowest, &snapshot.flight) {
-            Some(path) => self.folder.replace(path, &snapshot.bytes).map(|()| path.into()),
-            None => self.folder.add_snapshot(snapshot.unix_ns, &snapshot.bytes),
+        let superseded = self.keeper.superseded(&slowest, &snapshot.flight).map(PathBuf::from);
+        let mut lesser = self.keeper.quicker_than(slowest.duration);
+        lesser.retain(|path| Some(path) != superseded.as_ref());
+        let written = match superseded {
+            Some(path) => self
+                .make_room(&snapshot, [vec![path.clone()], lesser].concat())
+                .and_then(|()| self.folder.replace(&path, &snapshot.bytes))
+                .map(|()| path),
+            None => self.add(&snapshot, lesser),
         };
         let path = self.announce(written, &snapshot, slowest.start, &what)?;
-        self.keeper.add(path, slowest, &snapshot.flight).iter().for_each(|old| drop(std::fs::remove_file(old)));
+        self.keeper.add(path, slowest, &snapshot.flight).iter().for_each(|old| folder::remove(old));
         tracer.triggers.floor = self.keeper.floor();
         tracer.set_limits();
         Ok(())
@@ -223,7 +231,7 @@ impl Flight {
         }
         let since = deaths.iter().map(|death| death.last_seen).min().unwrap_or_default() - self.before;
         let snapshot = snapshot::take(tracer, &Order::plain(Occasion::Crash, since))?;
-        let written = self.folder.add_snapshot(snapshot.unix_ns, &snapshot.bytes);
+        let written = self.add(&snapshot, [self.crashes.clone().into(), self.keeper.quicker_than(FOREVER)].concat());
         let path = self.announce(written, &snapshot, first.last_seen, &what)?;
         keep_latest(&mut self.crashes, path, self.keep);
         Ok(())
@@ -231,7 +239,7 @@ impl Flight {
 
     fn write_triggered(&mut self, tracer: &mut Tracer, seen: Nanos) -> io::Result<()> {
         let snapshot = snapshot::take(tracer, &Order::plain(Occasion::Program, seen - TRIGGER_LAG - self.before))?;
-        let written = self.folder.add_snapshot(snapshot.unix_ns, &snapshot.bytes);
+        let written = self.add(&snapshot, self.triggers.clone().into());
         let path = self.announce(written, &snapshot, seen, "an eBPF program asked for a snapshot")?;
         keep_latest(&mut self.triggers, path, self.keep);
         Ok(())
@@ -241,7 +249,7 @@ impl Flight {
     pub fn write_requested(&mut self, tracer: &mut Tracer) -> io::Result<PathBuf> {
         let now = Nanos::now();
         let snapshot = snapshot::take(tracer, &Order::plain(Occasion::Request, now - self.before))?;
-        let written = self.folder.add_snapshot(snapshot.unix_ns, &snapshot.bytes);
+        let written = self.add(&snapshot, Vec::new());
         let path = self.announce(written, &snapshot, now, "a snapshot was asked for")?;
         self.write_summary(tracer)?;
         std::path::absolute(path)
@@ -250,9 +258,26 @@ impl Flight {
     pub fn write_summary(&mut self, tracer: &mut Tracer) -> io::Result<()> {
         self.summary = Chore::after(SUMMARY_EVERY);
         let snapshot = snapshot::take(tracer, &Order::plain(Occasion::Summary, Nanos::now()))?;
-        self.folder.put_summary(&snapshot.bytes).inspect_err(|error| {
-            note(format!("can't write the summary to {}: {error}", self.folder.path.display()));
-        })
+        let lesser = self.folder.own_summary(&tracer.start).into_iter().chain(self.keeper.quicker_than(FOREVER));
+        let lesser = lesser.chain(self.triggers.iter().chain(&self.crashes).cloned()).collect();
+        let written =
+            self.make_room(&snapshot, lesser).and_then(|()| self.folder.put_summary(&tracer.start, &snapshot.bytes));
+        written.inspect_err(|error| note(format!("can't write the summary to {}: {error}", self.folder.path.display())))
+    }
+
+    /// `lesser` are the files that may be removed to hold the size limit, the least valuable first.
+    fn make_room(&mut self, snapshot: &Snapshot, lesser: Vec<PathBuf>) -> io::Result<()> {
+        let is_summary = snapshot.flight.occasion == Occasion::Summary;
+        let removed = self.folder.make_room(snapshot.bytes.len(), is_summary, lesser)?;
+        self.keeper.forget(&removed);
+        self.crashes.retain(|path| !removed.contains(path));
+        self.triggers.retain(|path| !removed.contains(path));
+        Ok(())
+    }
+
+    fn add(&mut self, snapshot: &Snapshot, lesser: Vec<PathBuf>) -> io::Result<PathBuf> {
+        self.make_room(snapshot, lesser)?;
+        self.folder.add_snapshot(snapshot.unix_ns, &snapshot.bytes)
     }
 
     /// One line for a snapshot, or for the first of a run of failures.
@@ -272,7 +297,7 @@ impl Flight {
             }
             Err(error) => {
                 self.failures += 1;
-                if self.last_failure.replace(error.to_string()) != Some(error.to_string()) {
+                if self.last_failure.replace(error.kind()) != Some(error.kind()) {
                     let folder = self.folder.path.display();
                     note(format!(
                         "{when}: {what}, and no snapshot can be written to {folder}: {error}; tracing goes on"
@@ -286,7 +311,7 @@ impl Flight {
 
 fn keep_latest(paths: &mut VecDeque<PathBuf>, newest: PathBuf, count: usize) {
     paths.push_back(newest);
-    paths.drain(..paths.len().saturating_sub(count)).for_each(|old| drop(std::fs::remove_file(old)));
+    paths.drain(..paths.len().saturating_sub(count)).for_each(|old| folder::remove(&old));
 }
 
 /// Says so if the rings did not reach back far enough.

@@ -4,20 +4,23 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
+use super::intervals::Spans;
 use super::places::Places;
 use super::rows::Rows;
 use super::scene::{Scene, Track};
 use super::states::{self, Piece, State};
 use super::waits::{is_about_a_condition, is_about_a_lock};
-use super::wakers;
+use super::{throttling, wakers};
 use crate::base::units::Nanos;
 use crate::base::wait::Wait;
 use crate::format::{Call, Event, Frame, Mode, Object, ThreadId, Waited, What};
 
 /// How far up the path a name can say that a wait is for a lock.
 pub const NEAR: usize = 6;
-/// By how much the time when a throttled thread ran again may differ from when its cgroup's counter rose.
-const THROTTLE_SLACK: Nanos = Nanos(10_000_000);
+/// Through how many waiting threads a pause is followed.
+const MAX_PAUSE_CHAIN: usize = 4;
+/// The C library's functions that wait for a child to end, or to start its program.
+const CHILD_WAITS: [&str; 6] = ["wait4", "waitid", "waitpid", "vfork", "posix_spawn", "pidfd_spawn"];
 const LONGEST_INTERRUPT: Nanos = Nanos(200_000);
 /// Without samples of the kernel, time in it shows as samples that are missing: this many, at the least.
 const MISSING_SAMPLES: u64 = 4;
@@ -73,6 +76,8 @@ pub struct Judge<'a, 'b> {
     pub places: &'a Places,
     /// Its pid.
     pub recorder: u32,
+    /// Each traced thread's first and last sign of life.
+    pub lives: &'a BTreeMap<ThreadId, (Nanos, Nanos)>,
 }
 
 /// The time that a thread ran in one call itself.
@@ -99,14 +104,24 @@ fn spread<T>(time: Nanos, over: impl ExactSizeIterator<Item = T>) -> impl Iterat
 impl<'a> Judge<'a, '_> {
     /// They add up to the whole time.
     pub fn shares(&self, thread: ThreadId, from: Nanos, to: Nanos) -> Vec<Share<'a>> {
+        self.shares_for(&[], thread, from, to)
+    }
+
+    /// `waiters` are the threads that wait, each for the next, and the last of them for this one.
+    fn shares_for(&self, waiters: &[ThreadId], thread: ThreadId, from: Nanos, to: Nanos) -> Vec<Share<'a>> {
         let (track, mut shares) = (self.scene.track(thread), Vec::new());
         let mut running: BTreeMap<Option<usize>, Running<'a>> = BTreeMap::new();
         for piece in states::pieces(self.scene, self.rows, thread, from, to) {
             match piece.state {
                 State::Paused => shares.push(share(Cause::Tracer, piece.time, piece.call, false)),
-                State::Unknown => shares.push(share(Cause::Unknown, piece.time, piece.call, false)),
+                State::Unknown => {
+                    let unknown = share(Cause::Unknown, piece.time, piece.call, false);
+                    shares.extend(self.split_off_pauses(waiters, thread, &piece, unknown));
+                }
                 State::Ready => shares.push(self.ready(thread, &piece)),
-                State::Asleep => shares.push(self.asleep(thread, track, &piece)),
+                State::Asleep => {
+                    shares.extend(self.split_off_pauses(waiters, thread, &piece, self.asleep(thread, track, &piece)))
+                }
                 State::Running => running.entry(self.sampled_in(track, piece.call)).or_default().add(track, &piece),
             }
         }
@@ -115,6 +130,48 @@ impl<'a> Judge<'a, '_> {
             .for_each(|(call, running)| running.share_out(call, self.wait_of(track, call).is_some(), &mut shares));
         shares.retain(|share| share.time.0 > 0);
         shares
+    }
+
+    /// Splits a wait in two: the time for which slowcall held whoever the thread was waiting for, and the rest.
+    fn split_off_pauses(
+        &self,
+        waiters: &[ThreadId],
+        thread: ThreadId,
+        piece: &Piece<'a>,
+        wait: Share<'a>,
+    ) -> [Share<'a>; 2] {
+        let is_followed = |other: &Involved<'_>| waiters.len() < MAX_PAUSE_CHAIN && !waiters.contains(&other.thread);
+        let (held, is_inferred) = match wait.other {
+            _ if self.scene.pauses_in(piece.start, piece.end).next().is_none() => (Nanos(0), false),
+            Some(other) if is_followed(&other) => {
+                let shares = self.shares_for(&[waiters, &[thread]].concat(), other.thread, piece.start, piece.end);
+                let held = Vec::from_iter(shares.iter().filter(|share| share.cause == Cause::Tracer));
+                let is_inferred = piece.is_inferred || held.iter().any(|share| share.is_inferred);
+                (held.iter().map(|share| share.time).sum(), is_inferred)
+            }
+            Some(_) => (Nanos(0), false),
+            None => (self.children_paused(thread, piece), true),
+        };
+        let held = held.min(wait.time);
+        [
+            Share { other: wait.other, ..share(Cause::Tracer, held, wait.call, is_inferred) },
+            Share { time: wait.time - held, ..wait },
+        ]
+    }
+
+    /// If the piece is of a call that waits for a child: for how long children were paused within it. A recording
+    /// doesn't name a process's parent, so a process that began or ended during the call is taken for a child.
+    fn children_paused(&self, thread: ThreadId, piece: &Piece<'a>) -> Nanos {
+        let awaits_child = |call: &&Call| CHILD_WAITS.iter().any(|stem| self.rows.of(call).name.starts_with(stem));
+        let mut near = self.scene.track(thread).chain(piece.call).take(NEAR).map(|(_, call)| call);
+        let Some(call) = near.find(awaits_child) else { return Nanos(0) };
+        let is_child = |pid: u32| {
+            let threads = self.lives.range(ThreadId { pid, tid: 0 }..=ThreadId { pid, tid: u32::MAX });
+            let life = threads.map(|(_, &life)| life).reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)));
+            pid != thread.pid && life.is_none_or(|(first, last)| first >= call.start || last <= call.ended())
+        };
+        let pauses = self.scene.pauses_in(piece.start, piece.end).filter(|(.., pause)| is_child(pause.pid));
+        Spans::of(pauses.map(|&(start, end, _)| (start, end))).time_within(piece.start, piece.end)
     }
 
     /// The call whose samples stand for this one's time. A tiny call is kept just when a sample has
@@ -138,27 +195,14 @@ impl<'a> Judge<'a, '_> {
         self.rows[self.rows.id(track.calls[call?].0.function)].wait
     }
 
-    /// The cgroup that got its quota back about when the piece's wait ended, and for how long it had lacked it.
-    fn throttle(&self, thread: ThreadId, piece: &Piece<'a>) -> Option<(&'a str, Nanos)> {
-        let (earliest, latest) =
-            piece.off.map_or((piece.start, piece.end), |(event, _)| (event.ended(), event.ended()));
-        let sums = &self.scene.process(thread).sums;
-        let near = sums[sums.partition_point(|sum| sum.ended() + THROTTLE_SLACK < earliest)..].iter();
-        let found = near.take_while(|sum| sum.start <= latest + THROTTLE_SLACK).filter_map(|sum| match &sum.what {
-            What::Throttle { lost, group } => Some((group.as_str(), *lost)),
-            _ => None,
-        });
-        found.reduce(|(group, sum), (_, lost)| (group, sum + lost))
-    }
-
     pub fn ready(&self, thread: ThreadId, piece: &Piece<'a>) -> Share<'a> {
-        let (throttle, off) = (self.throttle(thread, piece), piece.off.map(|(_, off)| off));
+        let (throttle, off) = (throttling::find(self.scene, thread, piece), piece.off.map(|(_, off)| off));
         let is_measured = off.is_some_and(|off| off.is_throttled);
         let is_suspected = piece.cover.is_some_and(|cover| !cover.sees_kernel)
-            && throttle.is_some_and(|(_, lost)| lost.0 >= piece.time.0 / 2);
+            && throttle.as_ref().is_some_and(|throttle| throttle.longest.0 >= piece.time.0 / 2);
         if is_measured || is_suspected {
             return Share {
-                resource: throttle.map(|(group, _)| group),
+                resource: throttle.map(|throttle| throttle.group),
                 ..share(Cause::Throttled, piece.time, piece.call, !is_measured)
             };
         }
@@ -174,16 +218,17 @@ impl<'a> Judge<'a, '_> {
     pub fn asleep(&self, thread: ThreadId, track: &'a Track, piece: &Piece<'a>) -> Share<'a> {
         let (wait, off) = (self.wait_of(track, piece.call), piece.off.map(|(_, off)| off));
         // Newer kernels take a throttled thread off the run queue, so that without BPF it seems to sleep.
-        if let Some((group, lost)) =
-            self.throttle(thread, piece).filter(|_| piece.cover.is_some_and(|cover| !cover.sees_kernel))
-        {
-            let length = piece.off.map_or(piece.time, |(event, _)| event.duration).0 as f64;
-            if if wait.is_some() {
-                (0.9..1.1).contains(&(lost.0 as f64 / length))
-            } else {
-                lost.0 as f64 >= length / 2.0
-            } {
-                return Share { resource: Some(group), ..share(Cause::Throttled, piece.time, piece.call, true) };
+        let lacks_bpf = piece.cover.is_some_and(|cover| !cover.sees_kernel);
+        if let Some(throttle) = lacks_bpf.then(|| throttling::find(self.scene, thread, piece)).flatten() {
+            let length = piece.off.map_or(piece.time, |(event, _)| event.duration).0.max(1) as f64;
+            let [mean, longest] = [throttle.mean, throttle.longest].map(|time| time.0 as f64 / length);
+            // A call that can sleep of its own accord must match the throttled time closely.
+            let is_throttled = if wait.is_some() { longest >= 0.9 && mean < 1.1 } else { longest >= 0.5 };
+            if is_throttled {
+                return Share {
+                    resource: Some(throttle.group),
+                    ..share(Cause::Throttled, piece.time, piece.call, true)
+                };
             }
         }
 
@@ -224,7 +269,7 @@ impl<'a> Judge<'a, '_> {
                 piece.time,
                 piece.call,
                 piece.is_inferred
-                    || is_guess
+                    || (is_guess && holder.is_none())
                     || (is_late && other.is_some())
                     || waited.is_some_and(|waited| waited.is_inferred),
             )
@@ -262,11 +307,11 @@ fn cause_of_sleep(
         Some(Object::Timer) => (Cause::Sleep, false),
         Some(Object::Device(_)) => (Cause::Blocked, false),
         Some(Object::Futex(_)) | None if wait == Some(Wait::Lock) => (Cause::Lock, false),
-        Some(Object::Futex(_)) if is_lock() || is_condition() => (Cause::Lock, false),
+        Some(Object::Futex(_)) if is_lock() || is_condition() => (Cause::Lock, true),
         Some(Object::Futex(_)) => (Cause::Blocked, false),
-        None if is_call(&["clock_nanosleep", "nanosleep"]) => (Cause::Sleep, false),
-        None if is_call(&["fsync", "fdatasync", "sync_file_range", "msync", "pread", "pwrite"]) => (Cause::Disk, false),
-        None if is_call(&["recv", "send", "connect", "accept"]) => (Cause::Network, false),
+        None if is_call(&["clock_nanosleep", "nanosleep"]) => (Cause::Sleep, true),
+        None if is_call(&["fsync", "fdatasync", "sync_file_range", "msync", "pread", "pwrite"]) => (Cause::Disk, true),
+        None if is_call(&["recv", "send", "connect", "accept"]) => (Cause::Network, true),
         None if wait.is_some_and(Wait::is_for_event) && (is_lock() || is_condition()) => (Cause::Lock, true),
         None => (Cause::Blocked, false),
     }

@@ -11,11 +11,11 @@ use super::grouping::{Loss, Origin};
 use super::requests::Id;
 use super::requests::legs::Served;
 pub use super::rows::MIN_CALLS;
-use super::rows::{RowId, Rows};
+use super::rows::{Row, RowId, Rows};
 pub use super::stalls::{FACTOR, Focus, MIN_EXCESS};
 use super::survey::Survey;
 use super::teller::Teller;
-use super::{parts, scene, stalls};
+use super::{blind_spots, parts, scene, stalls};
 use crate::base::units::Nanos;
 use crate::format::{Call, End, Recording, ThreadId, What};
 
@@ -30,6 +30,9 @@ pub struct Explanation {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub hosts: Vec<Loss>,
     pub complete: bool,
+    /// Why there may be stalls that are not listed. Each is a clause.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub blind_spots: Vec<String>,
     /// The slowest functions, for when there is no stall: name, slowest call and median.
     #[serde(skip)]
     pub slowest: Vec<(String, Nanos, Nanos)>,
@@ -130,7 +133,7 @@ impl Explanation {
         let lost: Nanos = stalls.iter().map(|stall| stall.lost_ns).sum();
         stalls.iter_mut().for_each(|stall| stall.share = stall.lost_ns.0 as f64 / lost.0.max(1) as f64);
         stalls.sort_by_key(|stall| (Reverse(stall.excess_ns), stall.start_ns, stall.id));
-        Self { stalls, hosts: Vec::new(), complete: true, slowest, has_retired: false }
+        Self { stalls, hosts: Vec::new(), complete: true, blind_spots: Vec::new(), slowest, has_retired: false }
     }
 }
 
@@ -141,8 +144,11 @@ pub fn explain(recording: &Recording, rows: &Rows, focus: Focus<'_>) -> Explanat
 pub fn explain_surveyed(survey: &Survey<'_>, focus: Focus<'_>) -> Explanation {
     let mut worst = worst_of_shapes(survey, stalls::find(survey, focus), None);
     worst.iter_mut().for_each(|stall| add_context(stall, survey));
-    let has_retired = (0..).map(RowId).zip(survey.rows.iter()).any(|(id, row)| row.tally.retired && focus.chooses(id));
-    Explanation { has_retired, ..Explanation::rank(worst, slowest(survey.rows, |id| focus.chooses(id))) }
+    let chosen = (0..).map(RowId).zip(survey.rows.iter()).filter(|&(id, _)| focus.chooses(id));
+    let chosen = Vec::from_iter(chosen.map(|(_, row)| row));
+    let has_retired = chosen.iter().any(|row| row.tally.retired || row.tally.has_gaps);
+    let blind_spots = blind_spots::find(survey.recording, &chosen);
+    Explanation { has_retired, blind_spots, ..Explanation::rank(worst, slowest(&chosen)) }
 }
 
 /// Shows every stall that an explanation counts, by itself and in no order.
@@ -229,10 +235,9 @@ fn without_holders(mut stalls: Vec<Stall>) -> Vec<Stall> {
     stalls
 }
 
-fn slowest(rows: &Rows, is_chosen: impl Fn(RowId) -> bool) -> Vec<(String, Nanos, Nanos)> {
-    let chosen = (0..).map(RowId).zip(rows.iter()).filter(|&(id, _)| is_chosen(id));
+fn slowest(rows: &[&Row]) -> Vec<(String, Nanos, Nanos)> {
     let mut slowest: Vec<_> =
-        chosen.filter_map(|(_, row)| Some((row.name.clone(), row.tally.max()?, row.tally.quantile(0.5)?))).collect();
+        rows.iter().filter_map(|row| Some((row.name.clone(), row.tally.max()?, row.tally.quantile(0.5)?))).collect();
     slowest.sort_by_key(|&(_, max, _)| Reverse(max));
     slowest.truncate(SLOWEST_SHOWN);
     slowest

@@ -42,6 +42,7 @@ pub struct Grouping {
     hosts: HashMap<String, usize>,
     slowest: Vec<(String, Nanos, Nanos)>,
     has_retired: bool,
+    blind_spots: Vec<String>,
     /// The worst stalls of the recording before, by thread and start, with their hosts.
     last: HashMap<(ThreadId, Nanos), (Shape, Nanos, usize)>,
 }
@@ -65,6 +66,11 @@ impl Grouping {
             }
         }
         self.has_retired |= explanation.has_retired;
+        for spot in explanation.blind_spots {
+            if !self.blind_spots.contains(&spot) {
+                self.blind_spots.push(spot);
+            }
+        }
         self.slowest.extend(explanation.slowest);
         self.slowest.sort_by_key(|&(_, max, _)| Reverse(max));
         let mut seen = HashSet::new();
@@ -101,6 +107,7 @@ impl Grouping {
             stalls.extend((count > 0).then_some(Stall { count, lost_ns, origin, ..stall }));
         }
         let hosts = if names.len() > 1 { ranked(&totals) } else { Vec::new() };
-        Explanation { hosts, has_retired: self.has_retired, ..Explanation::rank(stalls, self.slowest) }
+        let (has_retired, blind_spots) = (self.has_retired, self.blind_spots);
+        Explanation { hosts, has_retired, blind_spots, ..Explanation::rank(stalls, self.slowest) }
     }
 }

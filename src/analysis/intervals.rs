@@ -42,6 +42,20 @@ impl Lives {
 pub struct Spans(Vec<(Nanos, Nanos)>);
 
 impl Spans {
+    /// The union of times that come in any order.
+    pub fn of(times: impl Iterator<Item = (Nanos, Nanos)>) -> Self {
+        let (mut times, mut spans) = (Vec::from_iter(times), Self::default());
+        times.sort_unstable();
+        times.into_iter().for_each(|(start, end)| spans.push(start, end));
+        spans
+    }
+
+    /// How much of the time from `start` to `end` they cover.
+    pub fn time_within(&self, start: Nanos, end: Nanos) -> Nanos {
+        let near = self.0[self.0.partition_point(|&(_, last)| last < start)..].iter();
+        near.take_while(|&&(first, _)| first < end).map(|&(first, last)| last.min(end) - first.max(start)).sum()
+    }
+
     /// Starts must not go back.
     pub fn push(&mut self, start: Nanos, end: Nanos) {
         match self.0.last_mut() {

@@ -2,6 +2,7 @@
 
 mod backdrop;
 pub mod bars;
+mod blind_spots;
 mod causes;
 pub mod changes;
 pub mod contrast;
@@ -25,6 +26,7 @@ mod states;
 pub mod stretches;
 pub mod survey;
 mod teller;
+mod throttling;
 pub mod tree;
 mod waits;
 mod wakers;

@@ -32,6 +32,9 @@ pub struct Merger {
     lost_events: u64,
     cpu: Nanos,
     probes: Nanos,
+    paused: Nanos,
+    traced: Nanos,
+    shortfalls: BTreeSet<String>,
     pauses: u64,
     longest_pause: Nanos,
     lost_hits: u64,
@@ -39,6 +42,8 @@ pub struct Merger {
     /// Those of ring buffers, which don't add up.
     records: Maps,
     incomplete: bool,
+    has_summary: bool,
+    has_partial_figures: bool,
 }
 
 #[derive(Debug, Serialize)]
@@ -60,19 +65,32 @@ pub struct Report {
     /// Against a baseline, if one was given.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub changes: Option<Vec<Change>>,
-    pub lost_calls: u64,
-    pub lost_events: u64,
-    pub lost_hits: u64,
+    /// These three are None if no recording has a summary.
+    pub lost_calls: Option<u64>,
+    pub lost_events: Option<u64>,
+    pub lost_hits: Option<u64>,
     /// These two come with eBPF programs.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub maps: Option<Maps>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub bpf_faults: Option<u64>,
     pub complete: bool,
-    /// The estimated share of the traced processes' CPU time that went to probes and kernel events.
-    pub overhead: f64,
+    /// The estimated share of the traced processes' CPU time that went to probes and kernel events, plus the share
+    /// of their time that went to pauses. None if neither was measured.
+    pub overhead: Option<f64>,
+    /// Whether a recording lacks its last summary, so that from some time on only its kept calls are counted.
+    pub partial_figures: bool,
     pub pauses: u64,
     pub longest_pause_ns: Nanos,
+    /// How long the processes were paused, and how long they were traced, each summed over them. None if no
+    /// recording has these figures.
+    pub paused_ns: Option<Nanos>,
+    pub traced_ns: Option<Nanos>,
+    /// What was not traced, or only in part, and why.
+    pub shortfalls: Vec<String>,
+    /// The times that `overhead` is made of.
+    #[serde(skip)]
+    pub cost: Summary,
     /// The calls that were counted and not timed, because the probes had run out of room.
     #[serde(skip)]
     pub untimed_calls: u64,
@@ -91,6 +109,8 @@ pub struct Function {
     pub p999_ns: Nanos,
     pub max_ns: Nanos,
     pub retired: bool,
+    /// Whether it was switched off for a while, so that the calls of that time are missing.
+    pub has_gaps: bool,
     /// The buckets that aren't empty, if they were asked for.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub histogram: Option<Vec<Bucket>>,
@@ -118,6 +138,7 @@ impl Function {
             p999_ns: tally.quantile(0.999).unwrap_or_default(),
             max_ns: tally.max().unwrap_or_default(),
             retired: tally.retired,
+            has_gaps: tally.has_gaps,
             histogram: None,
             buckets: tally.histogram,
         }
@@ -191,12 +212,17 @@ impl Merger {
             lost_events: summary.lost_events,
             cpu: summary.cpu_ns,
             probes: summary.probes_ns,
+            paused: summary.paused_ns,
+            traced: summary.traced_ns,
+            shortfalls: summary.shortfalls.iter().cloned().collect(),
             pauses: summary.pauses,
             longest_pause: summary.longest_pause_ns,
             lost_hits: summary.lost_hits,
             bpf: summary.bpf.as_ref().map(|bpf| (bpf.maps.clone(), bpf.faults)),
             records: summary.bpf.as_ref().map(|bpf| records(&bpf.rings, recording, &rows)).unwrap_or_default(),
             incomplete: recording.flaw().is_some(),
+            has_summary: recording.has_summary,
+            has_partial_figures: recording.has_partial_figures(),
             ..Self::default()
         };
         for row in rows.into_vec() {
@@ -237,9 +263,14 @@ impl Merger {
         self.lost_hits = self.lost_hits.saturating_add(other.lost_hits);
         self.cpu += other.cpu;
         self.probes += other.probes;
+        self.paused += other.paused;
+        self.traced += other.traced;
+        self.shortfalls.extend(other.shortfalls);
         self.pauses = self.pauses.saturating_add(other.pauses);
         self.longest_pause = self.longest_pause.max(other.longest_pause);
         self.incomplete |= other.incomplete;
+        self.has_summary |= other.has_summary;
+        self.has_partial_figures |= other.has_partial_figures;
     }
 
     /// Notes a recording that could not be read.
@@ -254,6 +285,8 @@ impl Merger {
         let mut odd = Vec::from_iter(sums.iter().flat_map(|(key, (_, spread))| spread.odd(key, &self.hosts)));
         odd.sort_by(|a, b| b.weight.total_cmp(&a.weight));
         let row = |((module, name), tally): ((String, String), Tally)| Function::new(name, module, tally);
+        let (paused_ns, traced_ns) = (self.paused, self.traced);
+        let cost = Summary { cpu_ns: self.cpu, probes_ns: self.probes, paused_ns, traced_ns, ..Summary::default() };
         Report {
             functions: sums.into_iter().map(|(key, (tally, _))| row((key, tally))).collect(),
             odd_hosts: (self.hosts.len() >= MIN_HOSTS).then_some(odd),
@@ -268,15 +301,20 @@ impl Merger {
             locks: self.locks,
             samples: None,
             changes: None,
-            lost_calls: self.lost_calls,
-            lost_events: self.lost_events,
-            lost_hits: self.lost_hits,
+            lost_calls: self.has_summary.then_some(self.lost_calls),
+            lost_events: self.has_summary.then_some(self.lost_events),
+            lost_hits: self.has_summary.then_some(self.lost_hits),
             bpf_faults: self.bpf.as_ref().map(|&(_, faults)| faults),
             maps: self.bpf.map(|(maps, _)| Maps(maps.0.into_iter().chain(self.records.0).collect())),
             complete: !self.incomplete,
-            overhead: Summary { cpu_ns: self.cpu, probes_ns: self.probes, ..Summary::default() }.overhead(),
+            overhead: cost.known_overhead(),
+            partial_figures: self.has_partial_figures,
             pauses: self.pauses,
             longest_pause_ns: self.longest_pause,
+            paused_ns: (traced_ns.0 > 0).then_some(paused_ns),
+            traced_ns: (traced_ns.0 > 0).then_some(traced_ns),
+            shortfalls: self.shortfalls.into_iter().collect(),
+            cost,
             untimed_calls,
         }
     }

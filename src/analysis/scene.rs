@@ -8,10 +8,11 @@ use rayon::prelude::*;
 
 use super::backdrop::{self, Coverage};
 
-use super::intervals::Spans;
+use super::intervals::{Intervals, Spans};
 use super::stalls::Stall;
 use super::states::THROTTLE_LAG;
 use super::survey::Survey;
+use super::throttling::TOGETHER;
 use super::wakers::LATE_DELIVERY;
 use super::{runs, tree};
 use crate::base::units::Nanos;
@@ -78,7 +79,7 @@ pub struct Scene<'a> {
     tracks: HashMap<ThreadId, Track>,
     empty: Track,
     pub coverage: &'a Coverage,
-    pauses: Vec<Pause>,
+    pauses: &'a Intervals<Pause>,
 }
 
 impl<'a> Scene<'a> {
@@ -88,7 +89,7 @@ impl<'a> Scene<'a> {
         calls.sort_by_key(|call| (call.thread, runs::order(call)));
         calls.chunk_by(|a, b| a.thread == b.thread).for_each(|run| tracks.entry(run[0].thread).or_default().nest(run));
         let (from, to) = times.bounds();
-        let pauses = survey.pauses.overlapping(from, to).map(|&(.., pause)| pause).collect();
+        let pauses = &survey.pauses;
         let mut scene = Self { tracks, empty: Track::default(), coverage: &survey.backdrop.coverage, pauses };
         scene.add(survey.backdrop.long.overlapping(from, to).map(|(.., event)| event.clone()).chain(short_events(
             survey,
@@ -100,7 +101,7 @@ impl<'a> Scene<'a> {
 
     /// Adds the events that tell how the sleeps ended that last beyond `to`.
     pub fn follow_sleeps(&mut self, survey: &Survey<'_>, to: Nanos) {
-        let offs = self.tracks.values().filter_map(|track| track.offs.last());
+        let offs = self.tracks.values().filter_map(|track| track.offs.iter().rfind(|off| off.start <= to));
         let mut ends: Vec<(Nanos, Nanos)> = offs
             .map(|off| (off.time_ready().map_or(off.ended(), |(woken, _)| woken), off.ended()))
             .filter(|&(_, ended)| ended > to)
@@ -133,10 +134,18 @@ impl<'a> Scene<'a> {
         self.tracks.get(&thread).unwrap_or(&self.empty)
     }
 
-    /// When each pause that held this thread began and ended.
-    pub fn pauses_of(&self, thread: ThreadId) -> impl Iterator<Item = (Nanos, Nanos)> {
-        let holds = move |pause: &&Pause| pause.pid == thread.pid && pause.tid.is_none_or(|tid| tid == thread.tid);
-        self.pauses.iter().filter(holds).map(|pause| (pause.start_ns, pause.start_ns + pause.duration_ns))
+    pub fn tracks(&self) -> impl Iterator<Item = (ThreadId, &Track)> {
+        self.tracks.iter().map(|(&thread, track)| (thread, track))
+    }
+
+    /// The pauses of all processes that touch this time, each with its start and its end.
+    pub fn pauses_in(&self, from: Nanos, to: Nanos) -> impl Iterator<Item = &(Nanos, Nanos, Pause)> {
+        self.pauses.overlapping(from, to)
+    }
+
+    /// The start and the end of each of those that held this thread.
+    pub fn pauses_of(&self, thread: ThreadId, from: Nanos, to: Nanos) -> impl Iterator<Item = (Nanos, Nanos)> {
+        self.pauses_in(from, to).filter(move |(.., pause)| pause.holds(thread)).map(|&(start, end, _)| (start, end))
     }
 
     /// What concerns all the threads of this one's process.
@@ -145,7 +154,8 @@ impl<'a> Scene<'a> {
     }
 }
 
-/// A cgroup's counter is read some time after the wait that it tells of.
+/// A cgroup's counter is read some time after the wait that it tells of, and is shared out by what the threads do
+/// just after that wait.
 fn short_events(
     survey: &Survey<'_>,
     times: &Spans,
@@ -157,7 +167,8 @@ fn short_events(
         let mut finger = times.finger();
         survey.recording.read_events(survey.timeline, chunk, |event| {
             event.end - event.start <= backdrop::LONG
-                && (event.is_throttle() || finger.overlaps(event.start, event.end))
+                && (event.is_throttle()
+                    || finger.overlaps(event.start - if event.is_off() { TOGETHER } else { Nanos(0) }, event.end))
                 && !event.is_custom()
                 && is_wanted(event)
         })

@@ -52,7 +52,7 @@ impl Piece<'_> {
 /// The pieces add up to the whole time.
 pub fn pieces<'a>(scene: &'a Scene<'_>, rows: &Rows, thread: ThreadId, from: Nanos, to: Nanos) -> Vec<Piece<'a>> {
     let (track, mut pieces, mut now) = (scene.track(thread), Vec::new(), from);
-    let pauses: Vec<_> = scene.pauses_of(thread).filter(|&(start, end)| start < to && end > from).collect();
+    let pauses: Vec<_> = scene.pauses_of(thread, from, to).filter(|&(start, end)| start < to && end > from).collect();
     while now < to {
         let next_call = track.innermost.partition_point(|&(time, _)| time <= now);
         let (entered, call) = next_call.checked_sub(1).map_or((Nanos(0), None), |index| track.innermost[index]);

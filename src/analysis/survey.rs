@@ -83,6 +83,6 @@ impl<'a> Survey<'a> {
     }
 
     pub(super) fn judge<'s, 'b>(&'s self, scene: &'s Scene<'b>) -> Judge<'s, 'b> {
-        Judge { scene, rows: self.rows, places: &self.places, recorder: self.recording.start.pid }
+        Judge { scene, rows: self.rows, places: &self.places, recorder: self.recording.start.pid, lives: &self.lives }
     }
 }

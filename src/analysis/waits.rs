@@ -42,6 +42,8 @@ struct Trail {
     waits: Vec<(Nanos, RowId)>,
     /// How many calls have ended at each depth since the last one above it, the deepest last.
     siblings: Vec<(u32, u64)>,
+    /// For a function and a wait: the time of the function's calls that have the wait within them.
+    times: foldhash::HashMap<(RowId, RowId), Nanos>,
 }
 
 /// Which functions usually make which waits.
@@ -52,7 +54,8 @@ pub struct Habits<'a> {
     readers: Vec<bool>,
     /// Whether the C library's helper for conditions is told from its wait for a mutex. Early recordings don't.
     knows_helper: bool,
-    /// For each function: how many of its kept calls have each wait within them, and their time.
+    /// For each function: how many of its kept calls have each wait within them, and the most time that one
+    /// thread has spent in those.
     containing: Vec<Vec<(RowId, u64, Nanos)>>,
     /// How long the recording is.
     span: Nanos,
@@ -92,8 +95,10 @@ impl<'a> Habits<'a> {
                 let function = self.rows.id(call.function);
                 let counts = &mut self.containing[function.0 as usize];
                 for &(_, wait) in trail.waits.iter().rev().take_while(|&&(start, _)| start >= call.start) {
+                    let own = trail.times.entry((function, wait)).or_default();
+                    *own += call.duration;
                     match counts.iter_mut().find(|(other, ..)| *other == wait) {
-                        Some((_, count, time)) => (*count, *time) = (*count + 1, *time + call.duration),
+                        Some((_, count, time)) => (*count, *time) = (*count + 1, *own.max(time)),
                         None => counts.push((wait, 1, call.duration)),
                     }
                 }

@@ -48,7 +48,7 @@ fn seen<'a>(scene: &Scene<'_>, thread: ThreadId, wait: Option<Wait>, piece: &Pie
 fn after_pauses<'a>(scene: &'a Scene<'_>, thread: ThreadId, piece: &Piece<'a>) -> Option<Piece<'a>> {
     let is_interrupted = |piece: &Piece<'_>| {
         let (woken, ended) = (piece.whole().end, piece.off.map_or(piece.end, |(event, _)| event.ended()));
-        scene.pauses_of(thread).any(|(start, end)| start <= ended && woken <= end)
+        scene.pauses_of(thread, woken, ended).next().is_some()
     };
     let (track, (first, _)) = (scene.track(thread), piece.off.filter(|_| is_interrupted(piece))?);
     let call = &track.calls[piece.call?].0;

@@ -3,10 +3,10 @@
 use std::path::Path;
 
 use super::custom::Hit;
-use super::explain::{Cause, Frame, Part, Stall};
+use super::explain::{Cause, Explanation, Frame, Part, Stall};
 use super::waits::is_about_a_condition;
-use crate::base::text::{Plain, grouped};
-use crate::format::End;
+use crate::base::text::{Plain, grouped, percent};
+use crate::format::{End, Summary};
 
 /// How far up a path a name can say that a wait is on a condition.
 const NEAR: usize = 4;
@@ -33,6 +33,28 @@ impl Cause {
             Self::Unknown => "cause unknown",
             Self::Tracer => "paused by slowcall",
         }
+    }
+}
+
+/// A sentence on what tracing cost. `is_partial` says that the figures end before the recording does.
+pub fn overhead(summary: &Summary, is_partial: bool) -> String {
+    let Some(all) = summary.known_overhead().map(percent) else {
+        return "What tracing cost is unknown: no CPU time was recorded.".into();
+    };
+    let extent = if is_partial { ", as far as the figures go" } else { "" };
+    let Summary { paused_ns, traced_ns, .. } = *summary;
+    if paused_ns.0 == 0 {
+        return format!("Tracing took an estimated {all} of the CPU time{extent}.");
+    }
+    let paused = percent(Summary { paused_ns, traced_ns, ..Summary::default() }.overhead());
+    format!("Tracing took an estimated {all} of the time{extent}; pauses alone took {paused} ({paused_ns}).")
+}
+
+impl Explanation {
+    /// For when no stall was found: a sentence on why there may have been one all the same.
+    pub fn doubt(&self) -> Option<String> {
+        let spots = self.blind_spots.join("; ");
+        (!spots.is_empty()).then(|| format!("Can't tell whether there was a stall: {spots}."))
     }
 }
 

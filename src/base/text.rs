@@ -80,6 +80,11 @@ pub fn grouped(count: u64) -> String {
     text
 }
 
+/// A share of 0 to 1 with one decimal. One that would be rounded to zero isn't.
+pub fn percent(share: f64) -> String {
+    if share < 0.0005 { "<0.1%".into() } else { format!("{:.1}%", 100.0 * share) }
+}
+
 /// "1 call", "2,000 calls".
 pub fn counted(count: u64, noun: &str) -> String {
     let ending = match count {

@@ -53,7 +53,10 @@ pub fn run(arguments: &Arguments, debug: &Search) -> Result<()> {
     if let Some(pattern) = arguments.function.as_ref().filter(|_| !is_any_chosen) {
         bail!("of those that were called, {}", pattern.no_match(called.iter()));
     }
-    let explanation = Explanation { complete, ..grouping.finish() };
+    let mut explanation = Explanation { complete, ..grouping.finish() };
+    if !complete && explanation.blind_spots.is_empty() {
+        explanation.blind_spots.push("a recording can't be read".into());
+    }
     if arguments.json { print_json(&explanation) } else { print(|out| tell(out, &explanation)) }
 }
 

@@ -1,13 +1,16 @@
 //! Writes what a command makes of a recording: whole or not at all, and for its owner only.
+//! It replaces only what slowcall has exported before.
 
 use std::fs::{self, File};
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufWriter, Read, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 
-use crate::format::Recording;
+use crate::export::recognition::{self, HEAD};
+use crate::format;
+use crate::view;
 
 pub type Sink<'a> = BufWriter<&'a mut dyn Write>;
 
@@ -15,6 +18,22 @@ pub type Sink<'a> = BufWriter<&'a mut dyn Write>;
 fn resolved(path: &Path) -> io::Result<(PathBuf, PathBuf)> {
     let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
     Ok((path.parent().unwrap_or(&path).into(), path))
+}
+
+fn head(path: &Path) -> io::Result<Vec<u8>> {
+    let mut head = Vec::new();
+    File::open(path)?.take(HEAD).read_to_end(&mut head).map(|_| head)
+}
+
+fn check_replaceable(path: &Path) -> Result<()> {
+    if File::open(path).is_ok_and(|file| format::has_magic(&file)) {
+        bail!("it is a recording, and would be lost");
+    }
+    let head = head(path)?;
+    if !recognition::is_export(&head) && !view::is_page(&head) {
+        bail!("it is not a file that slowcall has exported, and would be lost; remove it, or give another name");
+    }
+    Ok(())
 }
 
 /// `-` is standard output.
@@ -33,8 +52,10 @@ pub fn file(path: &Path, write: impl FnOnce(Sink<'_>) -> Result<()>) -> Result<(
         Ok(found) if !found.is_file() => {
             write(&mut File::options().write(true).open(path).with_context(|| cannot(path))?)
         }
-        Ok(_) if Recording::peek(path).is_some() => bail!("{}: it is a recording, and would be lost", cannot(path)),
-        _ => {
+        found => {
+            if found.is_ok() {
+                check_replaceable(path).with_context(|| cannot(path))?;
+            }
             let (folder, target) = resolved(path).with_context(|| cannot(path))?;
             let mut file =
                 tempfile::NamedTempFile::with_prefix_in(".slowcall-", folder).with_context(|| cannot(path))?;
@@ -44,8 +65,12 @@ pub fn file(path: &Path, write: impl FnOnce(Sink<'_>) -> Result<()>) -> Result<(
     }
 }
 
-/// Replaces a folder that has nothing but files for which `is_ours` holds.
-pub fn folder(path: &Path, is_ours: impl Fn(&str) -> bool, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+/// Replaces a folder that has nothing but files for whose name and first bytes `is_ours` holds.
+pub fn folder(
+    path: &Path,
+    is_ours: impl Fn(&str, &[u8]) -> bool,
+    write: impl FnOnce(&Path) -> Result<()>,
+) -> Result<()> {
     let (parent, target) = resolved(path).with_context(|| cannot(path))?;
     let old: Vec<fs::DirEntry> = match fs::read_dir(&target) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
@@ -53,7 +78,11 @@ pub fn folder(path: &Path, is_ours: impl Fn(&str) -> bool, write: impl FnOnce(&P
             entries.and_then(Iterator::collect).with_context(|| format!("{}, which is to be a folder", cannot(path)))?
         }
     };
-    if let Some(foreign) = old.iter().find(|entry| !entry.file_name().to_str().is_some_and(&is_ours)) {
+    let is_exported = |entry: &fs::DirEntry| {
+        entry.file_type().is_ok_and(|kind| kind.is_file())
+            && head(&entry.path()).is_ok_and(|head| is_ours(&entry.file_name().to_string_lossy(), &head))
+    };
+    if let Some(foreign) = old.iter().find(|entry| !is_exported(entry)) {
         bail!("{}: it has other files, such as {}; name a new folder", cannot(path), foreign.file_name().display());
     }
     let private = fs::Permissions::from_mode(0o700);

@@ -1,6 +1,9 @@
 //! What the commands that read recordings share.
 
+use std::cmp::Reverse;
 use std::collections::HashMap;
+use std::fs::File;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -11,8 +14,10 @@ use crate::base::text::note;
 use crate::base::units::Nanos;
 use crate::binary::debug::{Lines, Names, Search};
 use crate::binary::names;
-use crate::format::{Error, Recording, Start, folder};
+use crate::format::{Error, Occasion, Recording, Start, folder};
 use crate::record::shortfall;
+
+const HASHED: u64 = 1 << 20;
 
 fn snapshots(folder: &Path) -> Result<Vec<PathBuf>> {
     let found = folder::snapshots(folder).with_context(|| format!("can't read the folder {}", folder.display()))?;
@@ -23,26 +28,71 @@ fn snapshots(folder: &Path) -> Result<Vec<PathBuf>> {
     Ok(found)
 }
 
+/// What a recording has in common with its copies, and with the other files of its flight recorder.
+#[derive(PartialEq, Eq, Hash)]
+enum Run {
+    /// As `Start::run` has it.
+    Started(String, Nanos, u32),
+    /// The length and the first bytes' hash of a file whose start is damaged.
+    Unknown(u64, u128),
+}
+
+/// One file of a run.
+struct Member {
+    path: PathBuf,
+    /// A flight recorder's: whether it is a summary, and when it was taken.
+    taken: Option<(bool, Nanos)>,
+    length: u64,
+}
+
+fn identify(path: &Path) -> Option<(Run, Member)> {
+    let length = path.metadata().ok().filter(|metadata| metadata.is_file())?.len();
+    let start = Recording::peek(path).filter(|start| start.time_ns.0 != 0);
+    let flight = start.as_ref().and_then(|start| start.flight.as_ref());
+    let taken = flight.map(|flight| (flight.occasion == Occasion::Summary, flight.taken_ns));
+    let run = match start.as_ref().map(Start::run) {
+        Some((host, time, pid)) => Run::Started(host.into(), time, pid),
+        None => {
+            let mut head = Vec::new();
+            File::open(path).ok()?.take(HASHED).read_to_end(&mut head).ok()?;
+            Run::Unknown(length, twox_hash::XxHash3_128::oneshot(&head))
+        }
+    };
+    Some((run, Member { path: path.into(), taken, length }))
+}
+
+/// Keeps one of the files that hold the same recording: the longest, as a copy may have been made before the end.
+/// A run's snapshots come together, the oldest first, and then its summaries. `choose` may remove some of them.
+fn distinct(files: impl Iterator<Item = Result<PathBuf>>, choose: impl Fn(&mut Vec<Member>)) -> Vec<Result<PathBuf>> {
+    // What can't be identified keeps its place, and gets its error when it is opened.
+    let mut runs: Vec<(Vec<Member>, Option<Result<PathBuf>>)> = Vec::new();
+    let mut places = HashMap::new();
+    for file in files {
+        match file.as_deref().ok().and_then(identify) {
+            Some((run, member)) => {
+                let place = *places.entry(run).or_insert(runs.len());
+                runs.resize_with(runs.len().max(place + 1), Default::default);
+                runs[place].0.push(member);
+            }
+            None => runs.push((Vec::new(), Some(file))),
+        }
+    }
+    let files = runs.into_iter().flat_map(|(mut members, unidentified)| {
+        members.sort_by_key(|member| (member.taken, Reverse(member.length)));
+        members.dedup_by_key(|member| member.taken);
+        choose(&mut members);
+        members.into_iter().map(|member| Ok(member.path)).chain(unidentified)
+    });
+    files.collect()
+}
+
 /// The files whose histograms add up to those of these recordings and folders. Each file of a flight
 /// recorder counts its whole run so far, so only the latest of a run is among them.
 pub fn summaries(paths: &[PathBuf]) -> Vec<Result<PathBuf>> {
-    let mut files: Vec<Result<PathBuf>> = Vec::new();
-    let mut runs: HashMap<(String, Nanos), (Nanos, usize)> = HashMap::new();
-    for path in paths {
-        let file = if path.is_dir() { latest_in(path) } else { Ok(path.clone()) };
-        let Some(Start { host, time_ns, flight: Some(flight), .. }) =
-            file.as_ref().ok().and_then(|file| Recording::peek(file))
-        else {
-            files.push(file);
-            continue;
-        };
-        match runs.entry((host, time_ns)).or_insert((flight.taken_ns, files.len())) {
-            (_, index) if *index == files.len() => files.push(file),
-            (taken, index) if *taken < flight.taken_ns => (*taken, files[*index]) = (flight.taken_ns, file),
-            _ => {}
-        }
-    }
-    files
+    let files = paths.iter().map(|path| if path.is_dir() { latest_in(path) } else { Ok(path.clone()) });
+    distinct(files, |members| {
+        *members = Vec::from_iter(members.drain(..).max_by_key(|member| member.taken.map(|(_, time)| time)));
+    })
 }
 
 /// The summary, unless a snapshot was written after it.
@@ -76,7 +126,7 @@ impl Told {
     }
 }
 
-/// The recordings, and the snapshots in each folder from the oldest on.
+/// The recordings, and the snapshots in each folder from the oldest on. One that is named twice is there once.
 pub fn files(paths: &[PathBuf]) -> Vec<Result<PathBuf>> {
     let of_path = |path: &PathBuf| match path.is_dir().then(|| snapshots(path)) {
         None => vec![Ok(path.clone())],
@@ -84,7 +134,7 @@ pub fn files(paths: &[PathBuf]) -> Vec<Result<PathBuf>> {
         Some(Ok(found)) => found.into_iter().map(Ok).collect(),
         Some(Err(error)) => vec![Err(error)],
     };
-    paths.iter().flat_map(of_path).collect()
+    distinct(paths.iter().flat_map(of_path), |_| {})
 }
 
 /// What tells a recording from those of other hosts. If all are from one, their paths do.
@@ -121,8 +171,7 @@ pub fn each(
             }
             opened => opened?,
         };
-        let same_run =
-            last.filter(|last| (&last.host, last.time_ns) == (&recording.start.host, recording.start.time_ns));
+        let same_run = last.filter(|last| last.run() == recording.start.run());
         let result = visit(
             &file,
             &recording,

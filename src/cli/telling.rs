@@ -19,11 +19,15 @@ const INDENT: &str = "           ";
 
 pub fn tell(out: &mut impl Write, explanation: &Explanation) -> io::Result<()> {
     if explanation.stalls.is_empty() {
-        writeln!(
-            out,
-            "No stall: of the functions with {MIN_CALLS} calls or more, none had a call that took {FACTOR} times its"
-        )?;
-        writeln!(out, "median and {MIN_EXCESS} more, other than by waiting for work.")?;
+        if let Some(doubt) = explanation.doubt() {
+            writeln!(out, "{doubt}")?;
+        } else {
+            writeln!(
+                out,
+                "No stall: of the functions with {MIN_CALLS} calls or more, none had a call that took {FACTOR} times its"
+            )?;
+            writeln!(out, "median and {MIN_EXCESS} more, other than by waiting for work.")?;
+        }
         if explanation.has_retired {
             writeln!(
                 out,

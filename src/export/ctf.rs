@@ -37,9 +37,19 @@ impl Ctf {
         Self { folder: folder.into(), roster: Roster::default(), streams: 0, epoch: None }
     }
 
-    /// Whether an export makes a file of this name.
-    pub fn makes(name: &str) -> bool {
-        name == Self::METADATA || name.starts_with(Self::STREAM)
+    /// Whether an export makes a file of this name that begins with `head`.
+    pub fn makes(name: &str, head: &[u8]) -> bool {
+        let number = name.strip_prefix(Self::STREAM).map(|rest| rest.trim_end_matches("_hits"));
+        match number {
+            Some(number) => {
+                number.parse::<u64>().is_ok() && (head.is_empty() || head.starts_with(&MAGIC.to_le_bytes()))
+            }
+            None => {
+                name == Self::METADATA
+                    && head.starts_with(b"/* CTF")
+                    && String::from_utf8_lossy(head).contains("slowcall")
+            }
+        }
     }
 
     fn create(&self, name: &str) -> io::Result<File> {

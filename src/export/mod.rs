@@ -9,6 +9,7 @@ mod parquet;
 mod perfetto;
 mod pprof;
 mod profile;
+pub mod recognition;
 mod roster;
 
 use std::collections::HashMap;

@@ -82,6 +82,16 @@ impl Collector for Families {
                 summary.lost_calls as f64,
             ),
             ("slowcall_pauses", "Times that slowcall held a process still.", summary.pauses as f64),
+            (
+                "slowcall_paused_seconds",
+                "Time that processes were held still, summed over them.",
+                seconds(summary.paused_ns),
+            ),
+            (
+                "slowcall_traced_seconds",
+                "Time that processes were traced, summed over them.",
+                seconds(summary.traced_ns),
+            ),
             ("slowcall_snapshots", "Snapshots that were written.", self.snapshots as f64),
             ("slowcall_failed_snapshots", "Snapshots that could not be written.", self.failed_snapshots as f64),
         ] {
@@ -92,8 +102,8 @@ impl Collector for Families {
         for (name, help, value) in [
             (
                 "slowcall_overhead_ratio",
-                "The estimated share of CPU time that went to tracing, since it began.",
-                summary.overhead(),
+                "The estimated share of time that went to probes and pauses, since it began.",
+                summary.known_overhead().unwrap_or(f64::NAN),
             ),
             (
                 "slowcall_retired_functions",

@@ -38,6 +38,7 @@ impl Surveyed<'_> {
             "max": tally.max(),
             "isSpan": row.is_span,
             "isRetired": tally.retired,
+            "hasGaps": tally.has_gaps,
             "buckets": Vec::from_iter(buckets),
         })
     }

@@ -11,6 +11,7 @@ mod timeline;
 
 use std::sync::OnceLock;
 
+pub use page::is_page;
 use serde_json::{Value, json};
 pub use server::Server;
 pub use standalone::standalone;
@@ -21,6 +22,7 @@ use crate::analysis::explain::{self, Focus, Stall};
 use crate::analysis::heat;
 use crate::analysis::rows::Rows;
 use crate::analysis::survey::Survey;
+use crate::analysis::wording;
 use crate::base::text::{Plain, local_time};
 use crate::base::units::Nanos;
 use crate::format::{Call, Occasion, Recording, ThreadId, Timeline};
@@ -69,6 +71,8 @@ struct Surveyed<'a> {
     survey: Survey<'a>,
     overview: Overview,
     stalls: Vec<Stall>,
+    /// Why there may have been a stall, should none be listed.
+    doubt: Option<String>,
     /// The page's times count from here, since its numbers have only 53 bits.
     origin: Nanos,
 }
@@ -76,8 +80,10 @@ struct Surveyed<'a> {
 impl<'a> Surveyed<'a> {
     fn new(file: &'a Opened) -> Self {
         let survey = Survey::new(&file.recording, &file.rows, &file.timeline);
-        let stalls = explain::explain_surveyed(&survey, Focus::EVERYWHERE).stalls;
-        let mut surveyed = Self { file, overview: Overview::new(&survey), origin: survey.span().0, survey, stalls };
+        let explanation = explain::explain_surveyed(&survey, Focus::EVERYWHERE);
+        let (doubt, stalls) = (explanation.doubt(), explanation.stalls);
+        let mut surveyed =
+            Self { file, overview: Overview::new(&survey), origin: survey.span().0, survey, stalls, doubt };
         surveyed.put_outlier_first();
         surveyed
     }
@@ -120,12 +126,14 @@ impl<'a> Surveyed<'a> {
         let Opened { name, recording, timeline, shortfall, .. } = self.file;
         let warnings = recording.warnings().into_iter().map(|warning| format!("{name} {warning}"));
         let warnings = warnings.chain(shortfall.iter().map(|shortfall| format!("{name}: {shortfall}")));
+        let warnings = warnings.chain(recording.summary.shortfalls.iter().cloned());
         json!({
             "host": plain(&recording.start.host),
             "when": timeline.unix_ns(self.origin).map(local_time),
             "length": self.relative(self.survey.span().1),
             "minDuration": recording.start.min_duration_ns,
-            "overhead": recording.summary.overhead(),
+            "overhead": wording::overhead(&recording.summary, recording.has_partial_figures()),
+            "doubt": self.doubt.as_deref().map(plain),
             "hasCalls": timeline.call_chunks() > 0,
             "warnings": Vec::from_iter(warnings.map(|warning| plain(&warning))),
             "functions": Vec::from_iter(self.called().into_iter().take(functions).map(|row| self.function(row))),

@@ -42,3 +42,8 @@ pub fn assemble(index: &str, answers: &str, nonce: &str) -> String {
         nonce = nonce
     )
 }
+
+/// Whether a file that begins with `head` is a page that slowcall has written.
+pub fn is_page(head: &[u8]) -> bool {
+    head.starts_with(b"<!doctype html>") && String::from_utf8_lossy(head).contains("<title>slowcall</title>")
+}

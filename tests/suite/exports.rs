@@ -274,9 +274,9 @@ fn an_export_replaces_only_what_it_may_and_leaves_no_part_behind() {
     work.refuses("slowcall export --format chrome -o /dev/full", 1, &["/dev/full", "No space"]);
     work.refuses("slowcall export --format chrome -o nowhere/out", 1, &["can't write nowhere/out"]);
     work.refuses("slowcall export --format svg -o out", 2, &["perfetto", "folded"]);
-    work.write("out", "earlier");
+    work.write("out", "earlier 1\n");
     work.refuses("slowcall export --format chrome missing -o out", 1, &["there is no missing"]);
-    assert_eq!(work.read("out"), "earlier");
+    assert_eq!(work.read("out"), "earlier 1\n");
     work.ok("slowcall export --format ctf -o ctf && slowcall export --format CTF -o ctf/ && babeltrace2 ctf");
     work.ok("slowcall export --format chrome -o - | head -c 1");
     assert_eq!(work.ok("ls -A"), "ctf\nmine\nout\nslowcall\nslowcall.data\n");

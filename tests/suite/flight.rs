@@ -44,7 +44,7 @@ fn a_quiet_run_writes_only_its_summary_and_only_at_the_end() {
         "700 slowcall.data\n600 slowcall.data/summary.data\n"
     );
     assert_eq!((work.report().count("request"), work.calls().0.len()), (31, 0));
-    assert!(work.ok("slowcall explain").starts_with("No stall"));
+    assert!(work.ok("slowcall explain").contains("a summary has no single calls"));
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! Recordings of every format version open, and damaged ones give what they hold and say so.
 
 use slowcall::base::units::Nanos;
-use slowcall::format::{Call, End, FunctionId, Start, ThreadId, Writer};
+use slowcall::format::{Call, Catalog, End, FunctionId, Recording, Start, ThreadId, Writer};
 
 use crate::support::{Work, source, text};
 
@@ -118,7 +118,13 @@ fn a_file_that_is_no_recording_or_is_too_new_is_refused() {
 #[test]
 fn reports_merge_exactly_and_survive_one_bad_file() {
     let (work, _) = with_sample();
-    let (one, both) = (work.report(), crate::support::Report(work.json("report slowcall.data /bin/ls slowcall.data")));
+    let recording = Recording::open(&work.path("slowcall.data")).unwrap();
+    let mut twin = Writer::new(Vec::new(), &Start { host: "twin".into(), ..recording.start }).unwrap();
+    let (modules, functions) = (recording.modules.into_values().collect(), recording.functions.into_values().collect());
+    twin.catalog(&Catalog { modules, functions, places: Vec::new() }).unwrap();
+    twin.summary(&recording.summary).unwrap();
+    work.write("twin", twin.finish().unwrap());
+    let (one, both) = (work.report(), crate::support::Report(work.json("report slowcall.data /bin/ls twin")));
     assert_eq!((both.count("handle_request"), &both.0["complete"]), (48, &false.into()));
     for field in ["p50_ns", "p99_ns", "max_ns"] {
         assert_eq!(both.row("handle_request")[field], one.row("handle_request")[field]);

@@ -72,7 +72,7 @@ fn a_damaged_or_empty_recording_shows_what_it_has_and_says_so() {
         assert!(said.contains("cut is incomplete") && said.contains("handle_request"), "{said}");
     }
     for said in browse(&work, "bare", "read") {
-        let words = ["bare is incomplete", "No stall", "No function was called", "Nothing was recorded"];
+        let words = ["bare is incomplete", "Can't tell", "No call was recorded", "Nothing was recorded"];
         assert!(words.iter().all(|words| said.contains(words)), "{said}");
     }
     work.refuses("slowcall view nothing", 1, &["nothing is empty"]);

@@ -4,15 +4,15 @@ use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::ops::ControlFlow;
 
-use super::{FACTOR, MAX_STALLS, MIN_EXCESS, Stall, asked_for};
-use crate::analysis::intervals::Spans;
+use super::{FACTOR, MAX_STALLS, MIN_EXCESS, MIN_READY, Stall, asked_for};
+use crate::analysis::intervals::{Intervals, Spans};
 use crate::analysis::rows::{MIN_CALLS, RowId, Rows};
 use crate::analysis::survey::Survey;
 use crate::analysis::tree::Visitor;
 use crate::analysis::waits::{Habits, is_about_a_lock};
 use crate::base::units::Nanos;
 use crate::base::wait::Wait;
-use crate::format::{Call, Outlier, ThreadId};
+use crate::format::{Call, Outlier, Pause, ThreadId};
 
 /// A call that has no typical time and takes this long is a stall, if it waits for a lock or holds up a loop.
 const MIN_RARE: Nanos = Nanos(10_000_000);
@@ -48,6 +48,7 @@ struct Finder<'a> {
     rows: &'a Rows,
     habits: &'a Habits<'a>,
     on_files: &'a HashMap<ThreadId, Spans>,
+    pauses: &'a Intervals<Pause>,
     /// For each row, its median, if it may head a stall.
     typical: Vec<Option<Nanos>>,
     is_chosen: &'a [bool],
@@ -72,11 +73,11 @@ fn prune(stalls: &mut Vec<Stall>) {
 
 /// `is_chosen` tells for each row whether its calls count.
 pub(super) fn find(survey: &Survey<'_>, is_chosen: &[bool], outlier: Option<&Outlier>) -> Vec<Stall> {
-    let Survey { tree, rows, habits, backdrop, .. } = survey;
+    let Survey { tree, rows, habits, backdrop, pauses, .. } = survey;
     let typical = rows.iter().zip(is_chosen).map(|(row, &is_chosen)| row.typical().filter(|_| is_chosen));
-    let turns = rows.iter().any(|row| row.tally.retired).then(HashMap::new);
+    let turns = rows.iter().any(|row| row.tally.retired || row.tally.has_gaps).then(HashMap::new);
     let (typical, on_files) = (typical.collect(), &backdrop.on_files);
-    let mut finder = Finder { rows, habits, on_files, typical, is_chosen, outlier, turns, stalls: Vec::new() };
+    let mut finder = Finder { rows, habits, on_files, pauses, typical, is_chosen, outlier, turns, stalls: Vec::new() };
     let is_outlier = |call: &Call| outlier.is_some_and(|outlier| outlier.start_ns == call.start);
     tree.walk_notable(|call| matters(call, habits) || is_outlier(call), &mut finder);
     finder.stalls
@@ -142,6 +143,22 @@ impl Finder<'_> {
             && for_work().0 < call.duration.0 / 10
             && inner().0 < call.duration.0 / 2;
         (is_stall && self.is_chosen[function.0 as usize]).then(|| Stall::of(call, Nanos(0), function, call.duration))
+    }
+
+    /// A call that slowcall held for most of its time, as it may hold a `dlopen`, needs no typical time to be a stall.
+    fn held(&self, call: &Call, function: RowId, open: &Open) -> Option<Stall> {
+        if call.duration < MIN_READY
+            || open.is_waiting
+            || !open.stalls.is_empty()
+            || !self.is_chosen[function.0 as usize]
+        {
+            return None;
+        }
+        let pauses = self.pauses.overlapping(call.start, call.ended()).filter(|(.., pause)| pause.holds(call.thread));
+        let paused = Spans::of(pauses.map(|&(start, end, _)| (start, end))).time_within(call.start, call.ended());
+        let paused = paused - open.waited.iter().map(|waited| waited.time).sum();
+        let typical = self.rows[function].typical().unwrap_or_default();
+        (paused >= MIN_READY && paused.0 >= call.duration.0 / 2).then(|| Stall::of(call, typical, function, paused))
     }
 
     /// A wait for a lock is never waiting for work, so a long one needs no typical time to be a stall.
@@ -217,6 +234,7 @@ impl Visitor for Finder<'_> {
             .or(fired)
             .or_else(|| self.rare_lock_wait(call, function, &open))
             .or_else(|| self.holds_up_loop(call, function, &open))
+            .or_else(|| self.held(call, function, &open))
         {
             open.stalls = vec![Stall { is_asked_for: stall.is_asked_for || fired.is_some(), ..stall }];
         }

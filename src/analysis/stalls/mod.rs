@@ -1,5 +1,5 @@
 //! Finds the stalls: the outermost calls that ran far longer than their function typically does,
-//! for some other reason than waiting for work, and the long waits for a CPU outside those.
+//! for some other reason than waiting for work, and the long pauses and waits for a CPU outside those.
 
 mod calls;
 
@@ -7,7 +7,7 @@ use std::collections::HashMap;
 
 pub use calls::matters;
 
-use super::intervals::Spans;
+use super::intervals::{Intervals, Spans};
 use super::rows::{RowId, Rows};
 use super::survey::Survey;
 use crate::base::units::Nanos;
@@ -114,6 +114,7 @@ pub fn find(survey: &Survey<'_>, focus: Focus<'_>) -> Vec<Stall> {
         let fired =
             outlier.filter(|outlier| outlier.function.is_none()).map(|one| (one.thread, one.start_ns, one.duration_ns));
         add_between(&mut stalls, fired.into_iter());
+        add_pauses(&mut stalls, survey);
         add_between(&mut stalls, backdrop.ready.iter().copied());
     }
     stalls.retain(|stall| !is_told(stall.start, stall.ended()));
@@ -146,6 +147,28 @@ fn add_spans(stalls: &mut Vec<Stall>, survey: &Survey<'_>, is_chosen: &[bool], o
         _ => None,
     });
     add_untold(stalls, slow);
+}
+
+/// Adds the long pauses that no stall has a part of. A pause of a whole process is told of one thread, and only if
+/// that was traced before and after it, which leaves out the start and the end of tracing.
+fn add_pauses(stalls: &mut Vec<Stall>, survey: &Survey<'_>) {
+    let long = survey.timeline.pauses.iter().filter(|pause| pause.duration_ns >= MIN_READY);
+    let told = Intervals::new(stalls.iter().map(|stall| (stall.start, stall.ended(), stall.thread)));
+    let mut ends: HashMap<ThreadId, Nanos> = HashMap::new();
+    for pause in long {
+        let (pid, start, end) = (pause.pid, pause.start_ns, pause.start_ns + pause.duration_ns);
+        let mut threads = survey.lives.range(ThreadId { pid, tid: 0 }..=ThreadId { pid, tid: u32::MAX });
+        let held = threads.find(|&(&thread, &(first, last))| {
+            pause.holds(thread) && first < start && (last > end || pause.tid.is_some())
+        });
+        let is_told = told.overlapping(start, end).any(|&(.., thread)| pause.holds(thread));
+        if let Some((&thread, _)) = held.filter(|_| !is_told) {
+            // Pauses can lie within one another, as that of a process does within a thread's wait at a gate.
+            let told_until = ends.entry(thread).or_default();
+            let start = start.max(std::mem::replace(told_until, end.max(*told_until)));
+            stalls.extend((end - start >= MIN_READY).then(|| Stall::between(thread, start, end - start)));
+        }
+    }
 }
 
 /// Adds those of these times that no stall has a part of.

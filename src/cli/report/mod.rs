@@ -64,13 +64,23 @@ pub fn run(arguments: &Arguments, debug: &Search) -> Result<()> {
     if let Some(baseline) = &baseline {
         report.changes = Some(changes::changes(baseline, &report));
         report.complete &= baseline.complete;
+        report.partial_figures |= baseline.partial_figures;
     }
     match (&arguments.function, &report.changes) {
         _ if arguments.json => print_json(&report),
         (Some(_), _) => print(|out| histograms(out, baseline.as_ref(), &report)),
-        (None, Some(changes)) => print(|out| tables::changes(out, changes)),
+        (None, Some(changes)) => {
+            print(|out| tables::changes(out, changes, baseline.and_then(|baseline| doubt(&baseline, &report))))
+        }
         (None, None) => print(|out| tables::table(out, &report)),
     }
+}
+
+fn doubt(baseline: &Report, report: &Report) -> Option<&'static str> {
+    if !changes::pairs(baseline, report).iter().any(|(old, new)| old.is_some() && new.is_some()) {
+        return Some("no function has calls on both sides");
+    }
+    report.partial_figures.then_some("a recording lacks histograms, so its percentiles may be too high")
 }
 
 fn merged(paths: &[PathBuf], debug: &Search) -> Result<Report> {

@@ -7,12 +7,14 @@ use crate::analysis::changes::{Change, FACTOR, PERCENTILES};
 use crate::analysis::odd::Odd;
 use crate::analysis::profile::Profile;
 use crate::analysis::report::{Function, Report};
+use crate::analysis::wording;
 use crate::base::json;
 use crate::base::text::{Plain, counted, grouped, with_module};
 use crate::format::Entry;
 
 const ODD_SHOWN: usize = 5;
 const LOCKS_SHOWN: usize = 5;
+const SHORTFALLS_SHOWN: usize = 10;
 const ENTRIES_SHOWN: usize = 64;
 /// Of the functions that only one side of a comparison called.
 const ONE_SIDED_SHOWN: usize = 5;
@@ -20,7 +22,10 @@ const ONE_SIDED_SHOWN: usize = 5;
 pub fn samples(out: &mut impl Write, profile: Profile) -> io::Result<()> {
     let (count, time) = (profile.samples, profile.time);
     if count == 0 {
-        return writeln!(out, "No samples: the program hardly ran, or they were off or not allowed.");
+        return writeln!(
+            out,
+            "No samples were recorded. The program may have hardly run, or they were off or not allowed."
+        );
     }
     writeln!(out, "{:>7} {:>7}  function", "self", "total")?;
     for function in profile.functions() {
@@ -42,7 +47,9 @@ fn rows(
         for time in [row.total_ns, row.p50_ns, row.p99_ns, row.p999_ns, row.max_ns] {
             if row.timed_calls == 0 { write!(out, " {:>9}", "-") } else { write!(out, " {time:>9}") }?;
         }
-        writeln!(out, "  {}{}", name(row), if row.retired { " [retired]" } else { "" })?;
+        let marks = [(row.retired, " [retired]"), (row.has_gaps, " [gaps]")];
+        let marks = String::from_iter(marks.into_iter().filter_map(|(holds, mark)| holds.then_some(mark)));
+        writeln!(out, "  {}{marks}", name(row))?;
     }
     Ok(())
 }
@@ -84,7 +91,11 @@ pub fn odd_hosts(out: &mut impl Write, report: &Report) -> io::Result<()> {
 
 pub fn table(out: &mut impl Write, report: &Report) -> io::Result<()> {
     odd_hosts(out, report)?;
-    rows(out, ["calls", "function"], &report.functions, |row| with_module(&row.name, &row.module))?;
+    if report.functions.is_empty() {
+        writeln!(out, "No call of any function was recorded.")?;
+    } else {
+        rows(out, ["calls", "function"], &report.functions, |row| with_module(&row.name, &row.module))?;
+    }
     if !report.latencies.is_empty() {
         writeln!(out)?;
         rows(out, ["waits", "in the kernel"], &report.latencies, |row| Plain(&row.name).to_string())?;
@@ -116,7 +127,10 @@ pub fn table(out: &mut impl Write, report: &Report) -> io::Result<()> {
         .into_iter()
         .try_for_each(|(name, entries)| writeln!(out, "{:>15}  {}", Plain(name), shown(&entries[0].value)))?;
 
-    writeln!(out, "\nTracing took an estimated {:.1}% of the CPU time.", 100.0 * report.overhead)?;
+    writeln!(out, "\n{}", wording::overhead(&report.cost, report.partial_figures))?;
+    if report.partial_figures && !report.functions.is_empty() {
+        writeln!(out, "Where histograms are missing, only kept calls count: counts may be low, and percentiles high.")?;
+    }
     if let Some(faults @ 1..) = report.bpf_faults {
         writeln!(
             out,
@@ -135,20 +149,34 @@ pub fn table(out: &mut impl Write, report: &Report) -> io::Result<()> {
     if let retired @ 1.. = report.functions.iter().filter(|function| function.retired).count() as u64 {
         writeln!(out, "{} retired to hold the budget, and counted only until then.", counted(retired, "function"))?;
     }
+    if let gaps @ 1.. = report.functions.iter().filter(|function| function.has_gaps).count() as u64 {
+        writeln!(out, "{} switched off for a while, and not counted meanwhile.", counted(gaps, "function"))?;
+    }
+    if !report.shortfalls.is_empty() {
+        writeln!(out, "Tracing fell short:")?;
+    }
+    report.shortfalls.iter().take(SHORTFALLS_SHOWN).try_for_each(|what| writeln!(out, "  {}", Plain(what)))?;
+    if let more @ 1.. = report.shortfalls.len().saturating_sub(SHORTFALLS_SHOWN) {
+        writeln!(out, "  and {} more, which --json lists", grouped(more as u64))?;
+    }
     if !report.skipped.is_empty() {
         writeln!(out, "{} skipped; --json says which and why.", counted(report.skipped.len() as u64, "function"))?;
     }
     Ok(())
 }
 
-pub fn changes(out: &mut impl Write, changes: &[Change]) -> io::Result<()> {
+/// `doubt` says why the two sides can't be compared in full.
+pub fn changes(out: &mut impl Write, changes: &[Change], doubt: Option<&str>) -> io::Result<()> {
     let mut both = changes.iter().filter_map(|change| Some((change, change.old?, change.new?))).peekable();
-    if both.peek().is_none() {
+    if let Some(doubt) = doubt {
+        writeln!(out, "Can't tell what has changed: {doubt}.")?;
+    } else if both.peek().is_none() {
         writeln!(
             out,
             "No function's median or tail has changed by a factor of {FACTOR} and by more than chance explains."
         )?;
-    } else {
+    }
+    if both.peek().is_some() {
         writeln!(out, "{:>5} {:>9} {:>9} {:>15}  function", "", "before", "after", "change")?;
     }
     for (change, old, new) in both {

@@ -8,7 +8,7 @@ use ratatui::widgets::{Paragraph, Wrap};
 
 use super::table::{Column, Row, Table};
 use crate::base::histogram::Histogram;
-use crate::base::text::{Plain, counted, grouped, with_module};
+use crate::base::text::{Plain, counted, grouped, percent, with_module};
 use crate::process::procfs;
 
 /// A histogram has a bar for each factor of four, from 64 ns to 1 s.
@@ -62,7 +62,7 @@ impl Screen {
         let heights = [Constraint::Length(2), Constraint::Fill(1), Constraint::Length(1)];
         let [head, body, foot] = Layout::vertical(heights).areas(frame.area());
         let table = &self.table;
-        let overhead = table.overhead.map_or("-".into(), |share| format!("{:.1}%", 100.0 * share));
+        let overhead = table.overhead.map_or("-".into(), percent);
         let functions = counted(table.count() as u64, "function");
         let status = format!("   {functions}, {} retired   overhead now {overhead}", grouped(table.retired));
         frame.render_widget(Line::from_iter([self.title.as_str().bold(), status.into()]), head);

@@ -67,8 +67,14 @@ impl Table {
         self.rows = figures.functions.into_iter().map(row).collect();
         let summary = figures.summary;
         self.overhead = self.last.take().filter(|(_, last)| summary.cpu_ns > last.cpu_ns).map(|(_, last)| {
-            Summary { cpu_ns: summary.cpu_ns - last.cpu_ns, probes_ns: summary.probes_ns - last.probes_ns, ..last }
-                .overhead()
+            Summary {
+                cpu_ns: summary.cpu_ns - last.cpu_ns,
+                probes_ns: summary.probes_ns - last.probes_ns,
+                paused_ns: summary.paused_ns - last.paused_ns,
+                traced_ns: summary.traced_ns - last.traced_ns,
+                ..last
+            }
+            .overhead()
         });
         (self.last, self.retired) = (Some((now, summary)), figures.retired);
         self.arrange();

@@ -80,7 +80,7 @@ export function functionTable({ file, summary, route }, sort) {
     const order = (way === 1) === (key === "name") ? "ascending" : "descending";
     headings.forEach((heading) => heading.cell.setAttribute("aria-sort", heading.key === key ? order : "none"));
     fill(body, ...rows.slice(0, room).map(line));
-    const none = summary.functions.length > 0 ? "No function matches." : "No function was called.";
+    const none = summary.functions.length > 0 ? "No function matches." : "No call was recorded.";
     fill(
       foot,
       rows.length === 0 && hint(none),
@@ -144,6 +144,7 @@ export function functionView(page, row) {
     counted(row.calls, "call"),
     row.max !== null && `${duration(row.total)} in all`,
     row.isRetired && "counted only until it was retired",
+    row.hasGaps && "not counted while it was switched off",
   ];
   const heat = async () => heatView(page, /** @type {Heat} */ (await ask(`${page.file}/heat/${row.row}`)));
   return [

@@ -76,10 +76,9 @@ function snapshotList() {
 
 /** @param {Page} page */
 function noStall(page) {
-  const why = page.summary.hasCalls
-    ? "No call ran far longer than its function typically does, other than by waiting for work."
-    : "This file has no single calls to look at.";
-  return [h("section", {}, h("h1", {}, "No stall"), hint(why)), functionTable(page, "max")];
+  const { doubt } = page.summary;
+  const why = doubt ?? "No call ran far longer than its function typically does, other than by waiting for work.";
+  return [h("section", {}, h("h1", {}, doubt ? "Can't tell" : "No stall"), hint(why)), functionTable(page, "max")];
 }
 
 /** @param {Page} page @param {string} view @returns {Promise<{ content: Child[], timeline?: Timeline, aside?: Child }>} */
@@ -106,11 +105,7 @@ async function viewOf(page, view) {
 function colophon({ host, when, length, overhead }) {
   const recorded = `Recorded${host && ` on ${host}`}${when ? ` from ${when}` : ""} for ${duration(length)}.`;
   const leftOut = index.leftOut ? ` It stands alone: ${index.leftOut}.` : "";
-  return h(
-    "footer",
-    {},
-    hint(`${recorded} Tracing took an estimated ${(100 * overhead).toFixed(1)}% of the CPU time.${leftOut}`),
-  );
+  return h("footer", {}, hint(`${recorded} ${overhead}${leftOut}`));
 }
 
 /** @param {string[]} texts */

@@ -24,7 +24,10 @@ export interface Summary {
   when: string | null;
   length: number;
   minDuration: number;
-  overhead: number;
+  /** A sentence. */
+  overhead: string;
+  /** Why there may have been a stall, should none be listed. */
+  doubt: string | null;
   hasCalls: boolean;
   warnings: string[];
   functions: Row[];
@@ -45,6 +48,7 @@ export interface Row {
   max: number | null;
   isSpan: boolean;
   isRetired: boolean;
+  hasGaps: boolean;
   buckets: [low: number, high: number, count: number][];
 }
 

@@ -1,0 +1,164 @@
+//! Pauses are blamed on slowcall, and what is inferred is marked so and doesn't depend on the number of threads.
+
+use serde_json::Value;
+use slowcall::base::units::Nanos;
+use slowcall::format::*;
+
+use super::sketch::*;
+use crate::support::{int, list};
+
+/// The whole milliseconds that a stall has of a cause.
+fn milliseconds(stall: &Value, cause: &str) -> i64 {
+    let parts = list(&stall["causes"]).iter().filter(|part| part["cause"] == cause);
+    (parts.map(|part| int(&part["ns"])).sum::<i64>() + 500_000) / 1_000_000
+}
+
+#[track_caller]
+fn stall_of(stalls: &[Value], function: &str) -> Value {
+    stalls.iter().find(|stall| stall["function"] == function).unwrap_or_else(|| panic!("{stalls:?}")).clone()
+}
+
+fn woken_by(id: ThreadId) -> What {
+    What::Off(Off { waker: Some(Task { id, name: String::new() }), ..Off::default() })
+}
+
+#[test]
+fn a_thread_that_spins_at_a_gate_is_paused_by_slowcall() {
+    let sampled = Cover { period: micros(MS), ..BPF };
+    for (cover, tid) in [(Some(sampled), Some(MAIN.tid)), (Some(sampled), None), (None, Some(MAIN.tid))] {
+        let mut sketch = Sketch::new(cover);
+        sketch.usual(MAIN, "handle");
+        sketch.call(MAIN, &["handle", "dlopen"], 10 * MS, 100 * MS);
+        sketch.pause(MAIN.pid, tid, 20 * MS, 80 * MS);
+        for time in (20..100).filter(|_| cover.is_some()) {
+            let stack = vec![Frame { module: ModuleId::PROBES, address: 0 }];
+            sketch.tell(MAIN, time * MS + 1, 0, What::Sample { mode: Mode::User, weight: micros(MS), stack });
+        }
+        let stalls = sketch.stalls();
+        assert_eq!((stalls.len(), milliseconds(&stalls[0], "tracer")), (1, 80), "{stalls:?}");
+    }
+}
+
+#[test]
+fn a_hold_in_a_call_that_has_no_typical_time_is_listed() {
+    for name in ["load", "execve"] {
+        let mut sketch = Sketch::new(Some(BPF));
+        sketch.call(MAIN, &[name], 10 * MS, 2000 * MS);
+        sketch.pause(MAIN.pid, Some(MAIN.tid), 20 * MS, 1900 * MS);
+        sketch.call(worker(0), &["compute"], 10 * MS, 2000 * MS);
+        let stalls = sketch.stalls();
+        assert_eq!((stalls.len(), milliseconds(&stall_of(&stalls, name), "tracer")), (1, 1900));
+    }
+}
+
+#[test]
+fn a_pause_outside_any_slow_call_is_listed_once_unless_it_begins_or_ends_the_tracing() {
+    let mut sketch = Sketch::new(Some(BPF));
+    for thread in [MAIN, worker(0), worker(1)] {
+        sketch.call(thread, &["serve"], 100 * MS, 1000 * MS);
+    }
+    [0, 500, 1100].into_iter().for_each(|start| sketch.pause(MAIN.pid, None, start * MS, 50 * MS));
+    let stalls = sketch.stalls();
+    assert_eq!((stalls.len(), int(&stalls[0]["count"]), milliseconds(&stalls[0], "tracer")), (1, 1, 50), "{stalls:?}");
+}
+
+#[test]
+fn a_parent_that_waits_for_a_held_child_is_held_by_slowcall_too() {
+    let bystander = ThreadId { pid: 60, tid: 60 };
+    for (cover, is_waker_known) in [(Some(BPF), true), (Some(PERF), false), (None, false)] {
+        let mut sketch = Sketch::new(cover);
+        sketch.usual(MAIN, "handle");
+        sketch.call(MAIN, &["handle", "wait4"], 10 * MS, 100 * MS);
+        if cover.is_some() {
+            let sleep = if is_waker_known { woken_by(CHILD) } else { What::Off(Off::default()) };
+            sketch.tell(MAIN, 10 * MS + 1, 100 * MS - 2, sleep);
+        }
+        sketch.call(CHILD, &["run"], 11 * MS, 98 * MS);
+        sketch.pause(CHILD.pid, Some(CHILD.tid), 20 * MS, 70 * MS);
+        sketch.call(bystander, &["serve"], 0, 1000 * MS);
+        sketch.pause(bystander.pid, None, 95 * MS, 10 * MS);
+        let stall = stall_of(&sketch.stalls(), "handle");
+        assert_eq!(milliseconds(&stall, "tracer"), 70, "{stall}");
+        assert_eq!(stall["causes"][0]["inferred"], !is_waker_known, "{stall}");
+        assert_eq!(list(&stall["causes"]).iter().map(|part| int(&part["ns"])).sum::<i64>(), stall["duration_ns"]);
+    }
+}
+
+#[test]
+fn a_pause_is_followed_through_a_chain_of_waits_and_a_deadlock_ends_the_chain() {
+    let mut sketch = Sketch::new(Some(BPF));
+    sketch.usual(MAIN, "handle");
+    sketch.call(MAIN, &["handle", "futex"], 10 * MS, 100 * MS);
+    sketch.tell(MAIN, 10 * MS + 1, 100 * MS - 2, woken_by(worker(0)));
+    sketch.tell(worker(0), 10 * MS, 99 * MS, woken_by(worker(1)));
+    sketch.tell(worker(1), 10 * MS, 10 * MS, woken_by(worker(0)));
+    sketch.pause(MAIN.pid, Some(worker(1).tid), 20 * MS, 60 * MS);
+    let stall = stall_of(&sketch.stalls(), "handle");
+    assert_eq!((milliseconds(&stall, "tracer"), milliseconds(&stall, "lock")), (60, 40), "{stall}");
+}
+
+#[test]
+fn a_cause_that_rests_on_a_name_is_marked_as_inferred() {
+    let cases: [(&[&str], _, _); 6] = [
+        (&["handle", "clock_nanosleep"], None, ("sleep", true)),
+        (&["handle", "fsync"], None, ("disk", true)),
+        (&["handle", "recv"], None, ("network", true)),
+        (&["handle", "take_lock", "syscall"], Some(Object::Futex(8)), ("lock", true)),
+        (&["handle", "clock_nanosleep"], Some(Object::Timer), ("sleep", false)),
+        (&["handle", "futex"], Some(Object::Futex(8)), ("lock", false)),
+    ];
+    for (path, object, (cause, is_inferred)) in cases {
+        let mut sketch = Sketch::new(Some(BPF));
+        sketch.usual(MAIN, "handle");
+        sketch.call(MAIN, path, 10 * MS, 100 * MS);
+        sketch.tell(MAIN, 10 * MS + 1, 100 * MS - 2, What::Off(Off::default()));
+        if let Some(object) = object {
+            sketch.tell(MAIN, 10 * MS, 100 * MS, What::Wait(Waited { object, is_inferred: false, holder: None }));
+        }
+        let part = &sketch.stalls()[0]["causes"][0];
+        assert_eq!((&part["cause"], &part["inferred"]), (&cause.into(), &is_inferred.into()), "{path:?}");
+    }
+}
+
+#[test]
+fn a_wait_that_few_requests_make_is_a_stall_however_many_workers_there_are() {
+    for workers in [1, 64] {
+        let mut sketch = Sketch::new(None);
+        for (number, turn) in (0..workers).flat_map(|number| (0..40).map(move |turn| (number, turn))) {
+            match turn % 6 {
+                0 => sketch.call(worker(number), &["handle", "recv"], turn * 50 * MS, 20 * MS),
+                _ => sketch.call(worker(number), &["handle"], turn * 50 * MS, 10),
+            }
+        }
+        assert_eq!(stall_of(&sketch.stalls(), "handle")["count"], 7 * workers);
+    }
+}
+
+/// The cause of a wait of 80 ms in `path`. It ends as a cgroup's counter rises by `lost` milliseconds. Fifteen other
+/// threads resume `spacing` apart, after waits of `wait` milliseconds, and run for `run`.
+fn cause_beside_a_throttle(path: &[&'static str], lost: u64, wait: u64, spacing: u64, run: u64) -> Value {
+    let (mut sketch, end) = (Sketch::new(Some(PERF)), 200 * MS);
+    let ready = |time| What::Off(Off { ready: micros(time), ..Off::default() });
+    sketch.usual(MAIN, "handle");
+    sketch.call(MAIN, path, end - 81 * MS, 81 * MS + 1);
+    sketch.tell(MAIN, end - 80 * MS, 80 * MS, ready(if path.len() == 1 { 80 * MS } else { 0 }));
+    for number in 0..15 {
+        let resumed = end - u64::from(number + 1) * spacing;
+        sketch.tell(worker(number), resumed - wait * MS, wait * MS, ready(wait * MS));
+        sketch.tell(worker(number), resumed + run, 50 * MS, What::Off(Off::default()));
+    }
+    let throttle = What::Throttle { lost: Nanos(lost * 1_000_000), group: "/shop".into() };
+    sketch.tell(ThreadId { tid: 0, ..MAIN }, end - 5 * MS, 10 * MS, throttle);
+    stall_of(&sketch.stalls(), "handle")["causes"][0]["cause"].clone()
+}
+
+#[test]
+fn a_cgroups_throttled_time_is_shared_among_the_cpus_that_it_sums() {
+    let (running, waiting): (&[&str], &[&str]) = (&["handle"], &["handle", "recv"]);
+    assert_eq!(cause_beside_a_throttle(running, 16 * 5, 5, 10, 5 * MS), "preempted");
+    assert_eq!(cause_beside_a_throttle(running, 16 * 80, 80, 10, 5 * MS), "throttled");
+    assert_eq!(cause_beside_a_throttle(waiting, 16 * 5, 5, 10, 5 * MS), "network");
+    assert_eq!(cause_beside_a_throttle(waiting, 16 * 80, 80, 10, 5 * MS), "throttled");
+    // The threads take turns on one CPU.
+    assert_eq!(cause_beside_a_throttle(running, 80, 80, 50, 40), "throttled");
+}

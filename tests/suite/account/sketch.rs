@@ -1,0 +1,123 @@
+//! Makes up small recordings of several threads. Times are in microseconds.
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+use slowcall::base::units::Nanos;
+use slowcall::base::wait::Wait;
+use slowcall::format::*;
+
+use crate::support::Work;
+
+pub const MS: u64 = 1000;
+pub const MAIN: ThreadId = ThreadId { pid: 40, tid: 40 };
+pub const CHILD: ThreadId = ThreadId { pid: 50, tid: 50 };
+pub const BPF: Cover = Cover { switches: true, period: Nanos(0), sees_kernel: true };
+pub const PERF: Cover = Cover { sees_kernel: false, ..BPF };
+
+pub fn micros(time: u64) -> Nanos {
+    Nanos(time * 1000)
+}
+
+pub fn worker(number: u32) -> ThreadId {
+    ThreadId { tid: MAIN.tid + 100 + number, ..MAIN }
+}
+
+#[derive(Default)]
+pub struct Sketch {
+    pub start: Start,
+    pub summary: Summary,
+    /// Of the whole time.
+    pub cover: Option<Cover>,
+    /// Of every function.
+    pub has_gaps: bool,
+    names: Vec<&'static str>,
+    calls: Vec<Call>,
+    events: Vec<Event>,
+    pauses: Vec<Pause>,
+}
+
+impl Sketch {
+    pub fn new(cover: Option<Cover>) -> Self {
+        Self { cover, ..Self::default() }
+    }
+
+    /// A call of each function of `path` within the one before, all of about the same time.
+    pub fn call(&mut self, thread: ThreadId, path: &[&'static str], start: u64, duration: u64) {
+        for (name, depth) in path.iter().zip(1..) {
+            if !self.names.contains(name) {
+                self.names.push(name);
+            }
+            let function = FunctionId(self.names.iter().position(|other| other == name).unwrap() as u32);
+            let (start, duration) = (micros(start) + Nanos(depth), micros(duration) - Nanos(2 * depth));
+            self.calls.push(Call { thread, function, start, duration, depth: depth as u32, end: End::Return });
+        }
+    }
+
+    /// Gives `name` a typical time of 10 µs, within the first millisecond.
+    pub fn usual(&mut self, thread: ThreadId, name: &'static str) {
+        (0..40).for_each(|turn| self.call(thread, &[name], 20 * turn, 10));
+    }
+
+    pub fn tell(&mut self, thread: ThreadId, start: u64, duration: u64, what: What) {
+        self.events.push(Event { thread, start: micros(start), duration: micros(duration), what });
+    }
+
+    pub fn pause(&mut self, pid: u32, tid: Option<u32>, start: u64, duration: u64) {
+        self.pauses.push(Pause { pid, tid, start_ns: micros(start), duration_ns: micros(duration) });
+    }
+
+    /// The recording so far, with its calls of `min_duration_ns` or more and no summary.
+    pub fn unfinished(&mut self) -> Writer<Vec<u8>> {
+        let functions = (0..).map(FunctionId).zip(&self.names).map(|(id, &name)| Function {
+            id,
+            module: ModuleId(0),
+            address: 0x1000,
+            name: Some(name.into()),
+            file: None,
+            line: None,
+            wait: match name {
+                "wait4" | "epoll_wait" | "clock_nanosleep" | "recv" | "syscall" => Some(Wait::Event),
+                "futex" => Some(Wait::Lock),
+                "fsync" => Some(Wait::Io),
+                _ => None,
+            },
+            skipped: None,
+            span: false,
+        });
+        let module = Module { id: ModuleId(0), name: "server".into(), path: "/server".into(), build_id: String::new() };
+        let mut writer = Writer::new(Vec::new(), &self.start).unwrap();
+        writer.catalog(&Catalog { modules: vec![module], functions: functions.collect(), places: Vec::new() }).unwrap();
+        let threads = self.calls.iter().map(|call| Thread { id: call.thread, name: "worker".into() }).collect();
+        writer.context(&Context { threads, clock: Vec::new(), pauses: self.pauses.clone() }).unwrap();
+        self.calls.sort_by_key(Call::ended);
+        self.calls.iter().filter(|call| call.duration >= self.start.min_duration_ns).for_each(|call| writer.push(call));
+        self.events.iter().for_each(|event| writer.push_event(event));
+        if let Some(cover) = self.cover {
+            let (start, duration) = (Nanos(0), micros(100_000 * MS));
+            writer.push_event(&Event { thread: ThreadId::default(), start, duration, what: What::Covered(cover) });
+        }
+        writer.flush_calls().unwrap();
+        writer
+    }
+
+    pub fn bytes(&mut self) -> Vec<u8> {
+        let (mut writer, mut tallies) = (self.unfinished(), BTreeMap::<_, Tally>::new());
+        self.calls.iter().for_each(|call| tallies.entry(call.function).or_default().add(call.duration));
+        tallies.values_mut().for_each(|tally| tally.has_gaps = self.has_gaps);
+        let time_ns = self.calls.last().map(Call::ended).unwrap_or_default();
+        writer.summary(&Summary { functions: tallies.into_iter().collect(), time_ns, ..self.summary.clone() }).unwrap();
+        writer.finish().unwrap()
+    }
+
+    /// A folder in which it is `slowcall.data`.
+    pub fn saved(&mut self) -> Work {
+        let work = Work::new();
+        work.write("slowcall.data", self.bytes());
+        work
+    }
+
+    pub fn stalls(&mut self) -> Vec<Value> {
+        self.saved().json("explain")["stalls"].as_array().unwrap().clone()
+    }
+}

@@ -1,7 +1,6 @@
 //! The functions that a program can call.
 
-use aya_obj::generated::bpf_func_id::{self, *};
-
+use super::helper_names::name_of;
 use super::{Result, refuse};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -46,7 +45,7 @@ impl Helper {
     }
 
     pub(super) fn numbered(number: i32) -> Result<Self> {
-        if !(1..__BPF_FUNC_MAX_ID as i32).contains(&number) {
+        let Some(name) = name_of(number) else {
             let own = [Self::Snapshot]
                 .into_iter()
                 .chain(USDT.map(|(_, helper)| helper))
@@ -56,38 +55,28 @@ impl Helper {
                 || refuse(format!("calls helper {number}, which doesn't exist")),
                 |(helper, _)| Ok(helper),
             );
-        }
-        // SAFETY: the enum is a `u32`, and has every number up to its last.
-        #[allow(unsafe_code)]
-        let id = unsafe { std::mem::transmute::<u32, bpf_func_id>(number as u32) };
-        Ok(match id {
-            BPF_FUNC_map_lookup_elem => Self::Lookup,
-            BPF_FUNC_map_update_elem => Self::Update,
-            BPF_FUNC_map_delete_elem => Self::Delete,
-            BPF_FUNC_ringbuf_output => Self::Output,
-            BPF_FUNC_ringbuf_reserve => Self::Reserve,
-            BPF_FUNC_ringbuf_submit => Self::Submit,
-            BPF_FUNC_ringbuf_discard => Self::Discard,
-            BPF_FUNC_probe_read | BPF_FUNC_probe_read_user | BPF_FUNC_probe_read_kernel | BPF_FUNC_copy_from_user => {
-                Self::Read
-            }
-            BPF_FUNC_probe_read_str | BPF_FUNC_probe_read_user_str | BPF_FUNC_probe_read_kernel_str => Self::ReadText,
-            BPF_FUNC_ktime_get_ns => Self::Time(libc::CLOCK_MONOTONIC),
-            BPF_FUNC_ktime_get_coarse_ns => Self::Time(libc::CLOCK_MONOTONIC_COARSE),
-            BPF_FUNC_ktime_get_boot_ns => Self::Time(libc::CLOCK_BOOTTIME),
-            BPF_FUNC_get_prandom_u32 => Self::Random,
-            BPF_FUNC_get_smp_processor_id => Self::Cpu,
-            BPF_FUNC_get_current_pid_tgid => Self::Ids,
-            BPF_FUNC_get_current_uid_gid => Self::User,
-            BPF_FUNC_get_current_comm => Self::Name,
-            BPF_FUNC_trace_printk => Self::Print,
-            BPF_FUNC_trace_vprintk => Self::PrintArray,
-            _ => {
-                return refuse(format!(
-                    "calls {}, a helper that slowcall doesn't have",
-                    format!("{id:?}").replace("BPF_FUNC", "bpf")
-                ));
-            }
+        };
+        Ok(match name {
+            "map_lookup_elem" => Self::Lookup,
+            "map_update_elem" => Self::Update,
+            "map_delete_elem" => Self::Delete,
+            "ringbuf_output" => Self::Output,
+            "ringbuf_reserve" => Self::Reserve,
+            "ringbuf_submit" => Self::Submit,
+            "ringbuf_discard" => Self::Discard,
+            "probe_read" | "probe_read_user" | "probe_read_kernel" | "copy_from_user" => Self::Read,
+            "probe_read_str" | "probe_read_user_str" | "probe_read_kernel_str" => Self::ReadText,
+            "ktime_get_ns" => Self::Time(libc::CLOCK_MONOTONIC),
+            "ktime_get_coarse_ns" => Self::Time(libc::CLOCK_MONOTONIC_COARSE),
+            "ktime_get_boot_ns" => Self::Time(libc::CLOCK_BOOTTIME),
+            "get_prandom_u32" => Self::Random,
+            "get_smp_processor_id" => Self::Cpu,
+            "get_current_pid_tgid" => Self::Ids,
+            "get_current_uid_gid" => Self::User,
+            "get_current_comm" => Self::Name,
+            "trace_printk" => Self::Print,
+            "trace_vprintk" => Self::PrintArray,
+            _ => return refuse(format!("calls bpf_{name}, a helper that slowcall doesn't have")),
         })
     }
 

@@ -5,6 +5,7 @@ mod btf;
 mod contents;
 pub mod flow;
 mod helper;
+mod helper_names;
 mod instruction;
 mod link;
 mod map;

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Result, bail};
 
 use crate::binary::debug::{Search, has_names};
-use crate::binary::{Contents, ElfFile};
+use crate::binary::{ElfFile, Sizes};
 use crate::process::signals::Signals;
 use crate::process::threading::Threading;
 use crate::process::{Control, Process, modules, procfs, refusal, rights};
@@ -160,7 +160,7 @@ fn try_attaching(process: &Process, debug: &Search) -> Result<Threading> {
     let program = process.dir().join("exe");
     let name = program.read_link().unwrap_or_default();
     let readable = ElfFile::open(&program).and_then(|file| {
-        Contents::read(&file, debug.beside(&file, &process.dir().join("root"), &name).as_ref()).map(drop)
+        Sizes::read(&file, debug.beside(&file, &process.dir().join("root"), &name).as_ref()).map(drop)
     });
     if let Err(why) = readable {
         bail!("{} {why}", name.display());

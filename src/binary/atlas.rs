@@ -5,38 +5,29 @@ use std::sync::Arc;
 
 use framehop::{ExplicitModuleSectionInfo, Module};
 use gimli::{BaseAddresses, CieOrFde, EhFrame, LittleEndian, UnwindSection};
-use object::{Object, ObjectSection};
 
 use super::{ElfFile, Symbol, symbols};
 use crate::base::address::{Bias, FileAddress};
 
 pub struct Atlas {
-    file: Arc<ElfFile>,
+    /// Each with its addresses.
+    eh_frame: Option<(Range<u64>, Section)>,
+    eh_frame_hdr: Option<(Range<u64>, Section)>,
     /// What each unwind entry covers, in order.
     entries: Vec<Range<FileAddress>>,
     functions: Vec<Symbol>,
 }
 
-/// A part of a file that stays mapped.
+/// A copy of a section, which all processes that have loaded the binary share.
 #[derive(Clone, Default)]
-pub struct Section(Option<Arc<ElfFile>>, Range<usize>);
+pub struct Section(Arc<Vec<u8>>);
 
 impl Deref for Section {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        self.0.as_ref().and_then(|file| file.bytes().get(self.1.clone())).unwrap_or_default()
+        &self.0
     }
-}
-
-fn section(file: &Arc<ElfFile>, name: &str) -> Option<(Range<u64>, Section)> {
-    let elf = file.parse().ok()?;
-    let found = elf.section_by_name(name)?;
-    let (offset, size) = found.file_range()?;
-    Some((
-        found.address()..found.address().checked_add(size)?,
-        Section(Some(file.clone()), offset as usize..offset.checked_add(size)? as usize),
-    ))
 }
 
 impl Atlas {
@@ -44,10 +35,13 @@ impl Atlas {
         let mut functions = symbols::read(&file, debug).unwrap_or_default();
         functions.retain(|symbol| symbol.is_function);
         functions.dedup_by_key(|symbol| symbol.address);
-        let (file, mut entries) = (Arc::new(file), Vec::new());
-        if let Some((range, bytes)) = section(&file, ".eh_frame") {
+        functions.shrink_to_fit();
+        let [eh_frame, eh_frame_hdr] = [".eh_frame", ".eh_frame_hdr"]
+            .map(|name| file.read_section(name).map(|(range, bytes)| (range, Section(bytes.into()))));
+        let mut entries = Vec::new();
+        if let Some((range, bytes)) = &eh_frame {
             let (table, bases) =
-                (EhFrame::new(&bytes, LittleEndian), BaseAddresses::default().set_eh_frame(range.start));
+                (EhFrame::new(bytes, LittleEndian), BaseAddresses::default().set_eh_frame(range.start));
             let mut all = table.entries(&bases);
             while let Ok(Some(entry)) = all.next() {
                 let CieOrFde::Fde(entry) = entry else { continue };
@@ -57,7 +51,8 @@ impl Atlas {
             }
         }
         entries.sort_by_key(|range| range.start);
-        Self { file, entries, functions }
+        entries.shrink_to_fit();
+        Self { eh_frame, eh_frame_hdr, entries, functions }
     }
 
     /// Where the function starts that has this address, and its symbol.
@@ -73,8 +68,8 @@ impl Atlas {
 
     /// The unwind tables, for the code at `range` in a process.
     pub fn tables(&self, range: Range<u64>, bias: Bias) -> Module<Section> {
-        let (eh_frame_svma, eh_frame) = section(&self.file, ".eh_frame").unzip();
-        let (eh_frame_hdr_svma, eh_frame_hdr) = section(&self.file, ".eh_frame_hdr").unzip();
+        let (eh_frame_svma, eh_frame) = self.eh_frame.clone().unzip();
+        let (eh_frame_hdr_svma, eh_frame_hdr) = self.eh_frame_hdr.clone().unzip();
         let sections = ExplicitModuleSectionInfo {
             eh_frame_svma,
             eh_frame,

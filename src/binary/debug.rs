@@ -1,10 +1,17 @@
 //! Finds a binary's separate debug file, and reads names and source lines.
 
+use std::ffi::OsStr;
+use std::fs::File;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+use addr2line::{Context, LookupContinuation, LookupResult, SplitDwarfLoad};
+use gimli::{Dwarf, Reader, SectionId};
 use object::{CompressionFormat, Object, ObjectSection};
 
-use super::{ElfFile, Symbol, names, symbols};
+use super::dwarf::{self, LazyReader};
+use super::{ElfFile, Part, Symbol, names, symbols};
 use crate::base::address::FileAddress;
 use crate::base::source::SourceLine;
 
@@ -34,7 +41,10 @@ impl Search {
         }
         first_match(candidates, |found| match &link {
             _ if !build_id.is_empty() => found.build_id() == build_id,
-            Some((_, checksum)) => crc32fast::hash(found.bytes()) == *checksum,
+            Some((_, checksum)) => {
+                let mut sum = crc32fast::Hasher::new();
+                found.stream(Part::Whole, |bytes| sum.update(bytes)).is_ok() && sum.finalize() == *checksum
+            }
             None => false,
         })
     }
@@ -90,13 +100,13 @@ impl Names {
 }
 
 /// The DWARF line tables of one file.
-pub struct Lines(addr2line::Loader);
+pub struct Lines(Context<LazyReader>);
 
 impl Lines {
     /// None if the file has no debug information.
     pub fn read(file: &ElfFile) -> Option<Self> {
         let has_lines = file.parse().ok()?.has_debug_symbols();
-        has_lines.then(|| addr2line::Loader::new(file.stable_path()).ok().map(Self))?
+        has_lines.then(|| Context::from_dwarf(dwarf::load(file, |id| Some(id.name()))?).ok().map(Self))?
     }
 
     /// The bytes of DWARF in a file, and how many of them [`Self::read`] would decompress into memory.
@@ -113,7 +123,14 @@ impl Lines {
     /// on out to the one that has the code.
     pub fn at(&self, address: FileAddress) -> Vec<SourceLine> {
         let mut found = Vec::new();
-        let Ok(mut frames) = self.0.find_frames(address.0) else { return found };
+        let mut lookup = self.0.find_frames(address.0);
+        let mut frames = loop {
+            match lookup {
+                LookupResult::Load { load, continuation } => lookup = continuation.resume(split_unit(&load)),
+                LookupResult::Output(Ok(frames)) => break frames,
+                LookupResult::Output(Err(_)) => return found,
+            }
+        };
         while let Ok(Some(frame)) = frames.next() {
             let (file, line) =
                 frame.location.and_then(|location| Some((location.file?.into(), location.line?))).unzip();
@@ -122,4 +139,18 @@ impl Lines {
         }
         found
     }
+}
+
+/// The `.dwo` file in which `-gsplit-dwarf` has left a unit's functions.
+fn split_unit(load: &SplitDwarfLoad<LazyReader>) -> Option<Arc<Dwarf<LazyReader>>> {
+    let mut path = PathBuf::new();
+    for part in load.comp_dir.iter().chain([load.path.as_ref()?]) {
+        path.push(OsStr::from_bytes(&part.to_slice().ok()?));
+    }
+    let file = ElfFile::of_any_kind(path.is_file().then(|| File::open(&path).ok())??).ok()?;
+    let mut dwarf = dwarf::load(&file, SectionId::dwo_name)?;
+    // A later build may have replaced the file.
+    let unit = dwarf.unit(dwarf.units().next().ok()??).ok()?;
+    dwarf.make_dwo(&load.parent);
+    (unit.dwo_id == Some(load.dwo_id)).then(|| dwarf.into())
 }

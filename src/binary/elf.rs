@@ -2,13 +2,19 @@
 
 use std::fs::{File, OpenOptions};
 use std::io;
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::OpenOptionsExt;
+use std::ops::Range;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use memmap2::Mmap;
-use object::read::elf::{ElfFile64, FileHeader, ProgramHeader};
-use object::{Architecture, FileKind, LittleEndian, Object, ObjectKind, elf};
+use object::read::elf::{ElfFile64, FileHeader, ProgramHeader, SectionHeader};
+use object::{Architecture, FileKind, LittleEndian, Object, ObjectKind, ObjectSection, ObjectSymbol, elf};
+
+use super::sparse::{SparseCopy, merged};
+
+/// No real file has this many bytes of headers and notes.
+const MAX_OUTLINE: u64 = 64 << 20;
+/// How much is read at once where a part is only passed through.
+const BUFFER: usize = 128 << 10;
 
 pub(super) type Elf<'data> = ElfFile64<'data, LittleEndian>;
 
@@ -51,10 +57,40 @@ impl From<gimli::Error> for Unsupported {
     }
 }
 
+/// What can be read of a file beyond its headers and notes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Part {
+    /// What the loader maps.
+    Segments,
+    /// Both symbol tables, with their names.
+    Symbols,
+    DynamicSymbols,
+    Whole,
+}
+
 /// An x86-64 ELF file, held open so that it can be read after it was replaced or deleted.
 pub struct ElfFile {
     file: File,
-    bytes: Mmap,
+    /// Its headers, section names and notes, and where they lie.
+    outline: SparseCopy,
+    outline_ranges: Vec<Range<u64>>,
+}
+
+/// A copy of a file's outline and of one [`Part`].
+pub(super) struct Loaded(SparseCopy);
+
+impl Loaded {
+    pub fn parse(&self) -> Result<Elf<'_>, Unsupported> {
+        Ok(Elf::parse(self.bytes())?)
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+fn span((offset, size): (u64, u64)) -> Range<u64> {
+    offset..offset.saturating_add(size)
 }
 
 impl ElfFile {
@@ -65,30 +101,7 @@ impl ElfFile {
     }
 
     pub fn new(file: File) -> Result<Self, Unsupported> {
-        if !file.metadata().map_err(Unsupported::Unreadable)?.is_file() {
-            return Err(Unsupported::NotElf);
-        }
-        // SAFETY: the bytes are only parsed, with every index checked, so a change to the file
-        // under the mapping can give a wrong plan but no wild access. A plan is compared with the
-        // live code before it is used.
-        #[allow(unsafe_code)]
-        let bytes = unsafe { Mmap::map(&file) }.map_err(Unsupported::Unreadable)?;
-        match FileKind::parse(&*bytes) {
-            Ok(FileKind::Elf64) => {}
-            Ok(FileKind::Elf32) => return Err(Unsupported::Narrow),
-            _ if bytes.starts_with(&elf::ELFMAG) => return Err(Unsupported::Damaged("its header is wrong".into())),
-            _ => return Err(Unsupported::NotElf),
-        }
-        let header = elf::FileHeader64::<object::Endianness>::parse(&*bytes)?;
-        let machine = header.e_machine(header.endian()?);
-        if machine != elf::EM_X86_64 {
-            let name = match machine {
-                elf::EM_AARCH64 | elf::EM_ARM => "Arm".into(),
-                other => format!("ELF machine {}", other.0),
-            };
-            return Err(Unsupported::Foreign(name));
-        }
-        let opened = Self { file, bytes };
+        let opened = Self::of_any_kind(file)?;
         let parsed = opened.parse()?;
         if parsed.architecture() != Architecture::X86_64
             || !matches!(parsed.kind(), ObjectKind::Executable | ObjectKind::Dynamic)
@@ -98,22 +111,150 @@ impl ElfFile {
         Ok(opened)
     }
 
+    /// Takes an object file too.
+    pub(super) fn of_any_kind(file: File) -> Result<Self, Unsupported> {
+        let metadata = file.metadata().map_err(Unsupported::Unreadable)?;
+        if !metadata.is_file() {
+            return Err(Unsupported::NotElf);
+        }
+        let outline = SparseCopy::new(metadata.len()).map_err(Unsupported::Unreadable)?;
+        let mut opened = Self { file, outline, outline_ranges: Vec::new() };
+        opened.add_to_outline([span((0, size_of::<elf::FileHeader64<LittleEndian>>() as u64))])?;
+        let bytes = &*opened.outline;
+        match FileKind::parse(bytes) {
+            Ok(FileKind::Elf64) => {}
+            Ok(FileKind::Elf32) => return Err(Unsupported::Narrow),
+            _ if bytes.starts_with(&elf::ELFMAG) => return Err(Unsupported::Damaged("its header is wrong".into())),
+            _ => return Err(Unsupported::NotElf),
+        }
+        let header = elf::FileHeader64::<object::Endianness>::parse(bytes)?;
+        let machine = header.e_machine(header.endian()?);
+        if machine != elf::EM_X86_64 {
+            let name = match machine {
+                elf::EM_AARCH64 | elf::EM_ARM => "Arm".into(),
+                other => format!("ELF machine {}", other.0),
+            };
+            return Err(Unsupported::Foreign(name));
+        }
+        opened.read_outline()?;
+        Ok(opened)
+    }
+
+    /// Each step reads what tells where the next lies.
+    fn read_outline(&mut self) -> Result<(), Unsupported> {
+        let header = *elf::FileHeader64::<LittleEndian>::parse(&*self.outline)?;
+        let (segments_at, sections_at) = (header.e_phoff(LittleEndian), header.e_shoff(LittleEndian));
+        // The first section header holds the counts that are too large for the file's header.
+        self.add_to_outline([span((sections_at, size_of::<elf::SectionHeader64<LittleEndian>>() as u64))])?;
+        let tables = [
+            span((segments_at, size_of_val(header.program_headers(LittleEndian, &*self.outline)?) as u64)),
+            span((sections_at, size_of_val(header.section_headers(LittleEndian, &*self.outline)?) as u64)),
+        ];
+        self.add_to_outline(tables)?;
+
+        let bytes = &*self.outline;
+        let names = header.shstrndx(LittleEndian, bytes).ok();
+        let sections = header.section_headers(LittleEndian, bytes)?.iter().zip(0..);
+        let sections = sections
+            .filter(|&(section, index)| Some(index) == names || section.sh_type(LittleEndian) == elf::SHT_NOTE)
+            .filter_map(|(section, _)| section.file_range(LittleEndian));
+        let segments = header.program_headers(LittleEndian, bytes)?.iter();
+        let segments = segments
+            .filter(|segment| [elf::PT_NOTE, elf::PT_INTERP, elf::PT_DYNAMIC].contains(&segment.p_type(LittleEndian)))
+            .map(|segment| segment.file_range(LittleEndian));
+        self.add_to_outline(Vec::from_iter(sections.chain(segments).map(span)))?;
+        let elf = self.parse()?;
+        let named = elf.sections().filter_map(|section| {
+            let (name, (offset, size)) = (section.name().ok()?, section.file_range()?);
+            // Debug information starts with its true size if it is compressed.
+            let header = size.min(size_of::<elf::CompressionHeader64<LittleEndian>>() as u64);
+            let wanted = if name == ".gnu_debuglink" { size } else { name.contains("debug_").then_some(header)? };
+            Some(span((offset, wanted)))
+        });
+        self.add_to_outline(Vec::from_iter(named))
+    }
+
+    fn add_to_outline(&mut self, ranges: impl IntoIterator<Item = Range<u64>>) -> Result<(), Unsupported> {
+        let added = merged(ranges.into_iter(), self.length());
+        self.outline_ranges = merged(self.outline_ranges.iter().chain(&added).cloned(), self.length());
+        if self.outline_ranges.iter().map(|range| range.end - range.start).sum::<u64>() > MAX_OUTLINE {
+            return Err(Unsupported::Damaged("its headers and notes are too large".into()));
+        }
+        added.into_iter().try_for_each(|range| self.outline.fill(&self.file, range)).map_err(Unsupported::Unreadable)
+    }
+
+    fn length(&self) -> u64 {
+        self.outline.len() as u64
+    }
+
+    /// Only the outline: the contents of other sections read as zeros.
     pub(super) fn parse(&self) -> Result<Elf<'_>, Unsupported> {
-        Ok(Elf::parse(&*self.bytes)?)
+        Ok(Elf::parse(&*self.outline)?)
     }
 
-    pub(super) fn bytes(&self) -> &[u8] {
-        &self.bytes
+    /// Where the part and the outline lie in the file.
+    fn ranges(&self, part: Part) -> Vec<Range<u64>> {
+        let Ok(elf) = self.parse() else { return Vec::new() };
+        let sections = elf.elf_section_table();
+        let tables = |kinds: &[_]| {
+            let tables = sections.iter().filter(|section| kinds.contains(&section.sh_type(LittleEndian)));
+            let with_names = tables.flat_map(|table| [Some(table), sections.section(table.link(LittleEndian)).ok()]);
+            with_names.filter_map(|section| section?.file_range(LittleEndian)).collect()
+        };
+        let places: Vec<(u64, u64)> = match part {
+            Part::Segments => {
+                let loaded = elf.elf_program_headers().iter().filter(|one| one.p_type(LittleEndian) == elf::PT_LOAD);
+                loaded.map(|segment| segment.file_range(LittleEndian)).collect()
+            }
+            Part::Symbols => tables(&[elf::SHT_DYNSYM, elf::SHT_SYMTAB, elf::SHT_SYMTAB_SHNDX]),
+            Part::DynamicSymbols => tables(&[elf::SHT_DYNSYM]),
+            Part::Whole => vec![(0, self.length())],
+        };
+        merged(places.into_iter().map(span).chain(self.outline_ranges.iter().cloned()), self.length())
     }
 
-    /// Keeps the file open, and lets go of its pages.
+    /// How much memory a copy of the part takes.
+    pub(super) fn size_of(&self, part: Part) -> u64 {
+        self.ranges(part).iter().map(|range| range.end - range.start).sum()
+    }
+
+    pub(super) fn load(&self, part: Part) -> Result<Loaded, Unsupported> {
+        let mut copy = SparseCopy::new(self.length()).map_err(Unsupported::Unreadable)?;
+        let mut ranges = self.ranges(part).into_iter();
+        ranges.try_for_each(|range| copy.fill(&self.file, range)).map_err(Unsupported::Unreadable)?;
+        Ok(Loaded(copy))
+    }
+
+    /// Passes the bytes of the part and of the outline to `take`, a few pages at a time.
+    pub fn stream(&self, part: Part, mut take: impl FnMut(&[u8])) -> io::Result<()> {
+        let mut buffer = vec![0; BUFFER];
+        for range in self.ranges(part) {
+            for offset in range.clone().step_by(BUFFER) {
+                let piece = &mut buffer[..BUFFER.min((range.end - offset) as usize)];
+                self.file.read_exact_at(piece, offset)?;
+                take(piece);
+            }
+        }
+        Ok(())
+    }
+
+    /// The addresses of a section, and its bytes as the file has them.
+    pub(super) fn read_section(&self, name: &str) -> Option<(Range<u64>, Vec<u8>)> {
+        let elf = self.parse().ok()?;
+        let section = elf.section_by_name(name)?;
+        let (offset, size) = section.file_range().filter(|&place| span(place).end <= self.length())?;
+        let mut bytes = vec![0; size as usize];
+        self.file.read_exact_at(&mut bytes, offset).ok()?;
+        Some((section.address()..section.address().checked_add(size)?, bytes))
+    }
+
+    pub fn file(&self) -> &File {
+        &self.file
+    }
+
+    /// Keeps the file open, and lets go of its outline.
     pub fn into_file(self) -> File {
         self.file
-    }
-
-    /// A path that leads to this very file, whatever has happened to its name.
-    pub(super) fn stable_path(&self) -> PathBuf {
-        format!("/proc/self/fd/{}", self.file.as_raw_fd()).into()
     }
 
     /// In hexadecimal, or empty if the file has none.
@@ -130,22 +271,30 @@ impl ElfFile {
 
     /// Whether it can load a library or start another program.
     pub fn can_load_code(&self) -> bool {
-        use object::ObjectSymbol;
-        let loads = |name: &str| {
+        self.mentions(|name| {
             ["dlopen", "dlmopen", "system", "popen", "fexecve"].contains(&name)
                 || ["execv", "execl", "posix_spawn", "pidfd_spawn"].iter().any(|stem| name.starts_with(stem))
-        };
-        self.parse().is_ok_and(|elf| {
-            let imported = elf.dynamic_symbols().filter(|symbol| symbol.is_undefined());
-            imported.chain(elf.symbols()).any(|symbol| symbol.name().is_ok_and(loads))
         })
+    }
+
+    /// Whether it imports a symbol with such a name or, if it is linked statically, has one.
+    pub fn mentions(&self, is_wanted: impl Fn(&str) -> bool) -> bool {
+        // None if there is no symbol to go by.
+        let search = |part: Part| {
+            let loaded = self.load(part).ok()?;
+            let elf = loaded.parse().ok()?;
+            let imported = elf.dynamic_symbols().filter(|symbol| symbol.is_undefined());
+            let symbols = imported.chain(elf.symbols().take_while(|_| part == Part::Symbols));
+            symbols.filter_map(|symbol| symbol.name().ok().filter(|name| !name.is_empty())).map(&is_wanted).max()
+        };
+        search(Part::DynamicSymbols).or_else(|| search(Part::Symbols)).unwrap_or(false)
     }
 
     /// The dynamic loader that this program asks for.
     pub fn interpreter(&self) -> Option<PathBuf> {
         use std::os::unix::ffi::OsStrExt;
         let headers = self.parse().ok()?.elf_program_headers();
-        let name = headers.iter().find_map(|header| header.interpreter(LittleEndian, self.bytes()).ok()?)?;
+        let name = headers.iter().find_map(|header| header.interpreter(LittleEndian, &*self.outline).ok()?)?;
         Some(std::ffi::OsStr::from_bytes(name).into())
     }
 }

@@ -1,12 +1,12 @@
 //! What debug information tells of a function's parameters and its result.
 
-use std::borrow::Cow;
 use std::collections::BTreeMap;
 
-use gimli::{AttributeValue, DwarfSections, EndianSlice, LittleEndian, Operation, UnitOffset, UnitRef};
-use object::{Object, ObjectSection};
+use gimli::{AttributeValue, Operation, Reader, UnitOffset, UnitRef};
+use object::Object;
 
 use super::ElfFile;
+use super::dwarf::{self, LazyReader};
 use crate::base::address::FileAddress;
 use crate::base::operand::{Register, Source, Type};
 
@@ -15,8 +15,7 @@ const REGISTERS: [u8; 16] = [0, 2, 1, 3, 6, 7, 5, 4, 8, 9, 10, 11, 12, 13, 14, 1
 /// How many references are followed. Damaged information can have a cycle.
 const MAX_LINKS: usize = 16;
 
-type Slice<'a> = EndianSlice<'a, LittleEndian>;
-type Entry<'a> = gimli::DebuggingInformationEntry<Slice<'a>>;
+type Entry = gimli::DebuggingInformationEntry<LazyReader>;
 
 pub struct Parameter {
     pub name: String,
@@ -44,12 +43,8 @@ pub enum Class {
 /// function, which need not follow the calling convention.
 pub fn read(file: &ElfFile, wanted: &BTreeMap<FileAddress, bool>) -> BTreeMap<FileAddress, Signature> {
     let mut found = BTreeMap::new();
-    let Some(elf) = file.parse().ok().filter(|elf| !wanted.is_empty() && elf.has_debug_symbols()) else { return found };
-    let load = |id: gimli::SectionId| {
-        elf.section_by_name(id.name()).map_or(Ok(Cow::default()), |section| section.uncompressed_data())
-    };
-    let Ok(sections) = DwarfSections::load(load) else { return found };
-    let dwarf = sections.borrow(|bytes| EndianSlice::new(bytes, LittleEndian));
+    let is_described = !wanted.is_empty() && file.parse().is_ok_and(|elf| elf.has_debug_symbols());
+    let Some(dwarf) = is_described.then(|| dwarf::load(file, |id| Some(id.name()))).flatten() else { return found };
     let mut headers = dwarf.units();
     for unit in std::iter::from_fn(|| headers.next().ok()?).filter_map(|header| dwarf.unit(header).ok()) {
         let unit = unit.unit_ref(&dwarf);
@@ -72,20 +67,20 @@ pub fn read(file: &ElfFile, wanted: &BTreeMap<FileAddress, bool>) -> BTreeMap<Fi
     found
 }
 
-fn ranges(mut ranges: gimli::Result<gimli::RangeIter<Slice<'_>>>) -> impl Iterator<Item = gimli::Range> {
+fn ranges(mut ranges: gimli::Result<gimli::RangeIter<LazyReader>>) -> impl Iterator<Item = gimli::Range> {
     std::iter::from_fn(move || ranges.as_mut().ok()?.next().ok()?)
 }
 
-fn signature<'a>(
-    unit: UnitRef<'_, Slice<'a>>,
-    function: &Entry<'a>,
+fn signature(
+    unit: UnitRef<'_, LazyReader>,
+    function: &Entry,
     address: FileAddress,
     is_copy: bool,
 ) -> Option<Signature> {
     let result = class(unit, function);
     // Rust has no fixed convention, and a structure may be returned through a hidden first argument.
-    let is_rust = unit.entries().next_dfs().ok()??.attr_value(gimli::DW_AT_language)
-        == Some(AttributeValue::Language(gimli::DW_LANG_Rust));
+    let language = unit.entries().next_dfs().ok()??.attr_value(gimli::DW_AT_language);
+    let is_rust = matches!(language, Some(AttributeValue::Language(gimli::DW_LANG_Rust)));
     let is_conventional = !is_copy && !is_rust && inherited(unit, function, gimli::DW_AT_calling_convention).is_none();
     let mut next = Some(0).filter(|_| is_conventional && result != Class::Other);
     let (mut tree, mut parameters) = (unit.entries_tree(Some(function.offset())).ok()?, Vec::new());
@@ -99,7 +94,7 @@ fn signature<'a>(
         let name = inherited(unit, entry, gimli::DW_AT_name).and_then(|name| unit.attr_string(name).ok());
         let by_convention = next.map(Source::argument);
         parameters.push(Parameter {
-            name: name.map(|name| name.to_string_lossy().into()).unwrap_or_default(),
+            name: name.and_then(|name| Some(name.to_string_lossy().ok()?.into())).unwrap_or_default(),
             kind: if let Class::Word(kind) = class { Some(kind) } else { None },
             source: by_convention.or_else(|| location(unit, entry, address)),
         });
@@ -113,7 +108,7 @@ fn signature<'a>(
 }
 
 /// The argument's register that it is in at the function's entry, if it is in one.
-fn location<'a>(unit: UnitRef<'_, Slice<'a>>, entry: &Entry<'a>, address: FileAddress) -> Option<Source> {
+fn location(unit: UnitRef<'_, LazyReader>, entry: &Entry, address: FileAddress) -> Option<Source> {
     let attribute = entry.attr_value(gimli::DW_AT_location)?;
     let expression = attribute.exprloc_value().or_else(|| {
         let mut list = unit.attr_locations(attribute).ok()??;
@@ -129,28 +124,24 @@ fn location<'a>(unit: UnitRef<'_, Slice<'a>>, entry: &Entry<'a>, address: FileAd
     }
 }
 
-fn reference(value: AttributeValue<Slice<'_>>) -> Option<UnitOffset> {
+fn reference(value: AttributeValue<LazyReader>) -> Option<UnitOffset> {
     if let AttributeValue::UnitRef(offset) = value { Some(offset) } else { None }
 }
 
 /// An entry's attribute, or that of the declaration that it comes from.
-fn inherited<'a>(
-    unit: UnitRef<'_, Slice<'a>>,
-    entry: &Entry<'a>,
-    name: gimli::DwAt,
-) -> Option<AttributeValue<Slice<'a>>> {
+fn inherited(unit: UnitRef<'_, LazyReader>, entry: &Entry, name: gimli::DwAt) -> Option<AttributeValue<LazyReader>> {
     origins(unit, entry).find_map(|entry| entry.attr_value(name))
 }
 
-fn origin<'a>(entry: &Entry<'a>) -> Option<AttributeValue<Slice<'a>>> {
+fn origin(entry: &Entry) -> Option<AttributeValue<LazyReader>> {
     entry.attr_value(gimli::DW_AT_abstract_origin).or(entry.attr_value(gimli::DW_AT_specification))
 }
 
-fn origins<'a>(unit: UnitRef<'_, Slice<'a>>, entry: &Entry<'a>) -> impl Iterator<Item = Entry<'a>> {
+fn origins(unit: UnitRef<'_, LazyReader>, entry: &Entry) -> impl Iterator<Item = Entry> {
     std::iter::successors(Some(entry.clone()), move |entry| unit.entry(reference(origin(entry)?)?).ok()).take(MAX_LINKS)
 }
 
-fn class<'a>(unit: UnitRef<'_, Slice<'a>>, typed: &Entry<'a>) -> Class {
+fn class(unit: UnitRef<'_, LazyReader>, typed: &Entry) -> Class {
     // A declaration in another unit is not followed, and may have a type.
     let is_whole = origins(unit, typed).last().is_some_and(|last| origin(&last).is_none());
     let mut link = inherited(unit, typed, gimli::DW_AT_type);

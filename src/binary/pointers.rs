@@ -5,27 +5,37 @@ use std::ops::Range;
 
 use object::read::elf::{Rela, SectionHeader};
 use object::{LittleEndian, Object, ObjectSection, ObjectSymbol, ObjectSymbolTable, SymbolIndex, elf};
+use serde::{Deserialize, Serialize};
 
 use super::Contents;
 use super::elf::{Elf, Unsupported};
 use crate::base::address::FileAddress;
 
 /// A function that the loader binds at its first call.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Import {
     pub name: Box<str>,
     /// Where a call of it leads until then.
     pub unbound: FileAddress,
 }
 
+/// A slot of the global offset table, which the loader fills with the address of a symbol.
+pub struct Binding {
+    pub slot: FileAddress,
+    pub name: Box<str>,
+    /// Where the binary itself defines the symbol, if it does.
+    pub definition: Option<FileAddress>,
+}
+
 #[derive(Default)]
 pub(super) struct Pointers {
     pub code: Vec<FileAddress>,
     pub imports: Vec<Import>,
+    pub bindings: Vec<Binding>,
     pub restartable: Vec<Range<FileAddress>>,
 }
 
-pub(super) fn read(elf: &Elf<'_>, contents: &Contents<'_>) -> Result<Pointers, Unsupported> {
+pub(super) fn read(elf: &Elf<'_>, contents: &Contents) -> Result<Pointers, Unsupported> {
     let mut found = Pointers::default();
     let descriptors =
         elf.section_by_name("__rseq_cs").map_or(0..0, |s| s.address()..s.address().saturating_add(s.size()));
@@ -43,7 +53,7 @@ pub(super) fn read(elf: &Elf<'_>, contents: &Contents<'_>) -> Result<Pointers, U
     };
 
     let symbols = elf.dynamic_symbol_table();
-    let mut imports = Vec::new();
+    let (mut imports, mut bindings) = (Vec::new(), Vec::new());
     let mut unread = elf.data().len() as u64;
     for section in elf.sections() {
         let header = section.elf_section_header();
@@ -60,12 +70,15 @@ pub(super) fn read(elf: &Elf<'_>, contents: &Contents<'_>) -> Result<Pointers, U
                 let symbol = symbols.and_then(|table| table.symbol_by_index(index).ok());
                 let base = symbol.map_or(0, |symbol| symbol.address());
                 hold(slot, base.wrapping_add_signed(relocation.r_addend(LittleEndian)));
-                if relocation.r_type(LittleEndian, false) == elf::R_X86_64_JUMP_SLOT
-                    && let (Some(symbol), Some(unbound)) = (symbol, contents.word(FileAddress(slot)))
-                {
-                    let name = String::from_utf8_lossy(symbol.name_bytes()?).into();
-                    imports.push(Import { name, unbound: FileAddress(unbound) });
+                let kind = relocation.r_type(LittleEndian, false);
+                let is_binding = kind == elf::R_X86_64_JUMP_SLOT || kind == elf::R_X86_64_GLOB_DAT;
+                let Some(symbol) = symbol.filter(|_| is_binding) else { continue };
+                let (slot, name) = (FileAddress(slot), Box::from(String::from_utf8_lossy(symbol.name_bytes()?)));
+                if let Some(unbound) = contents.word(slot).filter(|_| kind == elf::R_X86_64_JUMP_SLOT) {
+                    imports.push(Import { name: Box::clone(&name), unbound: FileAddress(unbound) });
                 }
+                let definition = (!symbol.is_undefined()).then_some(FileAddress(base));
+                bindings.push(Binding { slot, name, definition });
             }
         } else if let Some(slots) = header.relr(LittleEndian, elf.data())? {
             slots.for_each(|slot| hold(slot, contents.word(FileAddress(slot)).unwrap_or_default()));
@@ -79,6 +92,10 @@ pub(super) fn read(elf: &Elf<'_>, contents: &Contents<'_>) -> Result<Pointers, U
         }
     }
     found.code.push(FileAddress(elf.entry()));
-    found.imports = imports;
+    found.code.sort_unstable();
+    found.code.dedup();
+    found.code.shrink_to_fit();
+    bindings.sort_by_key(|binding| binding.slot);
+    (found.imports, found.bindings) = (imports, bindings);
     Ok(found)
 }

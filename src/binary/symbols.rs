@@ -3,7 +3,7 @@
 use object::read::elf::SectionHeader;
 use object::{LittleEndian, Object, ObjectSymbol, elf};
 
-use super::elf::{ElfFile, Unsupported};
+use super::elf::{ElfFile, Part, Unsupported};
 use crate::base::address::FileAddress;
 
 #[derive(Clone, Debug)]
@@ -25,8 +25,9 @@ pub(super) fn read(file: &ElfFile, debug: Option<&ElfFile>) -> Result<Vec<Symbol
     let mut symbols = of_file(file)?;
     // A damaged debug file only takes names away.
     symbols.extend(debug.and_then(|debug| of_file(debug).ok()).unwrap_or_default());
-    symbols.sort_by(|a, b| rank(a).cmp(&rank(b)));
+    symbols.sort_unstable_by(|a, b| rank(a).cmp(&rank(b)));
     symbols.dedup_by(|a, b| a.address == b.address && a.name == b.name);
+    symbols.shrink_to_fit();
     Ok(symbols)
 }
 
@@ -37,7 +38,8 @@ fn rank(symbol: &Symbol) -> impl Ord {
 }
 
 fn of_file(file: &ElfFile) -> Result<Vec<Symbol>, Unsupported> {
-    let elf = file.parse()?;
+    let loaded = file.load(Part::Symbols)?;
+    let elf = loaded.parse()?;
     let dynamic = elf.dynamic_symbols().map(|symbol| (symbol, true));
     let mut symbols = Vec::new();
     for (symbol, exported) in dynamic.chain(elf.symbols().map(|symbol| (symbol, false))) {

@@ -1,9 +1,11 @@
 //! The USDT probes that a binary lists in its `stapsdt` notes.
 
+use std::cell::LazyCell;
+
 use object::read::elf::SectionHeader;
 use object::{LittleEndian, Object, ObjectSection, ObjectSymbol};
 
-use super::ElfFile;
+use super::{ElfFile, Part};
 use crate::base::address::FileAddress;
 use crate::base::operand::{Operand, Register, Source, Type};
 
@@ -33,7 +35,9 @@ pub fn read(file: &ElfFile) -> Vec<Tracepoint> {
         .section_by_name(".note.stapsdt")
         .and_then(|section| section.elf_section_header().notes(LittleEndian, elf.data()).ok()?);
     let real_base = elf.section_by_name(".stapsdt.base").map(|section| section.address());
+    let symbols = LazyCell::new(|| file.load(Part::Symbols).ok());
     let variable = |name: &str| {
+        let elf = symbols.as_ref()?.parse().ok()?;
         let mut named = elf
             .symbols()
             .chain(elf.dynamic_symbols())

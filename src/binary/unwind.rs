@@ -36,7 +36,7 @@ pub struct Frame {
     pub landing_pads: Vec<FileAddress>,
 }
 
-pub(super) fn read(elf: &Elf<'_>, contents: &Contents<'_>) -> Result<Vec<Frame>, Unsupported> {
+pub(super) fn read(elf: &Elf<'_>, contents: &Contents) -> Result<Vec<Frame>, Unsupported> {
     let Some(section) = elf.section_by_name(".eh_frame") else {
         return Ok(Vec::new());
     };
@@ -62,6 +62,7 @@ pub(super) fn read(elf: &Elf<'_>, contents: &Contents<'_>) -> Result<Vec<Frame>,
         }
         frames.push(frame);
     }
+    frames.shrink_to_fit();
     frames.sort_by_key(|frame| frame.range.start);
     Ok(frames)
 }
@@ -92,7 +93,7 @@ fn read_rows<'data>(
 }
 
 /// Walks the call-site table of the language-specific data area that C++ and Rust share.
-fn read_landing_pads(frame: &mut Frame, entry: &Entry<'_>, contents: &Contents<'_>) -> gimli::Result<()> {
+fn read_landing_pads(frame: &mut Frame, entry: &Entry<'_>, contents: &Contents) -> gimli::Result<()> {
     let area = match entry.lsda() {
         None | Some(Pointer::Direct(0)) => return Ok(()),
         Some(pointer) => FileAddress(pointer.direct()?),

@@ -7,12 +7,17 @@ use anyhow::{Result, anyhow};
 use serde::Serialize;
 
 use super::{print, print_json};
-use crate::base::text::{Plain, counted, grouped};
+use crate::base::text::{Plain, counted, grouped, note};
+use crate::base::units::Bytes;
 use crate::binary::debug::Search;
 use crate::binary::tracepoints::{self, Tracepoint};
-use crate::binary::{Contents, ElfFile, Unsupported};
+use crate::binary::{ElfFile, Unsupported};
 use crate::patch::{self, Method, Scope};
 use crate::process::command;
+use crate::record::planning::{self, Planned, Request};
+
+/// The most memory that planning may take.
+const ROOM: Bytes = Bytes(768 << 20);
 
 /// Show which functions and USDT probes of a program or library can be traced, without running it
 #[derive(clap::Args)]
@@ -67,9 +72,12 @@ fn list(path: &Path, debug: &Search) -> Result<Listing, Unsupported> {
     let file = ElfFile::open(path)?;
     let real = path.canonicalize().map_err(Unsupported::Unreadable)?;
     let module = real.file_name().unwrap_or_default().to_string_lossy();
-    let contents = Contents::read(&file, debug.beside(&file, Path::new("/"), &real).as_ref())?;
-    let tracepoints = tracepoints::read(&file);
-    let functions = patch::plan(&contents, Scope::All, &Vec::from_iter(tracepoints.iter().map(|one| one.address)));
+    let (debug, tracepoints) = (debug.beside(&file, Path::new("/"), &real), tracepoints::read(&file));
+    let addresses = Vec::from_iter(tracepoints.iter().map(|one| one.address));
+    let request =
+        Request { elf: &file, debug: debug.as_ref(), scope: Some(Scope::All), tracepoints: &addresses, room: ROOM };
+    let Planned { functions, shortfall, .. } = planning::plan(request)?;
+    shortfall.into_iter().for_each(|shortfall| note(format!("{module} {shortfall}")));
     let site = |one: &Tracepoint| {
         let host = patch::host_of(&functions, one.address);
         let (function, reason) =

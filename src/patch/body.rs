@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use iced_x86::{Code, FlowControl, Instruction, Mnemonic, OpKind, Register};
 
+use super::faults::{self, StackUse};
 use super::functions::{Shape, Survey};
 use super::regions::Region;
 use super::{Probe, Site, Skip, flow};
@@ -41,13 +42,26 @@ pub struct Step {
     pub role: Role,
     pub arrival: Arrival,
     pub branches: bool,
+    /// Whether control can go on to the next step.
+    pub flows: bool,
+    /// Whether it is entered only at its start, takes no time to speak of, and always goes on to the next.
+    pub is_straight: bool,
     /// Where it jumps to within the function.
     pub jumps_to: Option<FileAddress>,
 }
 
 impl Step {
     fn dead(at: FileAddress) -> Self {
-        Self { at, len: 1, role: Role::Dead, arrival: Arrival::None, branches: false, jumps_to: None }
+        Self {
+            at,
+            len: 1,
+            role: Role::Dead,
+            arrival: Arrival::None,
+            branches: false,
+            flows: false,
+            is_straight: false,
+            jumps_to: None,
+        }
     }
 
     pub fn end(&self) -> FileAddress {
@@ -65,21 +79,25 @@ pub struct Body {
     pub labels: Vec<FileAddress>,
     /// The padding behind its parts, which its neighbours may use as far as it doesn't.
     pub padding: Vec<Range<FileAddress>>,
+    pub has_red_zone: bool,
+    /// The jumps that stay in place and may or may not leave the function, so that their probes must see the target.
+    pub undecided: Vec<FileAddress>,
 }
 
 struct Builder<'a> {
-    contents: &'a Contents<'a>,
+    contents: &'a Contents,
     survey: &'a Survey<'a>,
     shape: &'a Shape<'a>,
     /// The targets of the function's own direct jumps, sorted.
     targets: Vec<FileAddress>,
+    stack: StackUse,
     body: Body,
     has_open_jump: bool,
 }
 
 impl Body {
     pub fn new(
-        contents: &Contents<'_>,
+        contents: &Contents,
         survey: &Survey<'_>,
         shape: &Shape<'_>,
         code: &[Instruction],
@@ -100,14 +118,17 @@ impl Body {
             jumps.filter_map(flow::target).filter(|&to| shape.part_holding(to).is_some()).collect();
         targets.sort_unstable();
         targets.dedup();
+        let stack = StackUse::new(code, entry);
         let body = Self {
             start,
             steps: Vec::with_capacity(code.len() + 32),
-            sites: vec![Site { at: entry, probe: Probe::Entry }],
+            sites: vec![Site::before(entry, Probe::Entry)],
             labels: Vec::new(),
             padding: Vec::new(),
+            has_red_zone: stack.has_red_zone,
+            undecided: Vec::new(),
         };
-        let mut builder = Builder { contents, survey, shape, targets, body, has_open_jump: false };
+        let mut builder = Builder { contents, survey, shape, targets, stack, body, has_open_jump: false };
         let mut done = 0;
         for part in &shape.parts {
             let count = code[done..].partition_point(|instruction| flow::address(instruction) < part.range.end);
@@ -168,15 +189,19 @@ impl Builder<'_> {
                 }
             }
             let role = match instruction.code() {
-                _ if entered_inside => Role::Pinned,
+                _ if entered_inside || self.can_fault(instruction) => Role::Pinned,
                 Code::Call_rel32_64 | Code::Call_rm64 => Role::Call,
-                _ if flow::is_movable(instruction) => Role::Movable,
+                _ if flow::is_relocatable(instruction) => Role::Movable,
                 _ => Role::Pinned,
             };
             let branches = instruction.flow_control() != FlowControl::Next;
             let jumps_to = self.follow(part, instruction, &code[..index])?;
-            self.body.steps.push(Step { at, len: instruction.len() as u8, role, arrival, branches, jumps_to });
             flows = !flow::ends_block(instruction);
+            // A handler that returns from a breakpoint goes on behind it.
+            let goes_on = instruction.code() == Code::Int3 || (!branches && !flow::is_trap(instruction));
+            let is_straight = goes_on && !entered_inside && !instruction.is_string_instruction();
+            let len = instruction.len() as u8;
+            self.body.steps.push(Step { at, len, role, arrival, branches, flows, is_straight, jumps_to });
             if instruction.mnemonic() != Mnemonic::Nop {
                 may_end = instruction.mnemonic() == Mnemonic::Call || flow::is_trap(instruction);
             } else if arrival != Arrival::None {
@@ -196,6 +221,10 @@ impl Builder<'_> {
         self.add_dead(part.range.end, end);
         self.body.padding.push(start.max(part.range.start)..end);
         Ok(())
+    }
+
+    fn can_fault(&self, instruction: &Instruction) -> bool {
+        faults::can_fault(self.contents, &self.stack, instruction)
     }
 
     fn end_of_padding(&self, part: &Region<'_>) -> FileAddress {
@@ -241,13 +270,27 @@ impl Builder<'_> {
             }
             (_, Some(to)) => Probe::Tail { slot: flow::linkage_slot(self.contents, to) },
             (FlowControl::Return, _) => Probe::Return,
-            (FlowControl::IndirectBranch, _) if self.may_leave(part, instruction, before)? => {
+            (FlowControl::IndirectBranch, _) if !self.may_leave(part, instruction, before)? => return Ok(None),
+            (FlowControl::IndirectBranch, _) => {
                 self.has_open_jump = true;
-                Probe::Tail { slot: None }
+                if instruction.code() != Code::Jmp_rm64 || !self.can_fault(instruction) {
+                    Probe::Tail { slot: None }
+                } else {
+                    match self.is_sure_to_leave(part, instruction, before) {
+                        Some(true) => flow::pinned_tail(instruction),
+                        Some(false) => return Ok(None),
+                        // The probe can still tell at run time, if it sees the target.
+                        None if instruction.op0_kind() == OpKind::Register => {
+                            self.body.undecided.push(at);
+                            flow::pinned_tail(instruction)
+                        }
+                        None => return Err(Skip::ComputedJump),
+                    }
+                }
             }
             _ => return Ok(None),
         };
-        self.body.sites.push(Site { at, probe });
+        self.body.sites.push(Site::before(at, probe));
         Ok(None)
     }
 
@@ -274,6 +317,35 @@ impl Builder<'_> {
             matches!(last.mnemonic(), Mnemonic::Pop | Mnemonic::Leave) || flow::writes(last, Register::RSP)
         });
         Ok(after_epilogue || part.may_be_frameless(flow::address(jump)))
+    }
+
+    /// Decides for an indirect jump that may leave the function, but stays in place, so that its probe may not see the
+    /// target. It can stay within the function only by way of a table, or if the address of a label has been taken.
+    /// None if that can't be told.
+    fn is_sure_to_leave(&self, part: &Region<'_>, jump: &Instruction, before: &[Instruction]) -> Option<bool> {
+        let source = match jump.op0_kind() {
+            OpKind::Register => flow::definition(before, jump.op0_register()),
+            _ => Some(jump),
+        };
+        // An entry of a table of offsets has to be added to something.
+        let is_loaded = source.is_some_and(|source| matches!(source.mnemonic(), Mnemonic::Mov | Mnemonic::Jmp));
+        if !self.shape.has_label && !self.shape.has_stored_label && (is_loaded || !self.shape.has_table) {
+            return Some(true);
+        }
+        if !part.may_be_frameless(flow::address(jump)) {
+            return Some(false);
+        }
+        let mut block = before.iter().rev().take_while(|other| other.flow_control() == FlowControl::Next);
+        if block.any(|other| other.mnemonic() == Mnemonic::Leave || flow::growth(other).is_some_and(|it| it < 0)) {
+            return Some(true);
+        }
+        let is_function =
+            |to: FileAddress| self.contents.is_code(to) && !self.survey.middles.contains(to) && to != part.range.end;
+        let source = source.filter(|source| is_loaded && source.memory_index_scale() == 8)?;
+        // `goto *labels[index]`, unless the table can be seen to hold functions.
+        let is_absolute = self.contents.fixed_address && source.memory_base() == Register::None;
+        let first = self.contents.word(FileAddress(source.memory_displacement64())).filter(|_| is_absolute);
+        Some(first.map(FileAddress).is_some_and(is_function))
     }
 
     fn finish(mut self) -> Result<Body, Skip> {

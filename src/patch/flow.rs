@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use iced_x86::{Code, Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind, Register};
 
+use super::Probe;
 use super::functions::Shape;
 use crate::base::address::FileAddress;
 use crate::binary::Contents;
@@ -11,14 +12,13 @@ use crate::binary::Contents;
 /// How far back to look for where a register got its value.
 const LOOK_BACK: usize = 200;
 
-pub fn decoder<'data>(contents: &Contents<'data>, range: Range<FileAddress>) -> Decoder<'data> {
+pub fn decoder(contents: &Contents, range: Range<FileAddress>) -> Decoder<'_> {
     Decoder::with_ip(64, contents.bytes(range.clone()), range.start.0, DecoderOptions::NONE)
 }
 
 /// The instructions of all of a function's parts, by address.
-pub fn decode(contents: &Contents<'_>, shape: &Shape<'_>) -> Vec<Instruction> {
-    let bytes: u64 = shape.parts.iter().map(|part| part.range.end - part.range.start).sum();
-    let mut code = Vec::with_capacity(bytes as usize / 3);
+pub fn decode(contents: &Contents, shape: &Shape<'_>) -> Vec<Instruction> {
+    let mut code = Vec::with_capacity(shape.size() as usize / 3);
     for part in &shape.parts {
         code.extend(decoder(contents, part.range.clone()));
     }
@@ -50,19 +50,31 @@ pub fn is_trap(instruction: &Instruction) -> bool {
     instruction.flow_control() == FlowControl::Exception || matches!(instruction.code(), Code::Int3 | Code::Hlt)
 }
 
-/// Whether the instruction does the same in a stub. A call would leave a return address there and
-/// a system call would block there, where no unwind entry tells how to go on.
-pub fn is_movable(instruction: &Instruction) -> bool {
+/// Whether the instruction does the same in a stub, unless it faults. A call would leave a return
+/// address there and a system call would block there, where no unwind entry tells how to go on.
+pub fn is_relocatable(instruction: &Instruction) -> bool {
     match instruction.flow_control() {
-        FlowControl::Next => {
-            !matches!(instruction.code(), Code::Endbr64 | Code::Hlt) && instruction.memory_base() != Register::EIP
-        }
-        FlowControl::Interrupt => instruction.code() == Code::Int3,
+        FlowControl::Next => instruction.memory_base() != Register::EIP,
         FlowControl::UnconditionalBranch => instruction.is_jmp_short_or_near(),
         FlowControl::ConditionalBranch => instruction.is_jcc_short_or_near(),
         FlowControl::IndirectBranch => instruction.code() == Code::Jmp_rm64,
         FlowControl::Return => matches!(instruction.code(), Code::Retnq | Code::Retnq_imm16),
         _ => false,
+    }
+}
+
+/// By how many bytes an instruction that doesn't branch lowers the stack pointer, if that is a constant.
+pub fn growth(instruction: &Instruction) -> Option<i64> {
+    let constant = || instruction.try_immediate(1).ok().map(|number| number as i64);
+    let is_second = instruction.op1_kind() == OpKind::Register && instruction.op1_register() == Register::RSP;
+    match instruction.mnemonic() {
+        Mnemonic::Leave | Mnemonic::Enter => None,
+        Mnemonic::Xchg | Mnemonic::Xadd if is_second => None,
+        _ if !writes(instruction, Register::RSP) => Some(-i64::from(instruction.stack_pointer_increment())),
+        _ if instruction.op0_register() != Register::RSP => None,
+        Mnemonic::Sub => constant(),
+        Mnemonic::Add => constant().map(i64::wrapping_neg),
+        _ => None,
     }
 }
 
@@ -117,10 +129,21 @@ pub fn wakes_futex(code: &[Instruction]) -> bool {
 }
 
 /// If `entry` is in a procedure linkage table, the slot that it jumps through.
-pub fn linkage_slot(contents: &Contents<'_>, entry: FileAddress) -> Option<FileAddress> {
+pub fn linkage_slot(contents: &Contents, entry: FileAddress) -> Option<FileAddress> {
     contents.linkage_tables.iter().find(|table| table.contains(&entry))?;
     let mut code = decoder(contents, entry..entry + 16).into_iter();
     let jump = code.find(|instruction| instruction.flow_control() != FlowControl::Next)?;
-    (jump.code() == Code::Jmp_rm64 && jump.is_ip_rel_memory_operand())
-        .then(|| FileAddress(jump.ip_rel_memory_address()))
+    slot_of(&jump).filter(|&slot| jump.code() == Code::Jmp_rm64 && contents.is_accessible(slot, 8, false))
+}
+
+/// The probe for an indirect tail call that stays in place.
+pub fn pinned_tail(jump: &Instruction) -> Probe {
+    let register = (jump.op0_kind() == OpKind::Register).then(|| jump.op0_register());
+    let register = register.filter(|&register| register != Register::RSP).map(|register| register.number() as u8);
+    Probe::PinnedTail { jump: address(jump), register }
+}
+
+/// The address of the instruction's memory operand, if that is relative to the instruction.
+pub fn slot_of(instruction: &Instruction) -> Option<FileAddress> {
+    instruction.is_ip_rel_memory_operand().then(|| FileAddress(instruction.ip_rel_memory_address()))
 }

@@ -1,10 +1,7 @@
 //! Joins regions into functions, and marks every place that is entered from somewhere unseen.
 
-use std::ops::Range;
-
-use fixedbitset::FixedBitSet;
-
-use super::references::{self, Kind, References};
+use super::marks::Marks;
+use super::references::{self, Kind, Mention, References, Sweep};
 use super::regions::{Region, Regions};
 use crate::base::address::FileAddress;
 use crate::binary::{Contents, FrameKind, Symbol, names};
@@ -20,6 +17,8 @@ pub struct Shape<'a> {
     pub is_read: bool,
     /// Whether its own code takes an address in its middle.
     pub has_label: bool,
+    /// Whether the binary's data holds such an address.
+    pub has_stored_label: bool,
 }
 
 impl<'a> Shape<'a> {
@@ -28,46 +27,13 @@ impl<'a> Shape<'a> {
         &self.parts[self.main]
     }
 
+    /// In bytes.
+    pub fn size(&self) -> u64 {
+        self.parts.iter().map(|part| part.range.end - part.range.start).sum()
+    }
+
     pub fn part_holding(&self, address: FileAddress) -> Option<&Region<'a>> {
         self.parts.iter().find(|part| part.range.contains(&address))
-    }
-}
-
-/// A set of addresses in code.
-pub struct Marks {
-    base: FileAddress,
-    bits: FixedBitSet,
-}
-
-impl Marks {
-    pub fn new(contents: &Contents<'_>) -> Self {
-        let span = contents.code_span();
-        Self { base: span.start, bits: FixedBitSet::with_capacity((span.end - span.start) as usize) }
-    }
-
-    fn insert(&mut self, address: FileAddress) {
-        let index = (address - self.base) as usize;
-        if index < self.bits.len() {
-            self.bits.insert(index);
-        }
-    }
-
-    pub fn set(&mut self, range: Range<FileAddress>, is_marked: bool) {
-        self.bits.set_range(self.indices(range), is_marked);
-    }
-
-    pub fn any(&self, range: Range<FileAddress>) -> bool {
-        self.bits.contains_any_in_range(self.indices(range))
-    }
-
-    fn indices(&self, range: Range<FileAddress>) -> Range<usize> {
-        let [start, end] =
-            [range.start, range.end].map(|address| ((address - self.base) as usize).min(self.bits.len()));
-        start.min(end)..end
-    }
-
-    pub fn contains(&self, address: FileAddress) -> bool {
-        self.bits.contains((address - self.base) as usize)
     }
 }
 
@@ -80,6 +46,8 @@ pub struct Survey<'a> {
     pub fixed: Marks,
     /// Every byte of a region but the start of a function.
     pub middles: Marks,
+    /// The instructions that refer to an address which the survey was asked to watch.
+    pub mentions: Vec<Mention>,
 }
 
 /// How a region is reached.
@@ -98,22 +66,15 @@ struct Uses {
 }
 
 impl<'a> Survey<'a> {
-    pub fn new(contents: &'a Contents<'_>) -> Self {
+    pub fn new(contents: &'a Contents, watched: &[FileAddress]) -> Self {
         let regions = Regions::new(contents);
-        let (inside, between) = references::sweep(contents, &regions);
-
         let mut fixed = Marks::new(contents);
-        let mut called = Marks::new(contents);
+        let Sweep { inside, read_from_gaps, mentions } = references::sweep(contents, &regions, watched, &mut fixed);
         let exported = contents.symbols.iter().filter(|symbol| symbol.exported).map(|symbol| symbol.address);
-        let from_gaps = between.iter().flat_map(|found| &found.code);
-        let from_regions =
-            inside.iter().flat_map(|found| &found.code).filter(|(kind, _)| !matches!(kind, Kind::Jump | Kind::Table));
-        for address in
-            exported.chain(contents.pointers.iter().copied()).chain(from_gaps.chain(from_regions).map(|&(_, to)| to))
-        {
-            called.insert(address);
-            fixed.insert(address);
-        }
+        exported.chain(contents.pointers.iter().copied()).for_each(|address| fixed.insert(address));
+        // So far, `fixed` holds just what is called, exported or taken as a pointer.
+        let uses = uses(&regions, &inside, &read_from_gaps, &fixed);
+
         let landing_pads = contents.frames.iter().flat_map(|frame| &frame.landing_pads).copied();
         let frames = contents.frames.iter().map(|frame| frame.range.start);
         // The start of a cold part has both a symbol and an unwind entry, yet only jumps lead there.
@@ -122,7 +83,6 @@ impl<'a> Survey<'a> {
             .filter(|&address| regions.holding(address).is_none_or(|index| regions.all[index].range.start != address));
         inner.chain(landing_pads).for_each(|address| fixed.insert(address));
 
-        let uses = uses(&regions, &inside, &between, &called);
         let owners: Vec<Option<usize>> = (0..regions.all.len()).map(|index| owner(&regions, &uses, index)).collect();
         for (from, found) in inside.iter().enumerate() {
             for &(kind, to) in &found.code {
@@ -147,10 +107,13 @@ impl<'a> Survey<'a> {
                 has_table: false,
                 is_read: false,
                 has_label: false,
+                has_stored_label: false,
             });
             if is_main {
                 shape.main = shape.parts.len();
             }
+            let next = contents.pointers.partition_point(|&to| to < region.range.start + u64::from(is_main));
+            shape.has_stored_label |= contents.pointers.get(next).is_some_and(|to| region.range.contains(to));
             shape.parts.push(region);
             shape.has_syscall |= inside[index].has_syscall;
             shape.has_table |= inside[index].has_table;
@@ -162,21 +125,23 @@ impl<'a> Survey<'a> {
             second_entries: regions.second_entries,
             fixed,
             middles,
+            mentions,
         }
     }
 }
 
-fn uses(regions: &Regions<'_>, inside: &[References], between: &[References], called: &Marks) -> Vec<Uses> {
+fn uses(regions: &Regions<'_>, inside: &[References], read_from_gaps: &[FileAddress], called: &Marks) -> Vec<Uses> {
     let unused = |region: &Region<'_>| Uses { called: called.contains(region.range.start), ..Uses::default() };
     let mut uses: Vec<Uses> = regions.all.iter().map(unused).collect();
-    for (from, found) in inside.iter().chain(between).enumerate() {
-        for &(kind, address) in found.code.iter().filter(|(kind, _)| *kind != Kind::Call) {
+    read_from_gaps.iter().filter_map(|&address| regions.holding(address)).for_each(|to| uses[to].is_read = true);
+    for (from, found) in inside.iter().enumerate() {
+        for &(kind, address) in &found.code {
             let Some(to) = regions.holding(address) else { continue };
             let in_middle = address != regions.all[to].range.start;
             match kind {
                 Kind::Read => uses[to].is_read = true,
                 Kind::Taken => uses[to].has_label |= in_middle && to == from,
-                _ if to != from && from < inside.len() => {
+                _ if to != from => {
                     uses[to].shared |= uses[to].from.is_some_and(|other| other != from);
                     uses[to].from = Some(from);
                     if in_middle && kind == Kind::Jump {

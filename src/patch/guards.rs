@@ -9,13 +9,8 @@ use crate::base::address::FileAddress;
 use crate::binary::Contents;
 
 /// The window holds only instructions that can't fault or branch, and that nothing is seen to lead into.
-pub fn plan(
-    contents: &Contents<'_>,
-    survey: &Survey<'_>,
-    shape: &Shape<'_>,
-    code: &[Instruction],
-) -> Option<Box<Plan>> {
-    if super::refuse(contents, shape).is_err() || shape.is_read || code.iter().any(Instruction::is_invalid) {
+pub fn plan(contents: &Contents, survey: &Survey<'_>, shape: &Shape<'_>, code: &[Instruction]) -> Option<Box<Plan>> {
+    if shape.is_read || code.iter().any(Instruction::is_invalid) {
         return None;
     }
     let range = &shape.main().range;
@@ -35,7 +30,7 @@ pub fn plan(
         method: Method::Patch,
         start: range.start,
         windows: [window].into(),
-        sites: [Site { at: start, probe: Probe::Entry }].into(),
+        sites: [Site::before(start, Probe::Entry)].into(),
         labels: [].into(),
     }))
 }
@@ -45,7 +40,7 @@ fn is_plain(instruction: &Instruction) -> bool {
     let uses_memory = instruction.op_kinds().any(|kind| kind == OpKind::Memory);
     instruction.flow_control() == FlowControl::Next
         && match instruction.mnemonic() {
-            Lea | Nop => flow::is_movable(instruction),
+            Lea | Nop => flow::is_relocatable(instruction),
             Mov | Movsxd | Xor | And | Or | Add | Sub | Test | Cmp | Push => !uses_memory,
             _ => false,
         }

@@ -1,8 +1,9 @@
 //! What planning yields for one function.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::base::address::FileAddress;
+use crate::base::operand::{Register, Source};
 
 /// The length of `jmp rel32`.
 pub const JUMP: u64 = 5;
@@ -11,17 +12,17 @@ pub const SHORT_JUMP: u64 = 2;
 /// The most bytes that one patch replaces.
 pub const MAX_PATCH: usize = 10;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Method {
     Sled,
     Patch,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Plan {
     pub method: Method,
-    /// Where the function starts. Its entry probe may come after an `endbr64` there.
+    /// Where the function starts. Its entry probe may come after an `endbr64`, and after instructions that can fault.
     pub start: FileAddress,
     /// By address.
     pub windows: Box<[Window]>,
@@ -32,7 +33,7 @@ pub struct Plan {
 }
 
 /// Whole instructions that move to a stub, and whose first bytes become a jump to it.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Window {
     pub start: FileAddress,
     pub original: Box<[u8]>,
@@ -42,7 +43,7 @@ pub struct Window {
 }
 
 /// How a window leads to its stub.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Way {
     Jump,
     /// By a short jump to a hole, which holds the jump.
@@ -63,6 +64,16 @@ impl Plan {
         self.sites.iter().filter(|site| site.probe == Probe::Tracepoint).map(|site| site.at)
     }
 
+    /// The registers that the function has changed by the time its entry probe runs.
+    pub fn changed_before_entry(&self) -> Registers {
+        self.sites.iter().find(|site| site.probe == Probe::Entry).map(|site| site.offset.changed).unwrap_or_default()
+    }
+
+    /// Whether the result is in `rax` by the time each probe of a return runs.
+    pub fn shows_result(&self) -> bool {
+        !self.sites.iter().any(|site| site.probe == Probe::Return && site.offset.changed.contains(Register(0)))
+    }
+
     /// The bytes that must be as the file has them, and where they lie.
     pub fn originals(&self) -> impl Iterator<Item = (FileAddress, &[u8])> {
         let holes = self.windows.iter().filter_map(Window::hole).map(|hole| (hole.start, &hole.original[..]));
@@ -71,20 +82,64 @@ impl Plan {
 }
 
 /// Five bytes that never run once the function is patched, and can take a jump.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Hole {
     pub start: FileAddress,
     pub original: [u8; JUMP as usize],
 }
 
-/// A probe, and the instruction that it runs before.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// A probe, and the instruction that it runs beside.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Site {
     pub at: FileAddress,
     pub probe: Probe,
+    pub when: When,
+    pub offset: Offset,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+impl Site {
+    pub fn before(at: FileAddress, probe: Probe) -> Self {
+        Self { at, probe, when: When::Before, offset: Offset::default() }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum When {
+    Before,
+    /// On the way to the next instruction.
+    After,
+    /// On the way to a jump's target.
+    Taken,
+}
+
+/// What the instructions do that lie between a probe and the entry or exit that it stands for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Offset {
+    /// How far the stack pointer is below the return address at the probe.
+    pub depth: u8,
+    pub changed: Registers,
+}
+
+/// A set of general registers, with a bit for each number.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Registers(pub u16);
+
+impl Registers {
+    pub fn contains(self, register: Register) -> bool {
+        (self.0 >> register.0) & 1 != 0
+    }
+
+    pub fn holds(self, source: Source) -> bool {
+        matches!(source, Source::Register(register) if self.contains(register))
+    }
+
+    /// Whether it has the register of one of a function's first `count` arguments.
+    pub fn has_argument(self, count: usize) -> bool {
+        (0..count).any(|number| self.holds(Source::argument(number)))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Probe {
     Entry,
     /// A USDT probe's `nop`.
@@ -95,10 +150,17 @@ pub enum Probe {
     Tail {
         slot: Option<FileAddress>,
     },
+    /// An indirect tail call that can fault, and so stays in place. Unless its target is in a register
+    /// already, the probe can't see it, and the call ends there as it does at a jump to untraced code.
+    PinnedTail {
+        jump: FileAddress,
+        /// By its number.
+        register: Option<u8>,
+    },
 }
 
 /// Why a function is left alone.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error, Serialize, Deserialize)]
 pub enum Skip {
     #[error("no room for a jump at its entry")]
     NoRoomAtEntry,
@@ -130,6 +192,10 @@ pub enum Skip {
     UnwindTables,
     #[error("other code depends on the addresses of its instructions")]
     AddressSensitive,
+    #[error("it is part of a FIPS module, which checks that its code is unchanged")]
+    SelfChecked,
+    #[error("a thread can be cancelled asynchronously while it runs")]
+    Cancellable,
     #[error("its code is writable or can't be read")]
     Protection,
     #[error("it refers to an address that a stub can't reach")]

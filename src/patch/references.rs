@@ -1,12 +1,14 @@
 //! Sweeps a binary's code for everything that refers to other code: calls, jumps, addresses that
 //! are taken, reads, and the entries of jump tables.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use iced_x86::{Code, FlowControl, Instruction, Mnemonic, OpKind, Register};
 use rayon::prelude::*;
 
 use super::flow;
+use super::marks::Marks;
 use super::regions::Regions;
 use crate::base::address::FileAddress;
 use crate::binary::Contents;
@@ -14,6 +16,12 @@ use crate::binary::Contents;
 /// How far to follow an address in a register to see whether it is read through.
 const LOOK_AHEAD: usize = 32;
 const MAX_TABLE_ENTRIES: usize = 1 << 16;
+/// Code between regions can have hundreds of megabytes, and is swept in pieces of this size.
+const PIECE: u64 = 16 << 10;
+/// Each piece reaches this far into the one before, so that its decoding falls into step before its own code begins.
+const OVERLAP: u64 = 256;
+/// How many regions or pieces are swept before their calls are reduced to marks.
+const BATCH: usize = 512;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -33,40 +41,95 @@ pub struct References {
     pub code: Vec<(Kind, FileAddress)>,
     /// The addresses in data that it takes or indexes from.
     data: Vec<FileAddress>,
+    mentions: Vec<Mention>,
     pub jumps_through_register: bool,
     pub has_syscall: bool,
     /// Whether one of its jump tables leads back into it.
     pub has_table: bool,
 }
 
-/// The references of each region, and those of the code between regions.
-pub fn sweep(contents: &Contents<'_>, regions: &Regions<'_>) -> (Vec<References>, Vec<References>) {
-    let mut inside: Vec<References> =
-        regions.all.par_iter().map(|region| scan(contents, region.range.clone())).collect();
-    let gaps = regions.gaps(contents);
-    let mut between: Vec<References> = gaps.par_iter().map(|gap| scan(contents, gap.clone())).collect();
-
-    // A table ends where the next thing that code refers to begins.
-    let mut objects: Vec<FileAddress> = inside.iter().chain(&between).flat_map(|found| &found.data).copied().collect();
-    objects.par_sort_unstable();
-    objects.dedup();
-    let ranges = regions.all.iter().map(|region| &region.range).chain(&gaps);
-    for (found, range) in inside.iter_mut().chain(&mut between).zip(ranges) {
-        let tables = std::mem::take(&mut found.data);
-        if found.jumps_through_register {
-            read_tables(contents, range, tables, &objects, found);
-        }
-    }
-    (inside, between)
+/// An instruction that refers to a watched address.
+#[derive(Clone, Copy)]
+pub struct Mention {
+    pub at: FileAddress,
+    pub of: FileAddress,
 }
 
-fn scan(contents: &Contents<'_>, range: Range<FileAddress>) -> References {
+pub struct Sweep {
+    /// For each region, all but its calls.
+    pub inside: Vec<References>,
+    /// The code that the code between regions reads.
+    pub read_from_gaps: Vec<FileAddress>,
+    pub mentions: Vec<Mention>,
+}
+
+/// Marks in `entered` each address that is called, taken or read, and all that the code between regions refers to.
+pub fn sweep(contents: &Contents, regions: &Regions<'_>, watched: &[FileAddress], entered: &mut Marks) -> Sweep {
+    let pieces = regions.gaps(contents).into_iter().flat_map(|gap| {
+        let length = gap.end - gap.start;
+        let piece = move |at: u64| gap.start + at.saturating_sub(OVERLAP)..gap.start + (at + PIECE).min(length);
+        (0..length).step_by(PIECE as usize).map(piece)
+    });
+    let stretches = Vec::from_iter(regions.all.iter().map(|region| region.range.clone()).chain(pieces));
+    let inside = Vec::with_capacity(regions.all.len());
+    let mut sweep = Sweep { inside, read_from_gaps: Vec::new(), mentions: Vec::new() };
+    // A table ends where the next thing that code refers to begins.
+    let mut objects = Vec::new();
+    // The stretches that may have jump tables, and the addresses that may be those.
+    let mut switches = Vec::new();
+    for (batch, first) in stretches.chunks(BATCH).zip((0..).step_by(BATCH)) {
+        let found: Vec<References> = batch.par_iter().map(|range| scan(contents, range.clone(), watched)).collect();
+        for (mut found, index) in found.into_iter().zip(first..) {
+            let is_gap = index >= regions.all.len();
+            let marked = found.code.iter().filter(|(kind, _)| is_gap || *kind != Kind::Jump);
+            marked.for_each(|&(_, to)| entered.insert(to));
+            sweep.mentions.append(&mut found.mentions);
+            let data = std::mem::take(&mut found.data);
+            objects.extend(&data);
+            if found.jumps_through_register && !data.is_empty() {
+                switches.push((index, data));
+            }
+            if is_gap {
+                let reads = found.code.iter().filter(|(kind, _)| *kind == Kind::Read);
+                sweep.read_from_gaps.extend(reads.map(|&(_, to)| to));
+            } else {
+                let code = found.code.iter().copied().filter(|(kind, _)| *kind != Kind::Call).collect();
+                sweep.inside.push(References { code, ..found });
+            }
+        }
+    }
+
+    objects.par_sort_unstable();
+    objects.dedup();
+    for (index, tables) in switches {
+        // Offsets from a label lead only to the label's own function, which in a gap is not patched.
+        let labels = sweep.inside.get(index).map_or(&[][..], |found| &found.code);
+        let targets = read_tables(contents, &stretches[index], &tables, labels, &objects);
+        match sweep.inside.get_mut(index) {
+            Some(found) => {
+                found.has_table = !targets.is_empty();
+                found.code.extend(targets.into_iter().map(|target| (Kind::Table, target)));
+            }
+            None => targets.into_iter().for_each(|target| entered.insert(target)),
+        }
+    }
+    sweep
+}
+
+/// What the code in `range` refers to.
+pub fn scan(contents: &Contents, range: Range<FileAddress>, watched: &[FileAddress]) -> References {
     let mut found = References::default();
     let mut decoder = flow::decoder(contents, range.clone());
     let mut instruction = Instruction::default();
     while decoder.can_decode() {
         decoder.decode_out(&mut instruction);
+        let mut watch = |of: FileAddress| {
+            if watched.contains(&of) {
+                found.mentions.push(Mention { at: flow::address(&instruction), of });
+            }
+        };
         if let Some(target) = flow::target(&instruction) {
+            watch(target);
             if instruction.is_call_near() {
                 found.code.push((Kind::Call, target));
             } else if !range.contains(&target) {
@@ -80,6 +143,7 @@ fn scan(contents: &Contents<'_>, range: Range<FileAddress>) -> References {
 
         let is_lea = instruction.mnemonic() == Mnemonic::Lea;
         if let Some(address) = memory_address(contents, &instruction) {
+            watch(address);
             if contents.is_code(address) {
                 let is_read = !is_lea || is_read_through(contents, &instruction, range.end);
                 found.code.push((if is_read { Kind::Read } else { Kind::Taken }, address));
@@ -88,6 +152,7 @@ fn scan(contents: &Contents<'_>, range: Range<FileAddress>) -> References {
             }
         }
         if let Some(number) = immediate(&instruction).filter(|_| contents.fixed_address) {
+            watch(number);
             if contents.is_code(number) {
                 // The number may be no address at all, so only a function's own is taken for a read.
                 let is_read = range.contains(&number) && is_read_through(contents, &instruction, range.end);
@@ -97,11 +162,14 @@ fn scan(contents: &Contents<'_>, range: Range<FileAddress>) -> References {
             }
         }
     }
+    found.data.sort_unstable();
+    found.data.dedup();
+    found.data.shrink_to_fit();
     found
 }
 
 /// The address in the binary that the instruction's memory operand starts from.
-fn memory_address(contents: &Contents<'_>, instruction: &Instruction) -> Option<FileAddress> {
+fn memory_address(contents: &Contents, instruction: &Instruction) -> Option<FileAddress> {
     if instruction.is_ip_rel_memory_operand() {
         return Some(FileAddress(instruction.ip_rel_memory_address()));
     }
@@ -120,7 +188,7 @@ fn immediate(instruction: &Instruction) -> Option<FileAddress> {
 }
 
 /// Whether the register that `load` fills is next used to reach memory.
-fn is_read_through(contents: &Contents<'_>, load: &Instruction, end: FileAddress) -> bool {
+fn is_read_through(contents: &Contents, load: &Instruction, end: FileAddress) -> bool {
     if load.op0_kind() != OpKind::Register {
         return false;
     }
@@ -143,20 +211,19 @@ fn is_read_through(contents: &Contents<'_>, load: &Instruction, end: FileAddress
 /// a table only adds places that no window may cover. Tables of whole addresses are found with the
 /// other pointers in data.
 fn read_tables(
-    contents: &Contents<'_>,
+    contents: &Contents,
     range: &Range<FileAddress>,
-    mut tables: Vec<FileAddress>,
+    tables: &[FileAddress],
+    code: &[(Kind, FileAddress)],
     objects: &[FileAddress],
-    found: &mut References,
-) {
-    tables.sort_unstable();
-    tables.dedup();
+) -> BTreeSet<FileAddress> {
+    let mut found = BTreeSet::new();
     let is_inner = |address: &FileAddress| range.start < *address && *address < range.end;
     let mut labels: Vec<FileAddress> =
-        found.code.iter().filter(|(kind, _)| *kind == Kind::Taken).map(|&(_, to)| to).filter(is_inner).collect();
+        code.iter().filter(|(kind, _)| *kind == Kind::Taken).map(|&(_, to)| to).filter(is_inner).collect();
     labels.sort_unstable();
     labels.dedup();
-    for table in tables {
+    for &table in tables {
         let end =
             objects.get(objects.partition_point(|&object| object <= table)).map_or(contents.extent.end, |&next| next);
         let (entries, _) = contents.bytes(table..end).as_chunks::<4>();
@@ -164,13 +231,10 @@ fn read_tables(
             let targets = entries.iter().take(MAX_TABLE_ENTRIES).map(|entry| base + i32::from_le_bytes(*entry) as u64);
             // The entry for a case that can't happen may point just past the function.
             let targets = targets.take_while(|&target| target == range.end || contents.is_code(target));
-            let mut targets: Vec<FileAddress> = targets.collect();
-            targets.sort_unstable();
-            targets.dedup();
-            if targets.iter().any(|target| range.contains(target) && *target != base) {
-                found.has_table = true;
-                found.code.extend(targets.into_iter().map(|target| (Kind::Table, target)));
+            if targets.clone().any(|target| range.contains(&target) && target != base) {
+                found.extend(targets);
             }
         }
     }
+    found
 }

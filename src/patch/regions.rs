@@ -6,6 +6,9 @@ use std::ops::Range;
 use crate::base::address::FileAddress;
 use crate::binary::{Contents, Frame, Symbol};
 
+/// What is larger is no function, but code under a symbol that has no size.
+const MAX_REGION: u64 = 4 << 20;
+
 pub struct Region<'a> {
     pub range: Range<FileAddress>,
     /// Where the next region or the end of the section comes. Padding may lie up to here.
@@ -37,7 +40,7 @@ pub struct Regions<'a> {
 }
 
 impl<'a> Regions<'a> {
-    pub fn new(contents: &'a Contents<'_>) -> Self {
+    pub fn new(contents: &'a Contents) -> Self {
         let symbols_at = |address: FileAddress| {
             let rest = &contents.symbols[contents.symbols.partition_point(|symbol| symbol.address < address)..];
             &rest[..rest.iter().take_while(|symbol| symbol.address == address).count()]
@@ -61,6 +64,9 @@ impl<'a> Regions<'a> {
                 (None, Some(size @ 1..)) => start + size.min(section.end - start),
                 (None, _) => starts.get(index + 1).map_or(section.end, |&(next, _)| next.min(section.end)),
             };
+            if end - start > MAX_REGION {
+                continue;
+            }
             if let Some(last) = regions.all.last_mut() {
                 last.limit = last.limit.min(start);
             }
@@ -76,7 +82,7 @@ impl<'a> Regions<'a> {
     }
 
     /// The code that no region covers: padding, and functions with neither symbol nor unwind entry.
-    pub fn gaps(&self, contents: &Contents<'_>) -> Vec<Range<FileAddress>> {
+    pub fn gaps(&self, contents: &Contents) -> Vec<Range<FileAddress>> {
         let leading = contents.code.iter().map(|section| {
             let first = self.all.get(self.all.partition_point(|region| region.range.start < section.start));
             section.start..first.map_or(section.end, |region| region.range.start.min(section.end))

@@ -9,7 +9,7 @@ use crate::binary::{Contents, Symbol};
 /// A longer function that holds the system call may well be entered without making it.
 const MAX_WRAPPER: usize = 64;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Role {
     Exec,
     /// A process that ends without calling it has crashed or was killed.
@@ -75,11 +75,11 @@ pub fn by_name(symbol: &Symbol) -> Option<Role> {
 }
 
 /// Whether a `syscall` lies just behind this end of a function. glibc ends the unwind entry of `clone` there.
-pub fn runs_into_syscall(contents: &Contents<'_>, end: FileAddress) -> bool {
+pub fn runs_into_syscall(contents: &Contents, end: FileAddress) -> bool {
     contents.bytes(end..end + 2) == [0x0f, 0x05]
 }
 
-pub fn by_syscalls(contents: &Contents<'_>, numbers: &[i64], code: &[Instruction]) -> Option<Role> {
+pub fn by_syscalls(contents: &Contents, numbers: &[i64], code: &[Instruction]) -> Option<Role> {
     if [libc::SYS_rseq, libc::SYS_set_robust_list, libc::SYS_exit].iter().all(|number| numbers.contains(number)) {
         return Some(Role::ThreadStart);
     }
@@ -96,7 +96,7 @@ pub fn by_syscalls(contents: &Contents<'_>, numbers: &[i64], code: &[Instruction
 }
 
 /// Of several such calls in one function, the one that would do most harm decides.
-fn guarded(contents: &Contents<'_>, numbers: &[i64], code: &[Instruction]) -> Option<Role> {
+fn guarded(contents: &Contents, numbers: &[i64], code: &[Instruction]) -> Option<Role> {
     let sites = (0..code.len()).filter(|&index| code[index].code() == Code::Syscall);
     let sites = sites.chain(runs_into_syscall(contents, FileAddress(code.last()?.next_ip())).then_some(code.len()));
     let roles: Vec<Role> = sites.filter_map(|index| by_site(numbers, &code[..index], code.len())).collect();

@@ -3,6 +3,7 @@
 
 use iced_x86::{Code, FlowControl, Instruction};
 
+use super::faults::{self, StackUse};
 use super::functions::Shape;
 use super::{JUMP, Method, Plan, Probe, Site, Way, Window, flow};
 use crate::binary::{Contents, Sled, SledKind};
@@ -12,12 +13,17 @@ const SKIP_PADDING: [u8; 2] = [0xeb, 0x09];
 const SLED: u64 = 11;
 
 /// None if the function has no sleds, or one that can't be used.
-pub fn plan(contents: &Contents<'_>, shape: &Shape<'_>, code: &[Instruction]) -> Option<Plan> {
+pub fn plan(contents: &Contents, shape: &Shape<'_>, code: &[Instruction]) -> Option<Plan> {
+    if contents.sleds.is_empty() {
+        return None;
+    }
+    let stack = StackUse::new(code, shape.main().range.start);
     let sleds = shape.parts.iter().flat_map(|part| {
         let rest = &contents.sleds[contents.sleds.partition_point(|sled| sled.address < part.range.start)..];
         rest.iter().take_while(|sled| sled.address < part.range.end)
     });
-    let (windows, sites): (Vec<Window>, Vec<Site>) = sleds.map(|sled| window(contents, sled)).collect::<Option<_>>()?;
+    let (windows, sites): (Vec<Window>, Vec<Site>) =
+        sleds.map(|sled| window(contents, &stack, sled)).collect::<Option<_>>()?;
     let count = |probe: Probe| sites.iter().filter(|site| site.probe == probe).count();
     let overlap = windows.windows(2).any(|pair| pair[0].start + pair[0].original.len() as u64 > pair[1].start);
     // XRay can be told to leave out the entries or the exits.
@@ -35,7 +41,7 @@ pub fn plan(contents: &Contents<'_>, shape: &Shape<'_>, code: &[Instruction]) ->
     })
 }
 
-fn window(contents: &Contents<'_>, sled: &Sled) -> Option<(Window, Site)> {
+fn window(contents: &Contents, stack: &StackUse, sled: &Sled) -> Option<(Window, Site)> {
     let start = sled.address;
     let bytes = contents.bytes_from(start);
     let instruction_at = |at| flow::decoder(contents, at..at + 15).decode();
@@ -46,16 +52,19 @@ fn window(contents: &Contents<'_>, sled: &Sled) -> Option<(Window, Site)> {
         {
             (start, Probe::Return, 1)
         }
-        // The jump behind the sled moves too, because the probe needs to know where it leads.
         SledKind::Tail if bytes.starts_with(&SKIP_PADDING) => {
             let jump = instruction_at(start + SLED);
             let is_jump = matches!(jump.flow_control(), FlowControl::UnconditionalBranch | FlowControl::IndirectBranch);
-            let slot = flow::target(&jump).and_then(|target| flow::linkage_slot(contents, target));
-            (is_jump && flow::is_movable(&jump)).then_some((
-                start + SLED,
-                Probe::Tail { slot },
-                SLED + jump.len() as u64,
-            ))?
+            if !is_jump || !flow::is_relocatable(&jump) {
+                return None;
+            }
+            if faults::can_fault(contents, stack, &jump) {
+                (start, flow::pinned_tail(&jump), SKIP_PADDING.len() as u64)
+            } else {
+                // The jump behind the sled moves too, because the probe needs to know where it leads.
+                let slot = flow::target(&jump).and_then(|target| flow::linkage_slot(contents, target));
+                (start + SLED, Probe::Tail { slot }, SLED + jump.len() as u64)
+            }
         }
         _ => return None,
     };
@@ -63,5 +72,5 @@ fn window(contents: &Contents<'_>, sled: &Sled) -> Option<(Window, Site)> {
         return None;
     }
     let original = bytes.get(..live.max(JUMP) as usize)?.into();
-    Some((Window { start, original, live: live as u16, way: Way::Jump }, Site { at, probe }))
+    Some((Window { start, original, live: live as u16, way: Way::Jump }, Site::before(at, probe)))
 }

@@ -1,6 +1,7 @@
 //! Tells which functions can block, for what, and which of their arguments says so.
 
 use iced_x86::{Instruction, Mnemonic, OpKind};
+use serde::{Deserialize, Serialize};
 
 use super::flow;
 use crate::base::wait::Wait;
@@ -11,7 +12,7 @@ const RUST_LOCKS: [&str; 3] = ["14lock_contended", "14read_contended", "15write_
 const MAX_WRAPPER: usize = 128;
 
 /// What a function's first argument stands for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Argument {
     Descriptor,
     Closed,

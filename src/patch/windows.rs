@@ -6,20 +6,26 @@
 //! 4. bytes that only the function's own jumps lead into, which then get windows too, and go
 //!    straight to the stub.
 //!
+//! An entry or exit that has no room, or whose instruction can fault, is probed nearby: see [`offsets`].
+//!
 //! A page is written at once, but a recorder can be killed between two pages. So a jump never
 //! crosses a page boundary, and patches that depend on each other share a page.
 
 use std::ops::Range;
 
 use super::body::{Arrival, Body, Role};
-use super::{Hole, JUMP, MAX_PATCH, Method, Plan, Probe, SHORT_JUMP, Site, Skip, Way, Window, flow};
+use super::offsets::{self, Passed};
+use super::{Hole, JUMP, MAX_PATCH, Method, Plan, Probe, SHORT_JUMP, Site, Skip, Way, When, Window, flow};
 use crate::base::address::FileAddress;
+use crate::base::operand::Register;
 use crate::binary::Contents;
 
 /// The most steps that a window takes on either side of its probe.
 const MAX_REACH: usize = 12;
 /// A short jump spans 128 bytes, and a step is at least one.
 const HOLE_REACH: usize = 140;
+/// How many sites are tried for an entry probe.
+const MAX_ENTRIES: usize = 8;
 
 struct Draft {
     steps: Range<usize>,
@@ -37,11 +43,27 @@ struct Fitter<'a> {
     jumps: Vec<(FileAddress, usize)>,
 }
 
-/// With `is_last_resort`, a call before a `ret` that has no room is probed as a tail call instead. Of the
-/// `tracepoints`, the function's own get a window as far as there is room.
+/// With `is_last_resort`, an entry that has no room is probed later, a `ret` earlier, and a call before a `ret` as a
+/// tail call. Of the `tracepoints`, the function's own get a window as far as there is room.
 pub fn plan(
-    contents: &Contents<'_>,
-    body: Body,
+    contents: &Contents,
+    mut body: Body,
+    tracepoints: &[FileAddress],
+    is_last_resort: bool,
+) -> Result<Plan, Skip> {
+    for entry in offsets::entries(contents, &body, if is_last_resort { MAX_ENTRIES } else { 1 }) {
+        body.sites[0] = entry;
+        match fit_with_tracepoints(contents, &body, tracepoints, is_last_resort) {
+            Err(Skip::NoRoomAtEntry) => {}
+            outcome => return outcome,
+        }
+    }
+    Err(Skip::NoRoomAtEntry)
+}
+
+fn fit_with_tracepoints(
+    contents: &Contents,
+    body: &Body,
     tracepoints: &[FileAddress],
     is_last_resort: bool,
 ) -> Result<Plan, Skip> {
@@ -49,7 +71,7 @@ pub fn plan(
     let mut own: Vec<usize> = tracepoints.iter().filter_map(|&at| body.step_at(at).filter(is_live)).collect();
     own.dedup();
     let mut ranks = [Rank::BeforeProbes, Rank::AfterProbes].into_iter().filter(|_| !own.is_empty());
-    let with_all = ranks.find_map(|rank| fit(contents, body.clone(), &own, rank, is_last_resort).ok());
+    let with_all = ranks.find_map(|rank| fit(contents, body, &own, rank, is_last_resort).ok());
     with_all.map_or_else(|| fit(contents, body, &own, Rank::Optional, is_last_resort), Ok)
 }
 
@@ -63,15 +85,14 @@ enum Rank {
 
 /// `tracepoints` are steps.
 fn fit(
-    contents: &Contents<'_>,
-    body: Body,
+    contents: &Contents,
+    body: &Body,
     tracepoints: &[usize],
     rank: Rank,
     is_last_resort: bool,
 ) -> Result<Plan, Skip> {
     let jumps = body.steps.iter().enumerate().filter_map(|(index, step)| Some((step.jumps_to?, index)));
-    let mut fitter =
-        Fitter { body: &body, drafts: Vec::new(), cover: vec![None; body.steps.len()], jumps: jumps.collect() };
+    let mut fitter = Fitter { body, drafts: Vec::new(), cover: vec![None; body.steps.len()], jumps: jumps.collect() };
     fitter.jumps.sort_unstable();
 
     let (mut sites, mut needed) = (body.sites.clone(), Vec::new());
@@ -91,31 +112,36 @@ fn fit(
 
     needed.retain(|&(step, _)| !fitter.fit_long(step, Arrival::None));
     while let Some((step, failure)) = needed.pop() {
-        if fitter.fit_long(step, Arrival::None) || fitter.fit_short(step, Arrival::None) || fitter.fit_call(step) {
+        if fitter.fit_plainly(step) || fitter.fit_call(step) {
             continue;
         }
-        if !fitter.fit_long(step, Arrival::Jumps) && !fitter.fit_short(step, Arrival::Jumps) {
-            let call = is_last_resort.then(|| fitter.fit_final_call(step)).flatten().ok_or(failure)?;
-            let site = sites
-                .iter_mut()
-                .rfind(|site| site.at == body.steps[step].at && site.probe == Probe::Return)
-                .ok_or(failure)?;
-            let target = flow::target(&flow::decoder(contents, call..site.at).decode());
-            *site =
-                Site { at: call, probe: Probe::Tail { slot: target.and_then(|to| flow::linkage_slot(contents, to)) } };
+        if fitter.fit_long(step, Arrival::Jumps) || fitter.fit_short(step, Arrival::Jumps) {
+            needed.extend(fitter.jumps_into_window_of(step).map(|(_, from)| (from, failure)));
             continue;
         }
-        needed.extend(fitter.jumps_into_window_of(step).map(|(_, from)| (from, failure)));
+        let at = body.steps[step].at;
+        let exit = sites.iter().position(|site| match site.probe {
+            Probe::Return => site.at == at && is_last_resort,
+            Probe::PinnedTail { jump, .. } => jump == at,
+            _ => false,
+        });
+        let probe = sites.remove(exit.ok_or(failure)?).probe;
+        match (probe == Probe::Return).then(|| fitter.fit_final_call(step)).flatten() {
+            Some(call) => {
+                let target = flow::target(&flow::decoder(contents, call..at).decode());
+                let slot = target.and_then(|to| flow::linkage_slot(contents, to));
+                sites.push(Site::before(call, Probe::Tail { slot }));
+            }
+            None => sites.extend(fitter.fit_ahead_of(contents, step, probe).ok_or(failure)?),
+        }
     }
     if !fitter.redirects_share_pages() {
         return Err(Skip::NoRoomAtExit);
     }
 
-    let has_room = |&&step: &&usize| {
-        fitter.fit_long(step, Arrival::None) || fitter.fit_short(step, Arrival::None) || fitter.fit_call(step)
-    };
+    let has_room = |&&step: &&usize| fitter.fit_plainly(step) || fitter.fit_call(step);
     let tracepoints = required.iter().chain(optional.iter().filter(has_room));
-    sites.extend(tracepoints.map(|&step| Site { at: body.steps[step].at, probe: Probe::Tracepoint }));
+    sites.extend(tracepoints.map(|&step| Site::before(body.steps[step].at, Probe::Tracepoint)));
 
     let mut windows: Vec<Window> = fitter.drafts.iter().filter_map(|draft| fitter.window(contents, draft)).collect();
     windows.sort_by_key(|window| window.start);
@@ -125,7 +151,7 @@ fn fit(
         start: body.start,
         windows: windows.into(),
         sites: sites.into(),
-        labels: body.labels.into(),
+        labels: body.labels.as_slice().into(),
     })
 }
 
@@ -233,6 +259,40 @@ impl Fitter<'_> {
         true
     }
 
+    fn fit_plainly(&mut self, step: usize) -> bool {
+        self.fit_long(step, Arrival::None) || self.fit_short(step, Arrival::None)
+    }
+
+    /// Goes back from the exit at `step`, which stays in place, until each way that leads to it has a probe.
+    fn fit_ahead_of(&mut self, contents: &Contents, mut step: usize, mut probe: Probe) -> Option<Vec<Site>> {
+        let body = self.body;
+        let (mut sites, mut passed) = (Vec::new(), Passed::default());
+        while body.steps[step].arrival != Arrival::Fixed && body.steps[step].at != body.sites[0].at {
+            let offset = passed.offset(body);
+            if let Probe::PinnedTail { jump, register: register @ Some(_) } = &mut probe
+                && register.take_if(|number| passed.changed.contains(Register(*number))).is_some()
+                && body.undecided.contains(jump)
+            {
+                return None;
+            }
+            let site = |beside: usize, when| Some(Site { at: body.steps[beside].at, probe, when, offset: offset? });
+            for jump in self.jumps_to(body.steps[step].at) {
+                sites.push(site(jump, When::Taken).filter(|_| self.fit_plainly(jump))?);
+            }
+            let is_next =
+                |before: &usize| body.steps[*before].flows && body.steps[*before].end() == body.steps[step].at;
+            let Some(before) = step.checked_sub(1).filter(is_next) else { return Some(sites) };
+            let after = site(before, When::After).filter(|_| body.steps[before].role == Role::Movable);
+            if let Some(after) = after.filter(|_| self.fit_plainly(before)) {
+                sites.push(after);
+                return Some(sites);
+            }
+            passed.prepend(contents, body, before)?;
+            step = before;
+        }
+        None
+    }
+
     fn is_call(&self, draft: usize) -> bool {
         self.body.steps[self.drafts[draft].steps.end - 1].role == Role::Call
     }
@@ -327,7 +387,7 @@ impl Fitter<'_> {
     }
 
     /// None for a draft that only reserves padding for a hole.
-    fn window(&self, contents: &Contents<'_>, draft: &Draft) -> Option<Window> {
+    fn window(&self, contents: &Contents, draft: &Draft) -> Option<Window> {
         let steps = &self.body.steps[draft.steps.clone()];
         let (start, end) = (steps.first()?.at, steps.last()?.end());
         let live = steps.iter().rfind(|step| step.role != Role::Dead)?.end() - start;

@@ -148,7 +148,8 @@ impl Library {
         let wanted: Vec<FileAddress> = wanted.map(|tracepoint| tracepoint.address).collect();
         let scope = if wanted.is_empty() { self.selection.scope(&name) } else { Some(Scope::All) };
         let request = Request { elf: &elf, debug: debug.as_ref(), scope, tracepoints: &wanted, room: Bytes(900 << 20) };
-        let Planned { segments, extent, code, mut functions, imports, exports, shortfall } = planning::plan(request)?;
+        let Planned { segments, extent, code, mut functions, imports, exports, shortfall, .. } =
+            planning::plan(request)?;
         shortfall.into_iter().for_each(|shortfall| crate::base::text::note(format!("{name} {shortfall}")));
         if self.functions as usize + functions.len() + wanted.len() > MAX_FUNCTIONS as usize {
             return Err(Unsupported::TooManyFunctions);

@@ -19,7 +19,7 @@ mod locks;
 mod notes;
 mod output;
 mod overdue;
-mod planning;
+pub mod planning;
 mod recent;
 mod requests;
 mod rounds;

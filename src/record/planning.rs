@@ -1,12 +1,20 @@
 //! Reads a binary and plans its functions. This is the slow part of loading one, and needs nothing of the recorder.
 
+mod cache;
+mod cache_folder;
+
 use std::ops::Range;
 
-use crate::base::address::FileAddress;
-use crate::base::units::Bytes;
-use crate::binary::{Contents, ElfFile, Import, Segment, Unsupported};
-use crate::patch::{self, Function, Scope};
+use serde::{Deserialize, Serialize};
 
+use crate::base::address::FileAddress;
+use crate::base::text::grouped;
+use crate::base::units::Bytes;
+use crate::binary::{Contents, ElfFile, Import, Outline, Segment, Sizes, Unsupported};
+use crate::patch::{self, Function, Plans, Scope};
+use cache::Entry;
+
+#[derive(Clone, Copy)]
 pub struct Request<'a> {
     pub elf: &'a ElfFile,
     pub debug: Option<&'a ElfFile>,
@@ -17,6 +25,7 @@ pub struct Request<'a> {
     pub room: Bytes,
 }
 
+#[derive(Serialize, Deserialize)]
 pub struct Planned {
     pub segments: Vec<Segment>,
     pub extent: Range<FileAddress>,
@@ -24,16 +33,55 @@ pub struct Planned {
     pub functions: Vec<Function>,
     pub imports: Vec<Import>,
     pub exports: Vec<(FileAddress, Box<str>)>,
+    /// The functions of other binaries that it calls where a thread can be cancelled asynchronously.
+    pub cancellable_imports: Vec<Box<str>>,
     /// What to tell the user if the binary was planned only in part, as the rest of a sentence that starts with its name.
     pub shortfall: Option<String>,
 }
 
-pub fn plan(Request { elf, debug, scope, tracepoints, room: _room }: Request<'_>) -> Result<Planned, Unsupported> {
-    let contents = if scope.is_some() { Contents::read(elf, debug) } else { Contents::outline(elf) }?;
-    let functions = scope.map(|scope| patch::plan(&contents, scope, tracepoints)).unwrap_or_default();
+impl Planned {
+    fn without_functions(elf: &ElfFile, shortfall: Option<String>) -> Result<Self, Unsupported> {
+        let Outline { segments, extent } = Outline::read(elf)?;
+        let (code, functions, imports, exports, cancellable_imports) = Default::default();
+        Ok(Self { segments, extent, code, functions, imports, exports, cancellable_imports, shortfall })
+    }
+}
+
+/// Takes the plan from the user's cache if that has it, and else leaves it there.
+pub fn plan(request: Request<'_>) -> Result<Planned, Unsupported> {
+    let Request { elf, debug, scope, tracepoints, room } = request;
+    let Some(scope) = scope else { return Planned::without_functions(elf, None) };
+    let sizes = Sizes::read(elf, debug)?;
+    let entry = Entry::of(request);
+    if let Some(planned) = entry.as_ref().and_then(Entry::read) {
+        return Ok(planned);
+    }
+
+    let least = sizes.contents + patch::survey_size(&sizes);
+    let Some(spare) = room.0.checked_sub(least) else {
+        let [least, room] = [least.div_ceil(1 << 20), room.0 >> 20].map(grouped);
+        let why =
+            format!("is not traced: planning it takes {least} MiB of memory or more, and there is room for {room}");
+        return Planned::without_functions(elf, Some(why));
+    };
+    let planned = plan_within(Contents::read(elf, debug)?, scope, tracepoints, spare);
+    if let Some(entry) = entry {
+        entry.write(&planned);
+    }
+    Ok(planned)
+}
+
+fn plan_within(contents: Contents, scope: Scope, tracepoints: &[FileAddress], room: u64) -> Planned {
+    let Plans { functions, left_out, cancellable_imports } = patch::plan(&contents, scope, tracepoints, room);
+    let shortfall = (left_out > 0).then(|| {
+        let [left_out, all] = [left_out, functions.len() + left_out].map(|count| grouped(count as u64));
+        format!("is traced in part: there is too little memory to plan {left_out} of its {all} functions")
+    });
     let code = contents.code_span();
     let Contents { segments, extent, imports, symbols, .. } = contents;
-    let exported = symbols.into_iter().filter(|symbol| symbol.exported);
-    let exports = exported.map(|symbol| (symbol.address, symbol.name)).collect();
-    Ok(Planned { segments, extent, code, functions, imports, exports, shortfall: None })
+    let is_planned = |address| functions.binary_search_by_key(&address, |function| function.address).is_ok();
+    let exported = symbols.into_iter().filter(|symbol| symbol.exported && is_planned(symbol.address));
+    let mut exports = Vec::from_iter(exported.map(|symbol| (symbol.address, symbol.name)));
+    exports.shrink_to_fit();
+    Planned { segments, extent, code, functions, imports, exports, cancellable_imports, shortfall }
 }

@@ -7,13 +7,16 @@
 //! jmp to the end of the window
 //! ```
 //!
+//! A probe that stands for an entry or exit nearby may come after its instruction, and has the stack pointer put
+//! on the return address while it runs.
+//!
 //! Each call of a probe has a [`Switch`], which turns it off and on while threads run through it.
 
 use iced_x86::{Code, Decoder, DecoderOptions, Encoder, FlowControl, Instruction, Register};
 
 use super::probe::{ENTRY_STEP, EXIT_STEP, Hook, Point, Probes, TAIL_STEP};
 use crate::base::address::{Bias, FileAddress, LiveAddress};
-use crate::patch::{Argument, JUMP, MAX_PATCH, Plan, Probe, Role, SHORT_JUMP, Skip, Way, Window};
+use crate::patch::{Argument, JUMP, MAX_PATCH, Plan, Probe, Role, SHORT_JUMP, Site, Skip, Way, When, Window};
 use crate::shm::layout::ProbeId;
 
 const JMP_REL32: u8 = 0xe9;
@@ -21,10 +24,15 @@ const JMP_REL8: u8 = 0xeb;
 const CALL_REL32: u8 = 0xe8;
 /// A segment override, which means nothing in 64-bit code.
 const IGNORED_PREFIX: u8 = 0x2e;
+/// The prefix whose lowest bit is the fourth of a register's number.
+const REX: u8 = 0x40;
+const PUSH_REGISTER: u8 = 0x50;
 const PUSH_IMM32: u8 = 0x68;
 /// The most bytes that a probe's call takes, with the push of a tail call's target.
 const MAX_PROBE: usize = 41;
 const HOOK: usize = 19;
+/// What a site adds that is not at its entry or exit: two moves of the stack pointer, and a jump.
+const OFFSET: usize = 21;
 const NOP: u8 = 0x90;
 /// `lea rsp, [rsp + disp32]`, without the displacement.
 const LEA_RSP: [u8; 4] = [0x48, 0x8d, 0xa4, 0x24];
@@ -115,7 +123,8 @@ pub fn size_bound(plan: &Plan, orders: usize) -> u64 {
     // A two-byte branch grows to six, and a call by a step back and the push of its return address.
     let extra = |window: &Window| if matches!(window.way, Way::Call) { MAX_PROBE + HOOK } else { JUMP as usize };
     let moved: usize = plan.windows.iter().map(|window| 3 * usize::from(window.live) + extra(window)).sum();
-    (moved + plan.sites.len() * (MAX_PROBE + HOOK * (1 + orders))) as u64
+    let apart = plan.sites.iter().filter(|site| site.offset.depth > 0 || site.when == When::Taken).count();
+    (moved + apart * OFFSET + plan.sites.len() * (MAX_PROBE + HOOK * (1 + orders))) as u64
 }
 
 struct Builder<'a> {
@@ -191,10 +200,7 @@ impl Builder<'_> {
             let instruction = decoder.decode();
             let field = decoder.get_constant_offsets(&instruction).displacement_offset();
             self.add_instruction(&instruction, &code[offset..decoder.position()], field)?;
-            flows = matches!(
-                instruction.flow_control(),
-                FlowControl::Next | FlowControl::Interrupt | FlowControl::ConditionalBranch
-            );
+            flows = matches!(instruction.flow_control(), FlowControl::Next | FlowControl::ConditionalBranch);
         }
         if matches!(window.way, Way::Call) {
             // A thread that came another way would lack the return address on its hardware shadow stack.
@@ -212,24 +218,67 @@ impl Builder<'_> {
         let live = LiveAddress(instruction.ip());
         let address = self.bias.file(live);
         let sites = &self.plan.sites[self.plan.sites.partition_point(|site| site.at < address)..];
-        let mut probes = sites.iter().take_while(|site| site.at == address).map(|site| site.probe).peekable();
+        let sites = &sites[..sites.iter().take_while(|site| site.at == address).count()];
         self.stubs.moves.push((live, self.here()));
-        if probes.next_if_eq(&Probe::Entry).is_some() {
-            self.call_routines(Point::Entry)?;
-            self.call_timer(ENTRY_STEP, self.probes.entry)?;
-            self.call_hook(self.purpose.entry_hook())?;
-            self.call_routines(Point::Entered)?;
+        if let Some(entry) = sites.iter().find(|site| site.probe == Probe::Entry) {
+            self.add_probe(entry)?;
             self.landings.push((self.plan.start, self.here()));
         }
         self.landings.push((address, self.here()));
-        if probes.next_if_eq(&Probe::Tracepoint).is_some() {
-            self.call_routines(Point::Tracepoint(address))?;
-        }
+        let of = |when: When| sites.iter().filter(move |site| site.when == when && site.probe != Probe::Entry);
+        of(When::Before).try_for_each(|site| self.add_probe(site))?;
+        let tail = sites.iter().map(|site| site.probe).find(|probe| matches!(probe, Probe::Tail { .. }));
+        self.move_instruction(instruction, (bytes, field), tail, of(When::Taken).next())?;
+        of(When::After).try_for_each(|site| self.add_probe(site))
+    }
 
+    /// Adds nothing for [`Probe::Tail`], which is woven into its jump.
+    fn add_probe(&mut self, site: &Site) -> Result<(), Skip> {
+        let depth = i32::from(site.offset.depth);
+        if depth > 0 {
+            self.step_over(-depth);
+        }
+        match site.probe {
+            Probe::Entry => {
+                self.call_routines(Point::Entry)?;
+                self.call_timer(ENTRY_STEP, self.probes.entry)?;
+                self.call_hook(self.purpose.entry_hook())?;
+                self.call_routines(Point::Entered)?;
+            }
+            Probe::Tracepoint => self.call_routines(Point::Tracepoint(site.at))?,
+            Probe::Return => {
+                self.call_hook(self.purpose.exit_hook())?;
+                self.call_timer(EXIT_STEP, self.probes.exit)?;
+                self.call_routines(Point::Return)?;
+            }
+            Probe::PinnedTail { register: Some(number), .. } => self.call_tail_with(|this| {
+                this.stubs.code.extend([REX | ((number >> 3) & 1), PUSH_REGISTER | (number & 7)]);
+                Ok(())
+            })?,
+            // The middle of the jump stands in for its target: no traced code begins there.
+            Probe::PinnedTail { jump, .. } => {
+                self.call_tail_with(|this| this.push_address(this.bias.live(jump + 1)))?
+            }
+            Probe::Tail { .. } => {}
+        }
+        if depth > 0 {
+            self.step_over(depth);
+        }
+        Ok(())
+    }
+
+    /// `taken` is the probe to run if the instruction jumps within the function.
+    fn move_instruction(
+        &mut self,
+        instruction: &Instruction,
+        (bytes, field): (&[u8], usize),
+        tail: Option<Probe>,
+        taken: Option<&Site>,
+    ) -> Result<(), Skip> {
         let target = LiveAddress(instruction.near_branch_target());
         // iced numbers the conditions from one, in the processor's order.
         let condition = (instruction.condition_code() as u8).wrapping_sub(1);
-        match (probes.next(), instruction.flow_control()) {
+        match (tail, instruction.flow_control()) {
             (probe, FlowControl::Call | FlowControl::IndirectCall) => return self.add_call(instruction, probe),
             (Some(Probe::Tail { slot }), FlowControl::ConditionalBranch) => {
                 self.stubs.code.extend([0x70 | (condition ^ 1), 0]);
@@ -245,14 +294,21 @@ impl Builder<'_> {
                     return self.relative(&[JMP_REL32], target);
                 }
             }
-            (Some(_), _) => {
-                self.call_hook(self.purpose.exit_hook())?;
-                self.call_timer(EXIT_STEP, self.probes.exit)?;
-                self.call_routines(Point::Return)?;
+            (_, FlowControl::ConditionalBranch) => {
+                let Some(site) = taken else { return self.own_jump(&[0x0f, 0x80 | condition], target) };
+                self.stubs.code.extend([0x0f, 0x80 | (condition ^ 1), 0, 0, 0, 0]);
+                let behind_branch = self.stubs.code.len();
+                self.add_probe(site)?;
+                self.own_jump(&[JMP_REL32], target)?;
+                let distance = (self.stubs.code.len() - behind_branch) as u32;
+                self.stubs.code[behind_branch - 4..behind_branch].copy_from_slice(&distance.to_le_bytes());
+                return Ok(());
             }
-            (None, FlowControl::ConditionalBranch) => return self.own_jump(&[0x0f, 0x80 | condition], target),
-            (None, FlowControl::UnconditionalBranch) => return self.own_jump(&[JMP_REL32], target),
-            (None, _) => {}
+            (_, FlowControl::UnconditionalBranch) => {
+                taken.map_or(Ok(()), |site| self.add_probe(site))?;
+                return self.own_jump(&[JMP_REL32], target);
+            }
+            _ => {}
         }
 
         let start = self.stubs.code.len();
@@ -334,12 +390,13 @@ impl Builder<'_> {
         routines.try_for_each(|routine| self.call_probe(EXIT_STEP, routine, |_| Ok(())))
     }
 
-    fn call_tail_probe(&mut self, jump: &Instruction, slot: Option<FileAddress>) -> Result<(), Skip> {
+    fn call_tail_with(&mut self, push_target: impl FnOnce(&mut Self) -> Result<(), Skip>) -> Result<(), Skip> {
         self.call_hook(self.purpose.exit_hook())?;
-        if !self.purpose.timed {
-            return Ok(());
-        }
-        self.call_probe(TAIL_STEP, self.probes.tail, |builder| match (slot, jump.code()) {
+        if self.purpose.timed { self.call_probe(TAIL_STEP, self.probes.tail, push_target) } else { Ok(()) }
+    }
+
+    fn call_tail_probe(&mut self, jump: &Instruction, slot: Option<FileAddress>) -> Result<(), Skip> {
+        self.call_tail_with(|builder| match (slot, jump.code()) {
             // push [rip + slot]
             (Some(slot), _) => builder.relative(&[0xff, 0x35], builder.bias.live(slot)),
             (None, Code::Jmp_rm64) => builder.with_operand_of(jump, Code::Push_rm64, TAIL_STEP),

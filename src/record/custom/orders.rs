@@ -121,6 +121,10 @@ impl Orders {
                     (rank > 0).then(|| format!("an earlier --capture names {name} too; list all its values in one"));
                 let resolved =
                     refusal().or(taken).map_or_else(|| resolve(capture, &name, signatures.get(&function.address)), Err);
+                let resolved = resolved.and_then(|(named, result)| {
+                    let sources = named.iter().map(|(_, operand)| operand.source);
+                    out_of_sight(function, &name, sources, result.is_some()).map_or(Ok((named, result)), Err)
+                });
                 self.outcomes.push((capture.to_string(), resolved.as_ref().err().cloned()));
                 let Ok((named, result)) = resolved else { continue };
                 let (arguments, returns_text) =
@@ -145,8 +149,10 @@ impl Orders {
                     Attachment::Return => Point::Return,
                     Attachment::Tracepoint => continue,
                 };
-                self.outcomes.push((label(program), refusal()));
-                if refusal().is_none() {
+                let arguments = (0..6).filter(|_| point == Point::Entry).map(Source::argument);
+                let refusal = refusal().or_else(|| out_of_sight(function, &name, arguments, point == Point::Return));
+                self.outcomes.push((label(program), refusal.clone()));
+                if refusal.is_none() {
                     self.reads |= program.code.helpers().any(Helper::reads);
                     self.all.push(Order {
                         function: host,
@@ -233,6 +239,21 @@ impl Module<'_> {
         self.choices.push(Choice::Named);
         self.functions.len() as u32 - 1
     }
+}
+
+/// Why the function's probes can't see these arguments, or its result, if they can't.
+fn out_of_sight(
+    function: &Function,
+    name: &str,
+    mut arguments: impl Iterator<Item = Source>,
+    needs_result: bool,
+) -> Option<String> {
+    let plan = function.plan.as_ref().ok()?;
+    if arguments.any(|source| plan.changed_before_entry().holds(source)) {
+        return Some(format!("{name} overwrites an argument before the first instruction that can be probed"));
+    }
+    (needs_result && !plan.shows_result())
+        .then(|| format!("{name} sets its result after the last instruction that can be probed"))
 }
 
 fn guard(function: &Function) -> Option<Action> {

@@ -143,8 +143,8 @@ pub fn planner(input: &[u8]) {
     let Ok(file) = ElfFile::new(file_of(input).0) else { return };
     let Ok(contents) = Contents::read(&file, None) else { return };
     let sites = Vec::from_iter(tracepoints::read(&file).iter().map(|site| site.address));
-    let functions = patch::plan(&contents, patch::Scope::All, &sites);
-    patch::plan(&contents, patch::Scope::Waits, &[]);
+    let functions = patch::plan(&contents, patch::Scope::All, &sites, u64::MAX).functions;
+    patch::plan(&contents, patch::Scope::Waits, &[], u64::MAX);
     functions.iter().for_each(|function| drop(function.name("")));
     parameters::read(&file, &functions.iter().map(|function| (function.address, true)).collect());
 

@@ -2,41 +2,59 @@
 //! calls, and hold all threads still. A running process is seized for no longer than each takes.
 
 use std::io;
-use std::time::{Duration, Instant};
+use std::ops::Range;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
-use super::pause::{Paused, Threads};
+use super::interrupted::Repairer;
+use super::pause::Paused;
 use super::procfs::Status;
 use super::ptrace::{Tracee, on_tracer_thread};
 use super::remote::{self, Outcome};
 use super::seccomp::{self, Filters, Verdict};
 use super::target::Vetted;
-use super::threading::Threading;
+use super::threading::{Sighting, Threading};
+use super::threads::{self, Threads};
 use super::vdso::Vdso;
-use super::{Process, procfs, refusal};
-use crate::base::units::Nanos;
+use super::{Mapping, Process, procfs};
+use crate::base::address::LiveAddress;
 use crate::x86_64::injector::{Argument, Syscall};
 
-/// How long one thread gets to stop before another is tried.
-const PATIENCE: Duration = Duration::from_millis(500);
+/// How many threads are tried for work that takes one.
 const MAX_CANDIDATES: usize = 8;
 
 pub struct Control<'a> {
     pub process: &'a Process,
     /// All its threads, if they are held for as long as this lives.
-    held: Option<Threads>,
+    held: Option<Threads<'a>>,
     pub vdso: Vdso,
+    libc: Range<LiveAddress>,
+}
+
+/// The code of the shared glibc or musl. Empty for a static program.
+fn libc_code(maps: &[Mapping]) -> Range<LiveAddress> {
+    let is_libc = |mapping: &&Mapping| {
+        let name = mapping.path.file_name().unwrap_or_default().to_string_lossy();
+        mapping.executable && ["libc.so", "libc-2.", "ld-musl-"].iter().any(|start| name.starts_with(start))
+    };
+    maps.iter().find(is_libc).map(|mapping| mapping.range.clone()).unwrap_or_default()
 }
 
 impl<'a> Control<'a> {
     pub fn running(process: &'a Process) -> Result<Self> {
-        Ok(Self { process, held: None, vdso: Vdso::find(process)? })
+        let maps = process.maps()?;
+        Ok(Self { process, held: None, vdso: Vdso::among(&maps)?, libc: libc_code(&maps) })
     }
 
-    /// Must stay on the thread that seized `tracee`.
+    /// Must stay on the thread that seized `tracee`. The caller notes the time with [`Process::note_hold`].
     pub fn starting(process: &'a Process, tracee: Tracee) -> Result<Self> {
-        Ok(Self { held: Some(Threads::of_one(tracee)), ..Self::running(process)? })
+        let control = Self::running(process)?;
+        Ok(Self { held: Some(control.no_threads().with(tracee)), ..control })
+    }
+
+    fn no_threads(&self) -> Threads<'a> {
+        Threads::new(self.process, Repairer::new(self.process, self.vdso.clone(), self.libc.clone()))
     }
 
     pub fn is_starting(&self) -> bool {
@@ -47,7 +65,7 @@ impl<'a> Control<'a> {
     pub fn pause<T: Send>(&mut self, work: impl FnOnce(&Paused<'_>) -> Result<T> + Send) -> Result<T> {
         self.hold(|control| {
             let threads = control.held.as_ref().context("it is not held")?;
-            work(&Paused::new(control.process, threads))
+            work(&Paused::new(control.process, &control.vdso, threads))
         })
     }
 
@@ -56,14 +74,26 @@ impl<'a> Control<'a> {
         if self.held.is_some() {
             return work(self);
         }
-        let (process, vdso) = (self.process, self.vdso.clone());
         on_tracer_thread(|| {
-            let mut threads = Threads::seize(process)?;
-            let began = Nanos::now();
-            let result = threads.stop(process).and_then(|()| work(&mut Control { process, held: Some(threads), vdso }));
-            process.note_hold(None, began);
+            let mut threads = self.no_threads();
+            let stopped = threads.stop_all();
+            let mut control =
+                Control { held: Some(threads), vdso: self.vdso.clone(), libc: self.libc.clone(), ..*self };
+            let result = stopped.and_then(|()| {
+                let result = work(&mut control);
+                let _ = control.remove_unused_finisher();
+                result
+            });
+            control.held.into_iter().for_each(Threads::release);
             result
         })
+    }
+
+    fn remove_unused_finisher(&mut self) -> Result<()> {
+        if self.vdso.holds_finisher(self.process)? && !self.pause(|paused| Ok(paused.uses_finisher))? {
+            self.vdso.remove_finisher(self.process)?;
+        }
+        Ok(())
     }
 
     /// Runs `work` on one stopped thread after another, until it returns something.
@@ -73,39 +103,15 @@ impl<'a> Control<'a> {
     ) -> Result<Option<T>> {
         let process = self.process;
         if let Some(threads) = &mut self.held {
-            let mut stopped = threads.stopped().take(MAX_CANDIDATES);
-            return stopped.find_map(|tracee| work(tracee).transpose()).transpose();
+            return threads.stopped().find_map(|tracee| work(tracee).transpose()).transpose();
         }
-        let is_awake =
-            |&tid: &u32| procfs::live_state(&procfs::task_dir(process.pid, tid)).is_some_and(|state| state != 'D');
-        let (deadline, mut tried) = (Instant::now() + 2 * PATIENCE, Vec::new());
-        while tried.len() < MAX_CANDIDATES {
-            let untried: Vec<u32> =
-                procfs::threads(process.pid).into_iter().filter(|tid| !tried.contains(tid)).collect();
-            let Some(tid) = untried.iter().copied().find(is_awake) else {
-                match () {
-                    () if !process.is_intact() => bail!("it has exited"),
-                    () if !tried.is_empty() => break,
-                    () if Instant::now() > deadline => {
-                        bail!("all its threads are in uninterruptible sleep; try again when one wakes")
-                    }
-                    () => std::thread::sleep(Duration::from_millis(1)),
-                }
-                continue;
-            };
-            tried.push(tid);
+        for tid in threads::by_loss(process.pid).take(MAX_CANDIDATES) {
             let done = on_tracer_thread(|| {
-                let mut tracee = match Tracee::seize(tid) {
-                    Err(_) if !is_awake(&tid) => return Ok(None),
-                    seized => seized.map_err(|error| refusal(process.pid, &error))?,
-                };
-                let began = Nanos::now();
-                let result = match tracee.halt(Instant::now() + PATIENCE) {
-                    Ok(()) if process.is_intact() => work(&mut tracee),
-                    _ => Ok(None),
-                };
-                drop(tracee);
-                process.note_hold(Some(tid), began);
+                let mut threads = self.no_threads();
+                let result = threads.stop_one(tid).and_then(|()| {
+                    threads.stopped().next().filter(|_| process.is_intact()).map_or(Ok(None), &mut work)
+                });
+                threads.release();
                 result
             })?;
             if done.is_some() {
@@ -115,21 +121,25 @@ impl<'a> Control<'a> {
         if process.is_intact() { Ok(None) } else { bail!("it has exited") }
     }
 
-    /// Looks at a running thread to see how the C library keeps its id and its rseq area.
+    /// Finds how the C library keeps a thread's id and its rseq area. In a hold this looks at every
+    /// thread, and otherwise at one.
     pub fn threading(&mut self) -> Result<Threading> {
         let process = self.process;
-        let mut found = None;
+        let mut seen = Vec::new();
+        if let Some(threads) = &mut self.held {
+            seen.extend(threads.stopped().filter_map(|tracee| Sighting::of(process, tracee)));
+        }
         // A program that has only just started has yet to set its thread up.
         for wait in [0, 10, 100].map(Duration::from_millis) {
-            std::thread::sleep(wait);
-            found = self.on_a_thread(|tracee| Ok(Threading::discover(process, tracee)))?;
-            if found.is_some() {
-                break;
+            if self.held.is_none() && seen.is_empty() {
+                std::thread::sleep(wait);
+                let look =
+                    |tracee: &mut Tracee| Ok(Sighting::of(process, tracee).filter(|seen| seen.tid_offset().is_some()));
+                seen.extend(self.on_a_thread(look)?);
             }
         }
-        found.ok_or_else(|| {
-            anyhow!("none of its threads could be stopped with a thread control block as glibc and musl keep it")
-        })
+        Threading::agreed(process, &seen)?
+            .context("none of its threads could be stopped with a thread control block as glibc and musl keep it")
     }
 
     /// Each set of seccomp filters that some thread has. Pauses the process only to read new ones.

@@ -5,6 +5,7 @@ mod alarm;
 mod classic_bpf;
 pub mod command;
 mod control;
+mod interrupted;
 pub mod launch;
 mod maps;
 pub mod modules;
@@ -19,6 +20,7 @@ pub mod signals;
 pub mod startup;
 mod target;
 pub mod threading;
+mod threads;
 pub mod vdso;
 
 pub use control::Control;

@@ -1,20 +1,16 @@
-//! Holds every thread of a process still, and tells where each will go on.
+//! Tells where each thread of a paused process will go on, and changes that.
 
-use std::collections::HashSet;
 use std::ops::Range;
-use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use libc::user_regs_struct;
 
-use super::ptrace::{Stop, Tracee};
-use super::{Process, procfs, refusal, signal_frames};
+use super::ptrace::Tracee;
+use super::threads::Threads;
+use super::vdso::Vdso;
+use super::{Process, interrupted, signal_frames};
 use crate::base::address::LiveAddress;
 
-/// After this, a thread that hasn't stopped is looked up in `/proc`.
-const PROMPT: Duration = Duration::from_millis(1);
-/// A thread may need this long to get a CPU, under a quota.
-const PATIENCE: Duration = Duration::from_millis(500);
 /// The offset in `struct rseq` of the pointer to the current sequence.
 pub(super) const RSEQ_SEQUENCE: u64 = 8;
 
@@ -30,7 +26,8 @@ pub struct Place {
 enum Kept {
     /// In the registers of this thread.
     Registers(usize),
-    SignalFrame(LiveAddress),
+    /// At this address, in a signal frame or in the finisher's.
+    Frame(LiveAddress),
     /// By a thread in uninterruptible sleep. It will stop before it runs another instruction, but
     /// until then its registers can't be changed.
     Kernel,
@@ -48,117 +45,37 @@ pub struct Paused<'a> {
     stopped: Vec<(&'a Tracee, user_regs_struct)>,
     /// By address.
     places: Vec<Place>,
-}
-
-/// The threads that were told to stop. They go on when this is dropped.
-pub(super) struct Threads {
-    tracees: Vec<Tracee>,
-    /// The id, stack pointer and instruction pointer of those in uninterruptible sleep.
-    asleep: Vec<(u32, u64, u64)>,
-}
-
-impl Threads {
-    pub fn of_one(tracee: Tracee) -> Self {
-        Self { tracees: vec![tracee], asleep: Vec::new() }
-    }
-
-    /// Those that can be made to run system calls.
-    pub fn stopped(&mut self) -> impl Iterator<Item = &mut Tracee> {
-        self.tracees.iter_mut().filter(|tracee| matches!(tracee.stop, Some(Stop::Interrupted | Stop::Syscall)))
-    }
-
-    /// Seizes them all, which doesn't stop them yet.
-    pub fn seize(process: &Process) -> Result<Self> {
-        let mut threads = Self { tracees: Vec::new(), asleep: Vec::new() };
-        threads.seize_new(process)?;
-        Ok(threads)
-    }
-
-    fn seize_new(&mut self, process: &Process) -> Result<()> {
-        let known: HashSet<u32> = self.tracees.iter().map(|tracee| tracee.tid).collect();
-        for tid in procfs::threads(process.pid).into_iter().filter(|tid| !known.contains(tid)) {
-            match Tracee::seize(tid) {
-                Ok(tracee) => self.tracees.push(tracee),
-                Err(_) if procfs::live_state(&procfs::task_dir(process.pid, tid)).is_none() => {}
-                Err(error) => return Err(refusal(process.pid, &error)),
-            }
-        }
-        Ok(())
-    }
-
-    /// Goes on until no thread is left that one of the others has started meanwhile.
-    pub fn stop(&mut self, process: &Process) -> Result<()> {
-        let began = Instant::now();
-        let mut done = 0;
-        while done < self.tracees.len() {
-            // One that has just ended refuses, and is found to be gone below.
-            self.tracees[done..].iter().for_each(|tracee| drop(tracee.interrupt()));
-            for index in done..self.tracees.len() {
-                self.await_stop(process, index, began)?;
-            }
-            done = self.tracees.len();
-            self.seize_new(process)?;
-        }
-        if !process.is_intact() {
-            bail!("it has exited");
-        }
-        Ok(())
-    }
-
-    fn await_stop(&mut self, process: &Process, index: usize, began: Instant) -> Result<()> {
-        let tracee = &mut self.tracees[index];
-        while tracee.poll().is_none() {
-            if began.elapsed() > PROMPT {
-                let tid = tracee.tid;
-                match procfs::live_state(&procfs::task_dir(process.pid, tid)) {
-                    None => return Ok(()),
-                    Some('D') => match procfs::blocked_in(process.pid, tid).map(|at| (at.syscall, at.sp, at.ip)) {
-                        // A child that shares the memory may be running.
-                        Some((libc::SYS_vfork | libc::SYS_clone | libc::SYS_clone3, ..)) | None => {}
-                        Some((_, sp, ip)) => {
-                            self.asleep.push((tid, sp, ip));
-                            return Ok(());
-                        }
-                    },
-                    _ => {}
-                }
-                if began.elapsed() > PATIENCE {
-                    bail!(
-                        "its thread {tid} did not stop within {PATIENCE:?}; is it frozen, or waiting for a vfork child?"
-                    );
-                }
-            }
-            tracee.poll_until(Instant::now() + PROMPT / 4)?;
-        }
-        if tracee.stop != Some(Stop::Gone) {
-            let _ = tracee.hide_interruption();
-        }
-        Ok(())
-    }
+    /// Whether a thread is in the finisher, or will return there from a signal handler.
+    pub(super) uses_finisher: bool,
 }
 
 impl<'a> Paused<'a> {
-    pub(super) fn new(process: &'a Process, threads: &'a Threads) -> Self {
-        let stopped = threads.tracees.iter().filter(|tracee| tracee.stop.is_some());
+    pub(super) fn new(process: &'a Process, vdso: &Vdso, threads: &'a Threads<'_>) -> Self {
         // Only a thread that was killed has no registers.
-        let stopped: Vec<_> = stopped.filter_map(|tracee| Some((tracee, tracee.registers().ok()?))).collect();
+        let stopped: Vec<_> = threads.tracees().filter_map(|tracee| Some((tracee, tracee.registers().ok()?))).collect();
         let movable = stopped
             .iter()
             .enumerate()
             .map(|(index, (tracee, r))| (tracee.tid, r.rsp, r.rip, r.fs_base, Kept::Registers(index)));
-        let asleep = threads.asleep.iter().map(|&(tid, sp, ip)| (tid, sp, ip, 0, Kept::Kernel));
-        let mut places = Vec::new();
+        let asleep = threads.asleep().map(|(tid, blocked)| (tid, blocked.sp, blocked.ip, 0, Kept::Kernel));
+        let (mut places, mut uses_finisher) = (Vec::new(), false);
         for (tid, sp, ip, top, kept) in movable.chain(asleep) {
+            let frames = signal_frames::find(tid, sp, top);
+            let mut all = frames.iter().map(|frame| frame.ip).chain([LiveAddress(ip)]);
+            uses_finisher |= all.any(|ip| vdso.finisher().contains(&ip));
+            let (ip, sp, kept) = match (interrupted::return_place(vdso, tid, ip, sp), kept) {
+                (Some((ip, sp, saved_at)), Kept::Registers(_)) => (ip, sp, Kept::Frame(saved_at)),
+                _ => (ip, sp, kept),
+            };
             places.push(Place { ip: LiveAddress(ip), sp: Some(LiveAddress(sp)), kept });
-            let frames = signal_frames::find(tid, sp, top).into_iter();
-            places.extend(frames.map(|frame| Place {
+            places.extend(frames.iter().map(|frame| Place {
                 ip: frame.ip,
                 sp: None,
-                kept: Kept::SignalFrame(frame.saved_at),
+                kept: Kept::Frame(frame.saved_at),
             }));
         }
         places.sort_by_key(|place| place.ip);
-        Self { process, stopped, places }
+        Self { process, stopped, places, uses_finisher }
     }
 
     pub fn within(&self, range: Range<LiveAddress>) -> &[Place] {
@@ -177,7 +94,7 @@ impl<'a> Paused<'a> {
                 let (tracee, registers) = self.stopped[index];
                 Ok(tracee.set_registers(user_regs_struct { rip: to.0, ..registers })?)
             }
-            Kept::SignalFrame(saved_at) => self.process.write_words(saved_at, &[to.0]),
+            Kept::Frame(saved_at) => self.process.write_words(saved_at, &[to.0]),
             Kept::Kernel => bail!("one of its threads is in uninterruptible sleep at a patch"),
         }
     }

@@ -40,9 +40,46 @@ impl Status {
         self.words("NSpid").next_back().and_then(|word| word.parse().ok()).unwrap_or(self.number("Pid"))
     }
 
+    /// The set of signals or capabilities behind a key.
+    pub fn bits(&self, key: &str) -> u64 {
+        self.words(key).next().and_then(|word| u64::from_str_radix(word, 16).ok()).unwrap_or(0)
+    }
+
     pub fn has_capability(&self, bit: u32) -> bool {
-        let set = self.words("CapEff").next().and_then(|word| u64::from_str_radix(word, 16).ok());
-        set.is_some_and(|set| set >> bit & 1 != 0)
+        self.bits("CapEff") >> bit & 1 != 0
+    }
+}
+
+/// What a tracer needs of a `stat` file.
+pub struct Stat {
+    pub state: char,
+    pub parent: u32,
+    flags: u32,
+    /// The one that it last ran on.
+    pub cpu: usize,
+    /// Whether any ordinary thread gets a CPU before it.
+    pub has_low_priority: bool,
+}
+
+impl Stat {
+    pub fn read(dir: &Path) -> Option<Self> {
+        let stat = text(dir.join("stat")).ok()?;
+        let fields: Vec<&str> = stat.rsplit_once(')')?.1.split_whitespace().collect();
+        Some(Self {
+            state: fields.first()?.chars().next()?,
+            parent: fields.get(1)?.parse().ok()?,
+            flags: fields.get(6)?.parse().ok()?,
+            cpu: fields.get(36)?.parse().ok()?,
+            has_low_priority: fields.get(16)?.parse::<i32>().ok()? > 0
+                || fields.get(38)?.parse() == Ok(libc::SCHED_IDLE),
+        })
+    }
+
+    /// False for a zombie, and for the threads in which the kernel works for io_uring and vhost.
+    pub fn runs_user_code(&self) -> bool {
+        const PF_IO_WORKER: u32 = 0x10;
+        const PF_USER_WORKER: u32 = 0x4000;
+        !matches!(self.state, 'Z' | 'X') && self.flags & (PF_IO_WORKER | PF_USER_WORKER) == 0
     }
 }
 
@@ -111,6 +148,7 @@ pub struct Blocked {
     pub syscall: i64,
     /// The first of them.
     pub arguments: [u64; 3],
+    pub all_arguments: [u64; 6],
     pub sp: u64,
     pub ip: u64,
 }
@@ -124,6 +162,7 @@ pub fn blocked_in(pid: u32, tid: u32) -> Option<Blocked> {
     Some(Blocked {
         syscall: syscall.parse().ok()?,
         arguments: arguments.first_chunk().copied().unwrap_or_default(),
+        all_arguments: arguments.first_chunk().copied().unwrap_or_default(),
         sp,
         ip,
     })

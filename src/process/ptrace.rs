@@ -6,20 +6,17 @@ use std::time::Instant;
 
 use libc::{c_long, c_uint, user_regs_struct};
 use nix::errno::Errno;
+use nix::sys::wait::{WaitPidFlag, waitpid};
 
-use super::alarm;
-use super::seccomp::Filters;
+use super::{alarm, interrupted};
 
-/// The kernel's "start this call again unless a handler runs".
-const ERESTARTNOHAND: i64 = 514;
-/// Its "go on with this call through `restart_syscall`", for a sleep that has time left.
-pub(super) const ERESTART_RESTARTBLOCK: i64 = 516;
 const PTRACE_SECCOMP_GET_FILTER: c_uint = 0x420c;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stop {
-    /// By our own request, or by job control.
+    /// By our own request.
     Interrupted,
+    JobControl,
     Exec,
     Syscall,
     /// About to get this signal.
@@ -32,6 +29,8 @@ pub struct Tracee {
     pub tid: u32,
     /// None while it runs.
     pub(super) stop: Option<Stop>,
+    /// How often it has stopped since it was seized.
+    pub(super) stops: u64,
 }
 
 /// Runs `work` on a thread of its own. A tracee can only be let go while it is stopped, but when its
@@ -40,10 +39,17 @@ pub fn on_tracer_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
     std::thread::scope(|scope| scope.spawn(work).join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
+/// Whether two tasks have one address space. False if the kernel won't say.
+pub(super) fn share_memory(one: u32, other: u32) -> bool {
+    const KCMP_VM: c_long = 1;
+    // SAFETY: this comparison takes no pointer.
+    unsafe { libc::syscall(libc::SYS_kcmp, c_long::from(one), c_long::from(other), KCMP_VM, 0, 0) == 0 }
+}
+
 impl Tracee {
     /// The thread runs on.
     pub fn seize(tid: u32) -> io::Result<Self> {
-        let mut tracee = Self { tid, stop: Some(Stop::Gone) };
+        let mut tracee = Self { tid, stop: Some(Stop::Gone), stops: 0 };
         tracee.command(libc::PTRACE_SEIZE, libc::PTRACE_O_TRACESYSGOOD | libc::PTRACE_O_TRACEEXEC)?;
         tracee.stop = None;
         Ok(tracee)
@@ -103,11 +109,13 @@ impl Tracee {
             self.stop = match (code, status >> 8, status & 0xff) {
                 (0, ..) if result == 0 || Errno::last() == Errno::EINTR => None,
                 (libc::CLD_TRAPPED, libc::PTRACE_EVENT_EXEC, _) => Some(Stop::Exec),
-                (libc::CLD_TRAPPED, 1.., _) => Some(Stop::Interrupted),
+                (libc::CLD_TRAPPED, 1.., libc::SIGTRAP) => Some(Stop::Interrupted),
+                (libc::CLD_TRAPPED, 1.., _) => Some(Stop::JobControl),
                 (libc::CLD_TRAPPED, _, signal) if signal == libc::SIGTRAP | 0x80 => Some(Stop::Syscall),
                 (libc::CLD_TRAPPED, _, signal) => Some(Stop::Signal(signal)),
                 _ => Some(Stop::Gone),
             };
+            self.stops += u64::from(self.stop.is_some());
         }
         self.stop
     }
@@ -120,37 +128,31 @@ impl Tracee {
         }
     }
 
-    /// Stops it where it handles signals, after letting through those that come first.
+    /// Stops it where it handles signals, after letting through those that come first. A system call
+    /// that this interrupts starts again from its beginning, so it is for a thread that is in none.
     pub fn halt(&mut self, deadline: Instant) -> io::Result<()> {
         loop {
             self.interrupt()?;
             if self.stop.is_some() {
                 self.resume(false)?;
             }
-            let stop = self.wait(deadline)?;
-            self.hide_interruption()?;
-            if stop == Stop::Interrupted {
-                return Ok(());
+            if matches!(self.wait(deadline)?, Stop::Interrupted | Stop::JobControl) {
+                return interrupted::restart_whole(self, self.registers()?).map(drop);
             }
         }
     }
 
-    /// A stop makes `epoll_wait` and a few other calls fail with EINTR. This has the kernel start
-    /// them again instead, as it does the rest, unless a signal handler is about to run.
-    pub(super) fn hide_interruption(&self) -> io::Result<user_regs_struct> {
-        let mut registers = self.registers()?;
-        let call = registers.orig_rax as i64;
-        let error = (registers.rax as i64).wrapping_neg();
-        // A failed `close` has still closed.
-        let is_interrupted = error == i64::from(libc::EINTR) && call != libc::SYS_close;
-        let r = registers;
-        let may_restart =
-            || Filters::read(self.tid, self).allows_restart([r.rdi, r.rsi, r.rdx, r.r10, r.r8, r.r9], r.rip);
-        if call >= 0 && (is_interrupted || (error == ERESTART_RESTARTBLOCK && !may_restart())) {
-            registers.rax = -ERESTARTNOHAND as u64;
-            self.set_registers(registers)?;
+    /// Lets it go if it is stopped. False if it runs, or was killed and has yet to end.
+    pub(super) fn detach(&mut self) -> bool {
+        if self.poll().is_some_and(|stop| stop != Stop::Gone) {
+            self.stop = self.command(libc::PTRACE_DETACH, self.pending_signal()).ok().map(|()| Stop::Gone);
         }
-        Ok(registers)
+        self.stop.is_some()
+    }
+
+    /// Collects the status of a thread that has ended. Until then, an `exec` in its process waits.
+    pub(super) fn reap(&self) {
+        let _ = waitpid(self.pid(), Some(WaitPidFlag::WNOHANG | WaitPidFlag::__WALL | WaitPidFlag::__WNOTHREAD));
     }
 
     pub(super) fn registers(&self) -> io::Result<user_regs_struct> {
@@ -201,8 +203,6 @@ impl Tracee {
 
 impl Drop for Tracee {
     fn drop(&mut self) {
-        if self.poll().is_some_and(|stop| stop != Stop::Gone) {
-            let _ = self.command(libc::PTRACE_DETACH, self.pending_signal());
-        }
+        self.detach();
     }
 }

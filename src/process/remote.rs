@@ -7,17 +7,17 @@ use anyhow::{Result, bail, ensure};
 use libc::user_regs_struct;
 
 use super::Process;
+use super::interrupted::{ERESTART_RESTARTBLOCK, ERESTARTNOHAND, ERESTARTNOINTR, ERESTARTSYS};
 use super::pause::RSEQ_SEQUENCE;
-use super::ptrace::{ERESTART_RESTARTBLOCK, Stop, Tracee};
+use super::ptrace::{Stop, Tracee};
 use super::vdso::{self, Vdso};
 use crate::base::address::LiveAddress;
 use crate::x86_64::injector::{self, Argument, Syscall};
 
 /// Filling large rings takes a while.
 const PATIENCE: Duration = Duration::from_secs(60);
-/// The kernel's own results for a call that is to be started again.
-const RESTART: std::ops::RangeInclusive<i64> = -514..=-512;
-const RESTART_BLOCK: i64 = -ERESTART_RESTARTBLOCK;
+/// A thread that doesn't get to its first call in this time is frozen or starved.
+const START_PATIENCE: Duration = Duration::from_millis(500);
 
 /// A system call's result.
 pub type Outcome = io::Result<u64>;
@@ -55,13 +55,31 @@ pub(super) fn run(
     tracee.set_signal_mask(u64::MAX)?;
 
     let deadline = Instant::now() + PATIENCE;
+    let put_back = |tracee: &mut Tracee, deadline| {
+        // Back where signals are handled, the kernel itself decides whether the thread's own call is
+        // started again or is interrupted by a signal that came meanwhile.
+        tracee.halt(deadline)?;
+        tracee.set_signal_mask(mask)?;
+        tracee.set_registers(original)?;
+        process.write(at, &covered)
+    };
     let mut outcomes = Vec::new();
     for (index, call) in calls.iter().enumerate() {
         if call.is_load() {
             outcomes.push(Ok(0));
             continue;
         }
-        next_syscall_stop(tracee, deadline)?;
+        if index > 0 {
+            next_syscall_stop(tracee, deadline)?;
+        } else if let Err(error) = next_syscall_stop(tracee, Instant::now() + START_PATIENCE) {
+            // If it does stop at the call now, it is left to make the whole table by itself.
+            if tracee.interrupt().is_ok()
+                && tracee.wait(Instant::now() + START_PATIENCE / 5).is_ok_and(|stop| stop != Stop::Syscall)
+            {
+                put_back(tracee, Instant::now() + START_PATIENCE / 5)?;
+            }
+            return Err(error.context(format!("its thread {} does not run; is it frozen?", tracee.tid)));
+        }
         next_syscall_stop(tracee, deadline)?;
         let result = tracee.registers()?.rax as i64;
         let outcome = if (-4095..0).contains(&result) {
@@ -73,12 +91,7 @@ pub(super) fn run(
         outcomes.push(outcome);
     }
 
-    // Back where signals are handled, the kernel itself decides whether the thread's own call is
-    // started again or is interrupted by a signal that came meanwhile.
-    tracee.halt(deadline)?;
-    tracee.set_signal_mask(mask)?;
-    tracee.set_registers(original)?;
-    process.write(at, &covered)?;
+    put_back(tracee, deadline)?;
     Ok(Some(outcomes))
 }
 
@@ -87,7 +100,7 @@ fn next_syscall_stop(tracee: &mut Tracee, deadline: Instant) -> Result<()> {
         tracee.resume(true)?;
         match tracee.wait(deadline)? {
             Stop::Syscall => return Ok(()),
-            Stop::Interrupted | Stop::Signal(libc::SIGSTOP) => {}
+            Stop::Interrupted | Stop::JobControl | Stop::Signal(libc::SIGSTOP) => {}
             other => bail!("it was stopped in an unexpected way ({other:?})"),
         }
     }
@@ -95,9 +108,13 @@ fn next_syscall_stop(tracee: &mut Tracee, deadline: Instant) -> Result<()> {
 
 /// Where the thread goes on if it has to leave the injector by itself.
 fn restarted(mut registers: user_regs_struct) -> user_regs_struct {
-    let result = registers.rax as i64;
-    if registers.orig_rax as i64 >= 0 && (RESTART.contains(&result) || result == RESTART_BLOCK) {
-        registers.rax = if result == RESTART_BLOCK { libc::SYS_restart_syscall as u64 } else { registers.orig_rax };
+    let number = match (registers.rax as i64).wrapping_neg() {
+        ERESTARTSYS | ERESTARTNOINTR | ERESTARTNOHAND => Some(registers.orig_rax),
+        ERESTART_RESTARTBLOCK => Some(libc::SYS_restart_syscall as u64),
+        _ => None,
+    };
+    if let Some(number) = number.filter(|_| registers.orig_rax as i64 >= 0) {
+        registers.rax = number;
         registers.rip -= 2;
     }
     registers

@@ -28,6 +28,14 @@ const SOME_DESCRIPTOR: u64 = 3;
 
 static OWN: LazyLock<Option<Status>> = LazyLock::new(|| Status::read(Path::new("/proc/self")).ok());
 
+static MAY_RESTART_HERE: LazyLock<bool> = LazyLock::new(|| {
+    // SAFETY: these calls touch no memory. The alarm ends the child, should it have inherited a sleep to restart.
+    in_child(|| unsafe {
+        alarm(1);
+        syscall(SYS_restart_syscall) == -1 && Errno::last() == Errno::EINTR
+    })
+});
+
 /// A thread's filters.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Filters {
@@ -57,6 +65,14 @@ pub fn count(status: &Status) -> u32 {
 /// Whether the kernel shows filters to the recorder.
 pub fn may_read() -> bool {
     OWN.as_ref().is_some_and(|own| own.has_capability(CAP_SYS_ADMIN) && count(own) == 0)
+}
+
+/// Makes the trials that the repair of a system call may need, so that no thread is held for a fork.
+pub fn prepare() {
+    if OWN.as_ref().is_some_and(|own| count(own) > 0) {
+        LazyLock::force(&MAY_RESTART_HERE);
+        try_ourselves(&[SYS_ppoll, SYS_sendto, SYS_sendmsg].map(|number| (number, [0; 6])));
+    }
 }
 
 impl Filters {
@@ -121,16 +137,18 @@ impl Filters {
 
     /// Whether a sleep that has these arguments in its registers can go on through `restart_syscall`.
     pub fn allows_restart(&self, arguments: [u64; 6], ip: u64) -> bool {
-        static IS_ALLOWED_HERE: LazyLock<bool> = LazyLock::new(|| {
-            // SAFETY: these calls touch no memory. The alarm ends the child, should it have inherited a sleep to restart.
-            in_child(|| unsafe {
-                alarm(1);
-                syscall(SYS_restart_syscall) == -1 && Errno::last() == Errno::EINTR
-            })
-        });
         match self {
-            Self::Inherited => *IS_ALLOWED_HERE,
+            Self::Inherited => *MAY_RESTART_HERE,
             _ => self.verdict(&[Syscall::new(SYS_restart_syscall, arguments)], ip) == Verdict::Allowed,
+        }
+    }
+
+    /// Whether a thread that was in the system call `own` can make this one to finish it.
+    pub fn allows_added(&self, call: &Syscall, own: i64, ip: u64) -> bool {
+        match self {
+            Self::None | Self::Programs(_) => self.verdict(&[*call], ip) == Verdict::Allowed,
+            _ if call.number == own => true,
+            _ => self.verdict(&[Syscall::new(call.number, [])], ip) == Verdict::Allowed,
         }
     }
 

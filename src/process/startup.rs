@@ -6,16 +6,29 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use libc::user_regs_struct;
+use nix::time::ClockId;
+use nix::unistd::Pid;
 
 use super::ptrace::{Stop, Tracee};
 use super::threading::{CONTROL_BLOCK, MUSL_TID, Threading};
 use super::{Process, command, procfs};
+use crate::base::units::Nanos;
 
 const PATIENCE: Duration = Duration::from_secs(10);
 /// From a gate to the `exec` behind it there are only a few instructions.
 const GATE_PATIENCE: Duration = Duration::from_millis(500);
+
+/// Before it sets up its thread, a static program's C library makes no more system calls than this,
+const MAX_EARLY_CALLS: u32 = 32;
+/// and takes no more CPU time, most of it for relocations.
+const MAX_EARLY_WORK: Nanos = Nanos(250_000_000);
+/// How often that time is looked at.
+const GLANCE: Duration = Duration::from_millis(10);
+/// Far more than the code of any dynamic loader.
+const LOADER_SIZE: u64 = 1 << 20;
+const NO_THREAD: &str = "it does not set up a thread as glibc and musl do";
 
 /// Lets a running thread go on until it has become another program.
 pub fn await_exec(tracee: &mut Tracee) -> Result<()> {
@@ -68,9 +81,16 @@ pub fn await_thread_pointer(tracee: &mut Tracee) -> Result<Threading> {
     let deadline = Instant::now() + PATIENCE;
     let mut tid_offset = None;
     // The exit of the `exec` itself.
-    next_syscall_stop(tracee, deadline)?;
+    let start = next_syscall_stop(tracee, deadline)?.rip;
+    let has_loader = has_loader(tracee.tid);
+    let work_limit = cpu_time(tracee.tid).filter(|_| !has_loader).map(|time| time + MAX_EARLY_WORK);
+    let mut early_calls = 0;
     loop {
-        let entry = next_syscall_stop(tracee, deadline).context("it never set up a thread as glibc and musl do")?;
+        let entry = next_syscall_stop_within(tracee, deadline, work_limit).context(NO_THREAD)?;
+        if tid_offset.is_none() && !(has_loader && entry.rip.abs_diff(start) < LOADER_SIZE) {
+            early_calls += 1;
+            ensure!(early_calls <= MAX_EARLY_CALLS && is_early_call(entry.orig_rax as i64), NO_THREAD);
+        }
         let exit = next_syscall_stop(tracee, deadline)?;
         let offset = entry.rdi.wrapping_sub(exit.fs_base);
         match (entry.orig_rax as i64, tid_offset) {
@@ -92,9 +112,53 @@ fn is_glibc(tracee: &Tracee, thread_pointer: u64) -> bool {
     words.as_chunks().0.iter().map(|&word| u64::from_le_bytes(word) == thread_pointer).eq([true, false])
 }
 
+/// Whether a dynamic loader runs first, as the program's interpreter or as the command itself.
+fn has_loader(pid: u32) -> bool {
+    let dir = procfs::process_dir(pid);
+    let program = dir.join("exe").read_link().unwrap_or_default();
+    procfs::auxiliary(&dir, libc::AT_BASE) != Some(0)
+        || program.file_name().is_some_and(|name| name.to_string_lossy().contains(".so"))
+}
+
+/// Whether a C library may make this call before it has set up its thread. None of them waits.
+fn is_early_call(number: i64) -> bool {
+    use libc::*;
+    [
+        SYS_brk,
+        SYS_mmap,
+        SYS_mprotect,
+        SYS_madvise,
+        SYS_arch_prctl,
+        SYS_prctl,
+        SYS_set_tid_address,
+        SYS_uname,
+        SYS_getrandom,
+    ]
+    .contains(&number)
+        || [SYS_fcntl, SYS_getuid, SYS_geteuid, SYS_getgid, SYS_getegid, SYS_access, SYS_prlimit64].contains(&number)
+}
+
+fn cpu_time(pid: u32) -> Option<Nanos> {
+    let time = ClockId::pid_cpu_clock_id(Pid::from_raw(pid as i32)).ok()?.now().ok()?;
+    Some(Duration::from(time).into())
+}
+
 fn next_syscall_stop(tracee: &mut Tracee, deadline: Instant) -> Result<user_regs_struct> {
+    next_syscall_stop_within(tracee, deadline, None)
+}
+
+/// Also gives up when the process's CPU time passes `work_limit`.
+fn next_syscall_stop_within(
+    tracee: &mut Tracee,
+    deadline: Instant,
+    work_limit: Option<Nanos>,
+) -> Result<user_regs_struct> {
     loop {
         tracee.resume(true)?;
+        while work_limit.is_some() && Instant::now() < deadline && tracee.poll_until(Instant::now() + GLANCE)?.is_none()
+        {
+            ensure!(cpu_time(tracee.tid) <= work_limit, "it computes without one");
+        }
         match tracee.wait(deadline)? {
             Stop::Syscall => return Ok(tracee.registers()?),
             Stop::Exec => bail!("it became another program"),

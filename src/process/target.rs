@@ -13,9 +13,9 @@ use nix::time::ClockId;
 use nix::unistd::{Pid, geteuid};
 
 use super::maps::{self, Mapping};
-use super::procfs::{self, Status};
-use super::rights;
+use super::procfs::{self, Stat, Status};
 use super::seccomp::Filters;
+use super::{ptrace, rights};
 use crate::base::address::LiveAddress;
 use crate::base::units::Nanos;
 
@@ -32,6 +32,7 @@ pub struct Process {
     started: u64,
     /// Stays tied to this address space, whoever has the pid later.
     memory: File,
+    borrows_memory: bool,
     holds: Mutex<Vec<Hold>>,
     vetted: Mutex<Vetted>,
 }
@@ -48,8 +49,10 @@ pub(super) struct Vetted {
 impl Process {
     pub fn open(pid: u32) -> io::Result<Self> {
         let (_, started) = procfs::state_and_start(&procfs::process_dir(pid)).ok_or(io::ErrorKind::NotFound)?;
+        let parent = Stat::read(&procfs::process_dir(pid)).map(|stat| stat.parent);
+        let borrows_memory = parent.is_some_and(|parent| ptrace::share_memory(pid, parent));
         let memory = File::options().read(true).write(true).open(live_dir(pid).join("mem"))?;
-        Ok(Self { pid, started, memory, holds: Mutex::default(), vetted: Mutex::default() })
+        Ok(Self { pid, started, memory, borrows_memory, holds: Mutex::default(), vetted: Mutex::default() })
     }
 
     /// Where its files in `/proc` are.
@@ -69,6 +72,11 @@ impl Process {
         !matches!(self.memory.read_at(&mut [0], 0), Ok(0))
     }
 
+    /// Whether the memory was its parent's when it was opened. That stays intact after a `vfork` child's `exec`.
+    pub(super) fn borrows_memory(&self) -> bool {
+        self.borrows_memory
+    }
+
     pub fn maps(&self) -> Result<Vec<Mapping>> {
         Ok(maps::parse(&fs::read(self.dir().join("maps")).context("can't read its memory map")?))
     }
@@ -86,9 +94,18 @@ impl Process {
         Ok(std::array::from_fn(|index| u64::from_le_bytes(bytes.as_chunks().0[index])))
     }
 
-    /// Writes even to code. The kernel copies a page at a time, and a kill comes only between pages.
+    /// Writes even to code, though since Linux 7.1 only while this thread holds one of the process's.
+    /// The kernel copies a page at a time, and a kill comes only between pages.
     pub fn write(&self, address: LiveAddress, bytes: &[u8]) -> Result<()> {
-        self.memory.write_all_at(bytes, address.0).with_context(|| format!("can't write its memory at {address:?}"))
+        let written = self.memory.write_all_at(bytes, address.0).or_else(|error| {
+            // The `mem` file must be that of the very task that is held.
+            let tracer = nix::unistd::gettid().as_raw() as u32;
+            let is_held = |dir: &PathBuf| Status::read(dir).is_ok_and(|status| status.number("TracerPid") == tracer);
+            let mut dirs = procfs::threads(self.pid).into_iter().map(|tid| procfs::task_dir(self.pid, tid));
+            let dir = dirs.find(|dir| is_held(dir) && procfs::live_state(dir).is_some()).filter(|_| self.is_intact());
+            File::options().write(true).open(dir.ok_or(error)?.join("mem"))?.write_all_at(bytes, address.0)
+        });
+        written.with_context(|| format!("can't write its memory at {address:?}"))
     }
 
     pub fn write_words(&self, address: LiveAddress, words: &[u64]) -> Result<()> {

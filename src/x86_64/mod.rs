@@ -1,5 +1,6 @@
 //! The machine code that slowcall puts in a traced process.
 
+pub mod finisher;
 pub mod injector;
 pub mod probe;
 pub mod stub;

@@ -186,7 +186,7 @@ fn rseq(threading: Threading) -> Finding {
 
 fn symbols(process: &Process, debug: &Search) -> Finding {
     let maps = process.maps().unwrap_or_default();
-    let stripped = modules::code_mappings(&maps).into_iter().filter(|mapping| {
+    let stripped = modules::first_mappings(&maps).into_iter().filter(|mapping| {
         let file = modules::open(process, mapping).ok().and_then(|file| ElfFile::new(file).ok());
         file.is_some_and(|file| {
             !has_names(&file) && debug.beside(&file, &process.dir().join("root"), &mapping.path).is_none()

@@ -26,8 +26,11 @@ pub fn start() {
     let execs = |recorder: &str| {
         milliseconds(|| drop(work.ok(&format!("{recorder} sh -c 'for i in $(seq 200); do /bin/true; done'")))) / 200.0
     };
-    let (plain, traced) = (execs(""), execs("slowcall record --"));
-    println!("  a child's exec takes {traced:.1} ms, {:.0} times the {plain:.1} ms untraced", traced / plain);
+    let (plain, traced) = (execs(""), execs("slowcall record --budget off --"));
+    println!(
+        "  with --budget off, a child's exec takes {traced:.1} ms, {:.0} times the {plain:.1} ms untraced",
+        traced / plain
+    );
 }
 
 pub fn plan() {

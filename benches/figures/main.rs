@@ -5,6 +5,7 @@ mod attaching;
 mod custom;
 mod fleet;
 mod flight;
+mod footprint;
 mod peers;
 mod probes;
 mod reading;
@@ -19,7 +20,7 @@ mod support;
 
 use std::time::{Duration, Instant};
 
-const BENCHMARKS: [(&str, fn()); 24] = [
+const BENCHMARKS: [(&str, fn()); 29] = [
     ("probe", probes::cycles),
     ("peers", peers::run),
     ("bpf", custom::bpf),
@@ -30,6 +31,11 @@ const BENCHMARKS: [(&str, fn()); 24] = [
     ("pause", attaching::pause),
     ("threads", attaching::memory_for_threads),
     ("recorder", attaching::recorder_memory),
+    ("workers", footprint::workers),
+    ("one", footprint::one_process),
+    ("crowd", footprint::crowd),
+    ("loop", footprint::shell_loop),
+    ("chromium", footprint::chromium),
     ("reading", reading::gigabyte),
     ("quiet", flight::quiet),
     ("delay", flight::delay),

@@ -26,6 +26,9 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
             Ok(Cleared::Restored) => {
                 note(format!("restored the code of process {pid}; slowcall's memory could not be unmapped yet"))
             }
+            Ok(Cleared::Rewritten) => {
+                note(format!("restored process {pid}, except for the functions that it has rewritten itself"))
+            }
             Err(error) => note(format!("can't restore process {pid}: {error:#}")),
         }
     }

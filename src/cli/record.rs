@@ -21,6 +21,7 @@ use crate::record::{
 };
 use crate::shm::layout::{MAX_RING_BYTES, MIN_RING_BYTES};
 
+const MIN_MEMORY: Bytes = Bytes(1 << 20);
 const MAX_OBJECT: Bytes = Bytes(64 << 20);
 
 /// Trace a command, or a running process, into a recording
@@ -91,12 +92,15 @@ pub struct Tracing {
     /// Leave child processes, and what an exec starts, untraced
     #[arg(long)]
     no_children: bool,
-    /// The size of each ring, rounded up to a power of two
-    #[arg(long, value_name = "SIZE", default_value = "4MiB", value_parser = ring_size)]
-    buffer_size: Bytes,
-    /// Who shares a ring
-    #[arg(long, default_value = "per-cpu", ignore_case = true)]
-    buffers: Buffers,
+    /// The most memory to take from a process, and an eighth of it from each of its workers [default: 8MiB]
+    #[arg(long, value_name = "SIZE", value_parser = memory_size)]
+    memory: Option<Bytes>,
+    /// The size of each ring, rounded up to a power of two [default: half of --memory for all rings]
+    #[arg(long, value_name = "SIZE", value_parser = ring_size)]
+    buffer_size: Option<Bytes>,
+    /// Who shares a ring [default: per-cpu, or 4 rings for all threads if there are more CPUs]
+    #[arg(long, ignore_case = true)]
+    buffers: Option<Buffers>,
     /// How the probes tell the time; auto takes the TSC where the kernel does
     #[arg(long, default_value = "auto", ignore_case = true)]
     clock: ClockChoice,
@@ -167,6 +171,12 @@ fn ring_size(text: &str) -> Result<Bytes, String> {
     }
 }
 
+fn memory_size(text: &str) -> Result<Bytes, String> {
+    Some(text.parse()?)
+        .filter(|size: &Bytes| size.0 >= MIN_MEMORY.0)
+        .ok_or_else(|| format!("slowcall needs {MIN_MEMORY} at the least"))
+}
+
 impl Tracing {
     pub fn options(self, output: PathBuf, keep: Keep, rules: Vec<Rule>, debug: Search) -> Options {
         let libraries = self.libraries.iter().map(|glob| WildMatch::new(glob.trim())).collect();
@@ -179,6 +189,7 @@ impl Tracing {
             budget: self.budget.0,
             selection: Selection { only: self.only, skip: self.skip, rules, wishes: Wishes::default(), libraries },
             children: !self.no_children,
+            memory: self.memory,
             buffer_size: self.buffer_size,
             buffers: self.buffers,
             clock: self.clock,

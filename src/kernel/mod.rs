@@ -32,6 +32,8 @@ use thinning::{Detail, Thinning};
 
 /// A shorter time off the CPU goes only into histograms and sums.
 pub const SHORTEST_LISTED: Nanos = Nanos(50_000);
+/// With more CPUs, each gets a smaller ring of samples.
+const FEW_CPUS: u32 = 16;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
@@ -101,7 +103,9 @@ impl Kernel {
         let timer = settings.period.map(|period| Kind::Timer { period, sees_kernel: bpf.is_some() });
         let switch_records = bpf.is_none().then(|| Counters::new(vec![Kind::Switches], 256 << 10, 0)).transpose();
         let samples = timer.map(|timer| match bpf {
-            Some(_) => Counters::new(vec![timer], 2 << 20, 16 << 10),
+            Some(_) => {
+                Counters::new(vec![timer], if procfs::cpu_count() > FEW_CPUS { 512 << 10 } else { 2 << 20 }, 16 << 10)
+            }
             None => Counters::new(vec![timer, Kind::Faults], 512 << 10, 8 << 10),
         });
         let (switch_records, samples, perf_refusal) = match (switch_records, samples.transpose()) {
@@ -133,6 +137,10 @@ impl Kernel {
 
     pub fn has_bpf(&self) -> bool {
         self.bpf.is_some()
+    }
+
+    pub fn has_samples(&self) -> bool {
+        self.samples.is_some()
     }
 
     pub fn symbols(&self) -> Option<Symbols> {

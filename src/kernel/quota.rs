@@ -5,15 +5,8 @@ use std::path::{Path, PathBuf};
 
 use crate::base::units::Nanos;
 use crate::format::{Event, ThreadId, What};
+use crate::process::cgroup::Controller;
 use crate::process::procfs;
-
-/// A hierarchy that can have the cpu controller.
-struct Mount {
-    is_v1: bool,
-    /// The cgroup that is at `point`.
-    root: PathBuf,
-    point: PathBuf,
-}
 
 struct Group {
     name: String,
@@ -23,20 +16,9 @@ struct Group {
 }
 
 pub struct Quotas {
-    mounts: Vec<Mount>,
+    controller: Controller,
     /// By folder.
     groups: BTreeMap<PathBuf, Group>,
-}
-
-fn parse_mount(line: &str) -> Option<Mount> {
-    let (place, filesystem) = line.split_once(" - ")?;
-    let (mut place, mut filesystem) = (place.split(' '), filesystem.split(' '));
-    let is_v1 = match (filesystem.next()?, filesystem.nth(1)?) {
-        ("cgroup2", _) => false,
-        ("cgroup", options) if options.split(',').any(|option| option == "cpu") => true,
-        _ => return None,
-    };
-    Some(Mount { is_v1, root: place.nth(3)?.into(), point: place.next()?.into() })
 }
 
 fn has_quota(folder: &Path) -> bool {
@@ -54,31 +36,12 @@ fn time_throttled(folder: &Path) -> Option<Nanos> {
 
 impl Quotas {
     pub fn new(mountinfo: &str) -> Self {
-        Self { mounts: mountinfo.lines().filter_map(parse_mount).collect(), groups: BTreeMap::new() }
+        Self { controller: Controller::new("cpu", mountinfo), groups: BTreeMap::new() }
     }
 
     /// The folder and the name of each cgroup with a quota, given a process's `cgroup` file.
     fn limiting(&self, membership: &str) -> Vec<(PathBuf, String)> {
-        let mut found = Vec::new();
-        for (controllers, name) in membership.lines().filter_map(|line| line.split_once(':')?.1.split_once(':')) {
-            let is_v1 = controllers.split(',').any(|controller| controller == "cpu");
-            let Some(mount) =
-                self.mounts.iter().find(|mount| mount.is_v1 == is_v1 && (is_v1 || controllers.is_empty()))
-            else {
-                continue;
-            };
-            // A cgroup outside the recorder's cgroup namespace can't be read.
-            for group in Path::new(name).ancestors().filter(|_| !name.contains("/..")) {
-                let folder = group.strip_prefix(&mount.root).map(|below| mount.point.join(below));
-                found.extend(
-                    folder
-                        .ok()
-                        .filter(|folder| has_quota(folder))
-                        .map(|folder| (folder, group.to_string_lossy().into())),
-                );
-            }
-        }
-        found
+        self.controller.groups(membership).into_iter().filter(|(folder, _)| has_quota(folder)).collect()
     }
 
     /// Sees which cgroups the processes are in now. Each comes with its `cgroup` file.

@@ -76,6 +76,11 @@ pub struct Function {
 }
 
 impl Function {
+    /// The plan by which it is patched at all: its own, or else its guard's.
+    pub fn any_plan(&self) -> Option<&Plan> {
+        self.plan.as_ref().ok().or(self.guard.as_deref())
+    }
+
     pub fn name(&self, module: &str) -> String {
         self.symbol.as_deref().map_or_else(|| unnamed(module, self.address.0), names::readable)
     }

@@ -204,4 +204,6 @@ pub enum Skip {
     Changed,
     #[error("a thread was in the middle of the bytes to patch, and could not be moved")]
     Interrupted,
+    #[error("its process has no address space to spare for its stubs")]
+    NoMemory,
 }

@@ -8,6 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use nix::errno::Errno;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{ForkResult, Pid, fork};
 
@@ -37,8 +38,6 @@ impl Child {
             arguments.iter().map(|argument| CString::new(argument.as_bytes())).collect::<Result<Vec<_>, _>>()?;
         let pointers: Vec<_> = arguments.iter().map(|argument| argument.as_ptr()).chain([std::ptr::null()]).collect();
         let ((waiting, barrier), (failure, failing)) = (io::pipe()?, io::pipe()?);
-        // A daemon that the command starts then stays our descendant, which Yama requires of a tracee.
-        nix::sys::prctl::set_child_subreaper(true)?;
 
         // SAFETY: the child makes only async-signal-safe calls, on memory that was set up before.
         unsafe {
@@ -47,7 +46,7 @@ impl Child {
                 libc::read(waiting.as_raw_fd(), [0u8].as_mut_ptr().cast(), 1);
                 signals.hand_back();
                 libc::execv(path.as_ptr(), pointers.as_ptr());
-                let error = nix::errno::Errno::last_raw().to_le_bytes();
+                let error = Errno::last_raw().to_le_bytes();
                 libc::write(failing.as_raw_fd(), error.as_ptr().cast(), error.len());
                 libc::_exit(127)
             };
@@ -55,8 +54,9 @@ impl Child {
         }
     }
 
-    pub fn release(&mut self) {
-        self.barrier = None;
+    /// The child goes on to its `exec` once this is dropped.
+    pub fn take_barrier(&mut self) -> Option<PipeWriter> {
+        self.barrier.take()
     }
 
     /// Why the `exec` failed, if it did. Only once the child has made it or ended.
@@ -84,37 +84,31 @@ impl Child {
         self.status
     }
 
-    /// Collects the children that have ended, orphans too, and calls `last_look` while each is still
-    /// in `/proc`. Returns whether any child is left.
-    pub fn reap(&mut self, mut last_look: impl FnMut(u32, Ending)) -> bool {
-        loop {
-            let Ok(ended) = wait(libc::P_ALL, 0, libc::WNOWAIT) else { return false };
-            let Some((pid, ending)) = ended else { return true };
-            last_look(pid, ending);
-            let _ = wait(libc::P_PID, pid, 0);
-            if pid == self.pid {
+    /// Collects the status if the child has ended, and calls `last_look` while it is still in `/proc`.
+    pub fn reap(&mut self, last_look: impl FnOnce(Ending)) {
+        match self.status.is_none().then(|| wait(self.pid, libc::WNOWAIT)) {
+            Some(Ok(Some(ending))) => {
+                last_look(ending);
+                let _ = wait(self.pid, 0);
                 self.status = Some(ending.status);
             }
+            // No status will come for a child that is no longer there.
+            Some(Err(Errno::ECHILD)) => self.status = Some(1),
+            _ => {}
         }
     }
 }
 
 /// nix's `waitid` fails for a child that a real-time signal has killed.
-fn wait(kind: libc::idtype_t, id: u32, flags: i32) -> nix::Result<Option<(u32, Ending)>> {
+fn wait(pid: u32, flags: i32) -> nix::Result<Option<Ending>> {
     // SAFETY: a zeroed `siginfo_t` is valid, and `waitid` fills in the fields that are read.
     unsafe {
         let mut info: libc::siginfo_t = std::mem::zeroed();
-        nix::errno::Errno::result(libc::waitid(
-            kind,
-            id,
-            &mut info,
-            libc::WEXITED | libc::WNOHANG | libc::__WNOTHREAD | flags,
-        ))?;
-        let was_killed = info.si_code != libc::CLD_EXITED;
+        Errno::result(libc::waitid(libc::P_PID, pid, &mut info, libc::WEXITED | libc::WNOHANG | flags))?;
+        let was_killed = matches!(info.si_code, libc::CLD_KILLED | libc::CLD_DUMPED);
         let status = (info.si_status() + if was_killed { 128 } else { 0 }) as u8;
         let signal = Signal::try_from(info.si_status()).ok().filter(|_| was_killed);
-        // The kernel also reports a child that another of our threads has stopped with ptrace.
-        Ok((info.si_pid() != 0 && info.si_code != libc::CLD_TRAPPED)
-            .then_some((info.si_pid() as u32, Ending { status, signal })))
+        // While another of the recorder's threads traces the child, its stops are reported here too.
+        Ok((was_killed || info.si_code == libc::CLD_EXITED).then_some(Ending { status, signal }))
     }
 }

@@ -17,6 +17,7 @@ const REACH_ABOVE: u64 = 7 << 28;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mapping {
     pub range: Range<LiveAddress>,
+    pub writable: bool,
     pub executable: bool,
     pub shared: bool,
     pub offset: u64,
@@ -24,6 +25,17 @@ pub struct Mapping {
     /// Without the " (deleted)" that the kernel may add. Also names such as `[stack]`.
     pub path: PathBuf,
     pub deleted: bool,
+}
+
+impl Mapping {
+    pub fn memfd_name(&self) -> Option<&str> {
+        self.path.to_str()?.strip_prefix("/memfd:")
+    }
+}
+
+pub fn mapping_at(maps: &[Mapping], address: LiveAddress) -> Option<&Mapping> {
+    let mapping = maps.get(maps.partition_point(|mapping| mapping.range.end <= address));
+    mapping.filter(|mapping| mapping.range.start <= address)
 }
 
 pub(super) fn parse(maps: &[u8]) -> Vec<Mapping> {
@@ -40,6 +52,7 @@ fn parse_line(line: &[u8]) -> Option<Mapping> {
     let live_path = path.strip_suffix(b" (deleted)");
     Some(Mapping {
         range: LiveAddress(hex(start)?)..LiveAddress(hex(end)?),
+        writable: permissions.contains('w'),
         executable: permissions.contains('x'),
         shared: permissions.contains('s'),
         offset: hex(offset)?,
@@ -49,23 +62,43 @@ fn parse_line(line: &[u8]) -> Option<Mapping> {
     })
 }
 
-/// A free place for `size` bytes from which all of `module` is within a jump's reach. Below the
-/// module is best. Above it the heap may want to grow, so there it keeps as far off as it can.
-pub fn place_near(taken: &[Range<LiveAddress>], module: &Range<LiveAddress>, size: u64) -> Option<LiveAddress> {
-    let lowest = module.end.0.saturating_sub(REACH).max(LOWEST).next_multiple_of(PAGE);
-    let mut taken = taken.to_vec();
-    taken.sort_by_key(|range| range.start);
-    let highest_below = |limit: u64| {
-        let mut end = limit & !(PAGE - 1);
-        for range in taken.iter().rev() {
-            if range.end.0 <= end.checked_sub(size)? {
-                break;
-            }
-            end = end.min(range.start.0);
+/// The highest free place for `size` bytes below `limit`, with `margin` free bytes above it. `taken` is sorted.
+fn highest_free(taken: &[Range<LiveAddress>], limit: u64, size: u64, margin: u64) -> Option<LiveAddress> {
+    let (mut end, needed) = (limit & !(PAGE - 1), size + margin);
+    for range in taken.iter().rev() {
+        if range.end.0 <= end.checked_sub(needed)? {
+            break;
         }
-        end.checked_sub(size).filter(|&start| start >= lowest).map(LiveAddress)
-    };
-    highest_below(module.start.0).or_else(|| highest_below(module.start.0 + REACH_ABOVE))
+        end = end.min(range.start.0);
+    }
+    end.checked_sub(needed).filter(|&start| start >= LOWEST).map(LiveAddress)
+}
+
+fn sorted(taken: &[Range<LiveAddress>]) -> Vec<Range<LiveAddress>> {
+    let mut taken = taken.to_vec();
+    // By their ends, since the ranges of several processes overlap.
+    taken.sort_by_key(|range| range.end);
+    taken
+}
+
+/// A free place below `limit`. The kernel hands out the highest free addresses first, so a `margin` above the place
+/// keeps it free while the process goes on mapping memory.
+pub fn place_below(taken: &[Range<LiveAddress>], limit: LiveAddress, size: u64, margin: u64) -> Option<LiveAddress> {
+    highest_free(&sorted(taken), limit.0, size, margin)
+}
+
+/// A free place for `size` bytes from which all of `module` is within a jump's reach, with a `margin` as above if
+/// that can be had. Below the module is best. Above it the heap may want to grow, so there it keeps as far off as it can.
+pub fn place_near(
+    taken: &[Range<LiveAddress>],
+    module: &Range<LiveAddress>,
+    size: u64,
+    margin: u64,
+) -> Option<LiveAddress> {
+    let taken = sorted(taken);
+    let tries = [(module.start.0, margin), (module.start.0, 0), (module.start.0 + REACH_ABOVE, 0)];
+    let mut places = tries.into_iter().filter_map(|(limit, margin)| highest_free(&taken, limit, size, margin));
+    places.find(|place| place.0 >= module.end.0.saturating_sub(REACH))
 }
 
 #[cfg(test)]
@@ -86,9 +119,10 @@ mod tests {
         let range = |start, end| LiveAddress(start)..LiveAddress(end);
         let module = range(0x40_0000, 0x80_0000);
         let taken = [module.clone(), range(0x3f_0000, 0x3f_f000), range(0x90_0000, 0xa0_0000)];
-        assert_eq!(place_near(&taken, &module, 0x1000), Some(LiveAddress(0x3f_f000)));
-        assert_eq!(place_near(&taken, &module, 0x2000), Some(LiveAddress(0x3e_e000)));
-        assert_eq!(place_near(&taken, &module, 0x100_0000), Some(LiveAddress(0x6f40_0000)));
-        assert_eq!(place_near(&[range(0x1000, 1 << 40)], &module, 0x1000), None);
+        assert_eq!(place_near(&taken, &module, 0x1000, 0), Some(LiveAddress(0x3f_f000)));
+        assert_eq!(place_near(&taken, &module, 0x2000, 0), Some(LiveAddress(0x3e_e000)));
+        assert_eq!(place_near(&taken, &module, 0x100_0000, 0), Some(LiveAddress(0x6f40_0000)));
+        assert_eq!(place_near(&taken, &module, 0x1000, 0x1_0000), Some(LiveAddress(0x3d_f000)));
+        assert_eq!(place_near(&[range(0x1000, 1 << 40)], &module, 0x1000, 0), None);
     }
 }

@@ -2,9 +2,11 @@
 //! that it can run on from, because the recorder may be killed between any two.
 
 mod alarm;
+pub mod cgroup;
 mod classic_bpf;
 pub mod command;
 mod control;
+pub mod headroom;
 mod interrupted;
 pub mod launch;
 mod maps;
@@ -24,7 +26,7 @@ mod threads;
 pub mod vdso;
 
 pub use control::Control;
-pub use maps::{Mapping, place_near};
+pub use maps::{Mapping, mapping_at, place_below, place_near};
 pub use pause::{Paused, Place};
 pub use ptrace::{Tracee, on_tracer_thread};
 pub use target::{Hold, Process, refusal};

@@ -4,17 +4,32 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 
-use super::{Mapping, Process};
-use crate::base::address::{Bias, LiveAddress, PAGE};
+use super::{Mapping, Process, mapping_at};
+use crate::base::address::{Bias, PAGE};
 use crate::binary::Segment;
 
-/// The first executable mapping of each file, once for each time that it is loaded.
-pub fn code_mappings(maps: &[Mapping]) -> Vec<&Mapping> {
-    let is_code =
-        |mapping: &&Mapping| mapping.executable && !mapping.shared && mapping.inode != 0 && mapping.path.is_absolute();
-    let mut found: Vec<&Mapping> = maps.iter().filter(is_code).collect();
-    found.dedup_by(|later, first| later.inode == first.inode && later.offset > first.offset);
-    found
+/// The mapping of each loaded file's first page, once for each time that it is loaded. The code follows, but need not
+/// be the file's any more: some programs move theirs to huge pages.
+pub fn first_mappings(maps: &[Mapping]) -> Vec<&Mapping> {
+    let is_first = |mapping: &Mapping| mapping.offset == 0 && mapping.inode != 0 && !mapping.shared;
+    // A linker may start the code's mapping, and the data's, in the file's first page too.
+    let goes_on = |before: &Mapping, next: &Mapping| {
+        !is_first(next)
+            || (next.inode == before.inode
+                && before.offset == 0
+                && !before.writable
+                && before.range.end == next.range.start)
+    };
+    let is_file = |first: &Mapping| {
+        is_first(first)
+            && first.path.is_absolute()
+            && first.memfd_name().is_none_or(|name| !name.starts_with("slowcall-"))
+    };
+    let has_code = |run: &[Mapping]| {
+        let own = &run[..=run.iter().rposition(|mapping| mapping.inode == run[0].inode).unwrap_or(0)];
+        own.iter().any(|mapping| mapping.executable && !mapping.shared)
+    };
+    maps.chunk_by(goes_on).filter(|run| is_file(&run[0]) && has_code(run)).map(|run| &run[0]).collect()
 }
 
 /// Opens the very file that is mapped, even from outside its container, or if its name is gone.
@@ -36,13 +51,10 @@ pub fn open(process: &Process, mapping: &Mapping) -> io::Result<File> {
 
 /// None unless all of the file's code is mapped as a loader would map it.
 pub fn bias(maps: &[Mapping], first: &Mapping, segments: &[Segment]) -> Option<Bias> {
-    let mut code = segments.iter().filter(|segment| segment.executable && !segment.range.is_empty());
-    let segment = code.clone().find(|segment| segment.offset & !(PAGE - 1) == first.offset)?;
+    let segment = segments.iter().find(|segment| segment.offset & !(PAGE - 1) == first.offset)?;
     let bias = Bias(first.range.start.0.wrapping_sub(segment.range.start.page().0));
-    let is_mapped = |address: LiveAddress| {
-        let mapping = maps.get(maps.partition_point(|mapping| mapping.range.end <= address));
-        mapping.is_some_and(|mapping| mapping.range.start <= address && mapping.executable && !mapping.shared)
-    };
+    let is_mapped = |address| mapping_at(maps, address).is_some_and(|mapping| mapping.executable && !mapping.shared);
+    let mut code = segments.iter().filter(|segment| segment.executable && !segment.range.is_empty());
     code.all(|segment| is_mapped(bias.live(segment.range.start)) && is_mapped(bias.live(segment.range.end + u64::MAX)))
         .then_some(bias)
 }

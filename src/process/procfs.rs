@@ -3,6 +3,7 @@
 use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 pub fn process_dir(pid: u32) -> PathBuf {
     format!("/proc/{pid}").into()
@@ -32,6 +33,11 @@ impl Status {
 
     /// The first number behind a key, or zero.
     pub fn number(&self, key: &str) -> u32 {
+        self.words(key).next().and_then(|word| word.parse().ok()).unwrap_or(0)
+    }
+
+    /// A size such as `VmSize`, or zero.
+    pub fn kilobytes(&self, key: &str) -> u64 {
         self.words(key).next().and_then(|word| word.parse().ok()).unwrap_or(0)
     }
 
@@ -109,6 +115,17 @@ pub fn thread_name(pid: u32, tid: u32) -> Option<String> {
 fn numbered(dir: &Path) -> Vec<u32> {
     let entries = fs::read_dir(dir).into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+}
+
+pub fn processes() -> Vec<u32> {
+    numbered(Path::new("/proc"))
+}
+
+/// How long ago a process was forked, to a hundredth of a second.
+pub fn age(pid: u32) -> Option<Duration> {
+    let (_, started) = state_and_start(&process_dir(pid))?;
+    let now = Duration::from(nix::time::ClockId::CLOCK_BOOTTIME.now().ok()?);
+    Some(now.saturating_sub(Duration::from_millis(10 * started)))
 }
 
 pub fn threads(pid: u32) -> Vec<u32> {

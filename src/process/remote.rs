@@ -65,8 +65,11 @@ pub(super) fn run(
     };
     let mut outcomes = Vec::new();
     for (index, call) in calls.iter().enumerate() {
-        if call.is_load() {
-            outcomes.push(Ok(0));
+        if let Some(offset) = call.loaded_offset() {
+            let address = LiveAddress(injector::data_address(data.len() + 1, original.rsp) + offset);
+            let outcome = Ok(process.read_words::<1>(address)?[0] as u32 as u64);
+            observe(index, &outcome);
+            outcomes.push(outcome);
             continue;
         }
         if index > 0 {

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::backlog::SHORT_LIFE;
 use super::chore::Chore;
 use super::image::Image;
 use super::notes::Notes;
@@ -79,8 +80,8 @@ impl Tracer {
         }
     }
 
-    fn gather_causes_now(&mut self) {
-        let Self { causes: Some(causes), images, clock, library, .. } = self else { return };
+    pub fn gather_causes_now(&mut self) {
+        let Self { causes: Some(causes), images, clock, library, backlog, options, .. } = self else { return };
         let mut batch = Batch::default();
         causes.round = Chore::after(ROUND / 2);
         if let Some(began) = causes.cgroups.begin() {
@@ -98,8 +99,19 @@ impl Tracer {
         }
         causes.notes.drain(images, clock, library, causes.kernel.has_bpf(), &mut batch.events);
         causes.kernel.drain(&mut batch, |stack: UserStack<'_>, frames| match image_of(images, stack.pid, stack.time) {
-            Some(image) => image.space(stack.pid).unwind(&stack, &mut causes.cache, frames),
-            None => frames.push(Frame { module: ModuleId::UNKNOWN, address: 0 }),
+            Some(image) => {
+                image.space(stack.pid).unwind(&stack, &mut causes.cache, frames);
+                if image.unpatched.observe(frames) {
+                    backlog.widen(image.id);
+                }
+            }
+            None => {
+                frames.push(Frame { module: ModuleId::UNKNOWN, address: 0 });
+                // The kernel follows every descendant, also an orphan whose parents were never patched.
+                if options.children && stack.pid != 0 {
+                    backlog.follow(stack.pid, SHORT_LIFE);
+                }
+            }
         });
         let cpu = self.totals.cpu_ns + images.iter().map(|image| image.family.cpu).sum();
         causes.kernel.thin(cpu, &causes.overdue.busy, &mut batch);

@@ -50,11 +50,13 @@ fn scaled(ticks: Ticks, scale: u64) -> Nanos {
     Nanos(((u128::from(ticks.0) * u128::from(scale)) >> 64) as u64)
 }
 
+#[derive(Clone)]
 pub struct Clock {
     /// None if the ticks are nanoseconds already.
     tsc: Option<Tsc>,
 }
 
+#[derive(Clone)]
 struct Tsc {
     /// As the probes have it.
     scale: u64,

@@ -6,6 +6,7 @@
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 
@@ -24,6 +25,7 @@ struct Member {
     inner_pid: u32,
     /// Its CPU time when that was last added up.
     cpu: Nanos,
+    counted_at: Nanos,
 }
 
 pub struct Thread {
@@ -58,7 +60,11 @@ pub struct Family {
     strangers: HashSet<u32>,
     /// Names to record.
     pub news: Vec<format::Thread>,
+    /// The members' CPU time, and the time for which they have been members.
     pub cpu: Nanos,
+    pub time: Nanos,
+    /// The user of the first member, and when that became one.
+    origin: (u32, Instant),
 }
 
 impl Member {
@@ -66,7 +72,7 @@ impl Member {
         let dir = procfs::process_dir(process.pid);
         let is_local = procfs::namespace(&process.dir(), "pid") == procfs::namespace(Path::new("/proc/self"), "pid");
         let inner_pid = Status::read(&dir).map_or(process.pid, |status| status.inner_id());
-        Self { process, tids: (!is_local).then(HashMap::new), inner_pid, cpu }
+        Self { process, tids: (!is_local).then(HashMap::new), inner_pid, cpu, counted_at: Nanos::now() }
     }
 
     fn outer_tid(&mut self, inner: u32) -> Option<u32> {
@@ -89,6 +95,10 @@ impl Family {
         let first = Member::new(first, cpu);
         Self {
             resident,
+            origin: (
+                Status::read(&first.process.dir()).map_or(u32::MAX, |status| status.number("Uid")),
+                Instant::now(),
+            ),
             is_local: first.tids.is_none(),
             members: vec![first],
             threads: HashMap::new(),
@@ -97,6 +107,7 @@ impl Family {
             strangers: HashSet::new(),
             news: Vec::new(),
             cpu: Nanos(0),
+            time: Nanos(0),
         }
     }
 
@@ -104,8 +115,41 @@ impl Family {
         self.members.iter().map(|member| member.process.clone()).collect()
     }
 
+    /// Takes in a running process that is about to be given our memory.
+    pub fn join(&mut self, process: Arc<Process>) {
+        self.leave(process.pid);
+        let cpu = process.cpu_time().unwrap_or_default();
+        self.members.push(Member::new(process, cpu));
+    }
+
+    pub fn leave(&mut self, pid: u32) {
+        self.members.retain(|member| member.process.pid != pid);
+    }
+
+    /// Whether a process that a gate names may be believed to be a member, or to have been one until its `exec`. It must be
+    /// younger than the family, and belong to a user who could have traced it anyway.
+    pub fn may_have_forked(&self, pid: u32) -> bool {
+        let is_young = |age| age <= self.origin.1.elapsed() + Duration::from_millis(20);
+        let user = |dir: &Path| Status::read(dir).ok().map(|status| status.number("Uid"));
+        let is_known_user = |its| {
+            // The least trusted member may have written the id.
+            let users = self.members.iter().filter_map(|member| user(&member.process.dir())).chain([self.origin.0]);
+            users.filter(|&other| other != 0).all(|other| other == its)
+        };
+        let is_child = |status: Status| self.is_member(status.number("PPid"));
+        let dir = procfs::process_dir(pid);
+        self.is_member(pid)
+            || (procfs::age(pid).is_some_and(is_young)
+                && (Status::read(&dir).is_ok_and(is_child) || user(&dir).is_some_and(is_known_user)))
+    }
+
+    /// All members, if they are in another PID namespace, where a new process's id means nothing to us.
+    pub fn foreign_pids(&self) -> Vec<u32> {
+        self.members.iter().filter(|member| member.tids.is_some()).map(|member| member.process.pid).collect()
+    }
+
     /// Admits the process if it has our memory. A `vfork` child only borrows its parent's.
-    fn admit(&mut self, pid: u32) -> std::io::Result<()> {
+    pub fn admit(&mut self, pid: u32) -> std::io::Result<()> {
         if self.is_member(pid) {
             return Ok(());
         }
@@ -122,6 +166,16 @@ impl Family {
     /// A thread's ids come from shared memory, so only a member's may lead to a look at its process.
     pub fn is_member(&self, pid: u32) -> bool {
         self.members.iter().any(|member| member.process.pid == pid)
+    }
+
+    pub fn process(&self, pid: u32) -> Option<&Process> {
+        self.members.iter().map(|member| &*member.process).find(|process| process.pid == pid)
+    }
+
+    /// Also counts the processes that are out of our reach.
+    pub fn is_any_alive(&self) -> bool {
+        self.members.iter().any(|member| member.process.is_intact())
+            || self.threads.values().any(|thread| thread.is_opaque)
     }
 
     /// Whether the process is a member, or was until lately.
@@ -151,13 +205,14 @@ impl Family {
         Some((self.members.iter().find(|member| member.process.pid == id.pid)?.process.clone(), id.tid))
     }
 
-    /// Admits the forks that no probe has told of, orphans that have come to the recorder included.
+    /// Admits the forks that no probe has told of, unless they are orphans.
     pub fn find_forks(&mut self) {
-        let roots: Vec<u32> =
-            self.members.iter().map(|member| member.process.pid).chain([std::process::id()]).collect();
-        let mut candidates: Vec<u32> = roots.into_iter().flat_map(procfs::descendants).collect();
-        candidates.sort_unstable();
-        candidates.dedup();
+        let is_root = |member: &&Member| {
+            Status::read(&procfs::process_dir(member.process.pid))
+                .is_ok_and(|status| !self.is_member(status.number("PPid")))
+        };
+        let roots = self.members.iter().filter(is_root).map(|member| member.process.pid);
+        let candidates: Vec<u32> = roots.flat_map(procfs::descendants).collect();
         candidates.into_iter().for_each(|pid| drop(self.admit(pid)));
     }
 
@@ -165,12 +220,14 @@ impl Family {
         self.members.iter().position(|member| member.inner_pid == inner_pid && member.process.is_intact())
     }
 
-    /// The member that a thread says it belongs to, and the thread's id in our namespace.
-    pub fn verify(&mut self, owner: Owner) -> Option<(Arc<Process>, u32)> {
+    /// The member that a thread says it belongs to, and the thread's id in our namespace. With `is_waiting`, the
+    /// thread is known to live.
+    pub fn verify(&mut self, owner: Owner, is_waiting: bool) -> Option<(Arc<Process>, u32)> {
         if self.position(owner.pid()).is_none() && self.is_local {
             let _ = self.admit(owner.pid());
         }
-        if self.position(owner.pid()).is_none() {
+        // A fork may have a PID namespace of its own, so a miss calls for a search. Short-lived forks cause many misses.
+        if self.position(owner.pid()).is_none() && (is_waiting || !self.is_local || self.strangers.insert(0)) {
             self.find_forks();
         }
         let index = self.position(owner.pid())?;
@@ -194,7 +251,7 @@ impl Family {
     /// Looks the thread up if it is new.
     pub fn thread(&mut self, owner: Owner) -> &mut Thread {
         if !self.threads.contains_key(&owner) {
-            let verified = self.verify(owner).map(|(process, tid)| ThreadId { pid: process.pid, tid });
+            let verified = self.verify(owner, false).map(|(process, tid)| ThreadId { pid: process.pid, tid });
             let as_told =
                 if self.is_local { ThreadId { pid: owner.pid(), tid: owner.tid() } } else { ThreadId::default() };
             let is_denied =
@@ -259,14 +316,17 @@ impl Family {
     }
 
     /// Notes that the first member lives, which is cheap enough for every round. A call that hangs
-    /// until the process is killed is then known to have run until about then.
-    pub fn glance(&mut self) {
+    /// until the process is killed is then known to have run until about then. Returns false if it has departed.
+    pub fn glance(&mut self) -> bool {
         let now = Nanos::now();
-        let Some(first) = self.members.first().filter(|member| member.process.is_intact()) else { return };
+        let Some(first) = self.members.first().filter(|member| member.process.is_intact()) else {
+            return self.members.is_empty();
+        };
         let main = Owner(u64::from(first.inner_pid) << 32 | u64::from(first.inner_pid));
         if let Some(thread) = self.threads.get_mut(&main) {
             thread.seen = thread.seen.max(now);
         }
+        true
     }
 
     /// Adds up the members' CPU time. That of a process which has ended can be read until it is reaped.
@@ -276,6 +336,8 @@ impl Family {
         {
             let cpu = member.process.cpu_time().unwrap_or_default().max(member.cpu);
             self.cpu += cpu - std::mem::replace(&mut member.cpu, cpu);
+            let now = Nanos::now();
+            self.time += now - std::mem::replace(&mut member.counted_at, now);
         }
     }
 

@@ -9,10 +9,10 @@ use crate::format::FunctionId;
 
 /// The CPU time that a decision rests on, at the least.
 const EVIDENCE: Nanos = Nanos(50_000_000);
-/// Each batch is a pause, so it aims this far below the budget.
+/// A batch aims this far below the budget, so that the next isn't due at once.
 const MARGIN: f64 = 0.8;
-/// And it must save at least this part of the budget.
-const WORTH_A_PAUSE: f64 = 0.15;
+/// And it must save at least this part of the budget, or figures would be lost for nothing.
+const WORTHWHILE: f64 = 0.15;
 /// Tiny functions keep at least this part of the budget, which covers very many rarely called ones.
 const TINY_SHARE: f64 = 0.25;
 /// Fewer calls than this may be a burst, such as clients connecting. Such a function is retired only
@@ -73,6 +73,12 @@ pub struct Governor {
     events: (Nanos, Nanos),
     /// The rarely called functions that the last decision spared, and how many in a row have.
     reprieves: HashMap<FunctionId, u32>,
+    /// What the probes of each function that it retired had taken of the program's own CPU time.
+    last_shares: HashMap<FunctionId, f64>,
+    /// Whether it found the probes within half of what they are allowed.
+    has_slack: bool,
+    /// What the jumps of the retired functions take of the CPU time.
+    pub residue: f64,
 }
 
 impl Governor {
@@ -86,6 +92,9 @@ impl Governor {
             spent: 0.0,
             events: Default::default(),
             reprieves: HashMap::new(),
+            last_shares: HashMap::new(),
+            has_slack: false,
+            residue: 0.0,
         }
     }
 
@@ -97,6 +106,23 @@ impl Governor {
 
     pub fn events_cost(&mut self, so_far: Nanos) {
         self.events.1 = so_far;
+    }
+
+    pub fn events_so_far(&self) -> Nanos {
+        self.events.1
+    }
+
+    pub fn most_called(&self) -> Option<FunctionId> {
+        self.ever.iter().max_by_key(|&(&function, &(calls, _))| (calls, function)).map(|(&function, _)| function)
+    }
+
+    pub fn last_share(&self, function: FunctionId) -> f64 {
+        self.last_shares.get(&function).copied().unwrap_or(0.0)
+    }
+
+    /// True once for each decision that found room to spare.
+    pub fn take_slack(&mut self) -> bool {
+        std::mem::take(&mut self.has_slack)
     }
 
     fn usages(&self, cpu: Nanos) -> Vec<Usage> {
@@ -128,13 +154,15 @@ impl Governor {
         let probes = cost_of(&usages);
         self.window.clear();
         let reprieves = std::mem::take(&mut self.reprieves);
-        (self.cpu_before, self.spent) = (cpu, self.spent + probes);
+        (self.cpu_before, self.spent) =
+            (cpu, self.spent + probes + used.0 as f64 * self.residue / (1.0 + self.residue));
         let events = (self.events.1 - std::mem::replace(&mut self.events.0, self.events.1)).0 as f64;
         let Some(Share(budget)) = self.budget else { return Vec::new() };
         // Where the probes take nearly all the time, the estimate says little of the rest.
         let whole = (used.0 as f64 - probes).max(used.0 as f64 / 4.0) * budget;
         // Retiring functions makes no event cheaper, so those leave the probes at least half.
         let allowed = whole - events.min(whole / 2.0);
+        self.has_slack = probes <= allowed / 2.0;
         if probes <= allowed {
             return Vec::new();
         }
@@ -155,6 +183,7 @@ impl Governor {
         let (long, _) = split(&long, goal - cost_of(kept));
 
         let (mut retired, mut saved) = (Vec::new(), 0.0);
+        self.last_shares.clear();
         for usage in tiny.iter().chain(long) {
             match reprieves.get(&usage.function).copied().unwrap_or(0) {
                 count if usage.calls < RARE && count < MAX_REPRIEVES => {
@@ -163,10 +192,11 @@ impl Governor {
                 _ => {
                     retired.push(usage.function);
                     saved += usage.cost;
+                    self.last_shares.insert(usage.function, usage.cost * budget / whole);
                 }
             }
         }
-        if saved >= allowed * WORTH_A_PAUSE { retired } else { Vec::new() }
+        if saved >= allowed * WORTHWHILE { retired } else { Vec::new() }
     }
 }
 
@@ -231,7 +261,7 @@ mod tests {
     }
 
     #[test]
-    fn no_pause_is_made_for_a_small_saving_and_what_leads_to_a_wait_stays() {
+    fn nothing_is_retired_for_a_small_saving_and_what_leads_to_a_wait_stays() {
         let with_small =
             |count| decide(&[&[(5_000_000, 10)][..], &vec![(1500, 10); count]].concat(), SECOND, &[0]).len();
         assert_eq!((with_small(18), with_small(30)), (0, 18));

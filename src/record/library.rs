@@ -8,19 +8,17 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
-use rayon::prelude::*;
-
 use super::custom::{Channels, Module, Orders};
-use super::planning::{self, Planned, Request};
+use super::drafting::{Draft, Drafted, Order};
+use super::planning::Planned;
 use super::selection::{Choice, Selection};
 use crate::base::address::FileAddress;
 use crate::base::pattern::Pattern;
-use crate::base::units::Bytes;
 use crate::binary::debug::Search;
-use crate::binary::{Atlas, ElfFile, Import, Segment, Unsupported, names, tracepoints};
+use crate::binary::{Atlas, ElfFile, Import, Segment, Unsupported, names};
 use crate::format::{Frame, FunctionId, MAX_FUNCTIONS, ModuleId, Place};
 use crate::kernel::Symbols;
-use crate::patch::{Function, Scope};
+use crate::patch::Function;
 
 pub struct Binary {
     pub id: ModuleId,
@@ -45,6 +43,12 @@ pub struct Binary {
     atlas: OnceLock<Option<Atlas>>,
     /// Whether it can load a library or start another program.
     pub can_load_code: bool,
+    /// Whether it may call `mlockall`.
+    pub may_lock_memory: bool,
+    /// Whether it is a part of the C or C++ runtime, of which only the functions that can block are traced.
+    pub is_runtime: bool,
+    /// Why it was planned only in part.
+    pub shortfall: Option<String>,
 }
 
 impl Binary {
@@ -76,7 +80,7 @@ impl Binary {
 
 /// Tells one file, and one state of it, from another.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Identity {
+pub struct Identity {
     device: u64,
     inode: u64,
     size: u64,
@@ -125,43 +129,46 @@ impl Library {
         Identity::of(file).is_ok_and(|identity| self.known.contains_key(&identity))
     }
 
-    /// `file` lies at `path` below `root`.
-    pub fn load(&mut self, file: File, root: &Path, path: &Path) -> Loaded {
-        let identity = Identity::of(&file).map_err(Unsupported::Unreadable)?;
-        if !self.known.contains_key(&identity) {
-            let loaded = self.plan(file, root, path).map(Arc::new).map_err(Arc::new);
-            if let Ok(binary) = &loaded {
-                self.functions += binary.functions.len() as u32;
-                self.binaries.push(binary.clone());
-            }
-            self.known.insert(identity, loaded);
-        }
-        self.known[&identity].clone()
+    /// The binary if it is known, or else the order to plan it. `file` lies at `path` below `root`.
+    pub fn look_up(&self, file: File, root: &Path, path: &Path) -> Result<Loaded, Box<Order>> {
+        let identity = match Identity::of(&file) {
+            Ok(identity) => identity,
+            Err(error) => return Ok(Err(Unsupported::Unreadable(error).into())),
+        };
+        self.known.get(&identity).cloned().ok_or_else(|| {
+            let (selection, search) = (self.selection.clone(), self.search.clone());
+            Order { identity, file, root: root.into(), path: path.into(), selection, search }.into()
+        })
     }
 
-    fn plan(&mut self, file: File, root: &Path, path: &Path) -> Result<Binary, Unsupported> {
-        let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        let elf = ElfFile::new(file)?;
-        let debug = self.search.beside(&elf, root, path);
-        let tracepoints = tracepoints::read(&elf);
-        let wanted = tracepoints.iter().filter(|tracepoint| Orders::wants(&self.selection, &name, tracepoint));
-        let wanted: Vec<FileAddress> = wanted.map(|tracepoint| tracepoint.address).collect();
-        let scope = if wanted.is_empty() { self.selection.scope(&name) } else { Some(Scope::All) };
-        let request = Request { elf: &elf, debug: debug.as_ref(), scope, tracepoints: &wanted, room: Bytes(900 << 20) };
-        let Planned { segments, extent, code, mut functions, imports, exports, shortfall, .. } =
-            planning::plan(request)?;
-        shortfall.into_iter().for_each(|shortfall| crate::base::text::note(format!("{name} {shortfall}")));
-        if self.functions as usize + functions.len() + wanted.len() > MAX_FUNCTIONS as usize {
+    /// Gives the functions of a binary that has been planned their ids.
+    pub fn add(&mut self, (identity, draft): Drafted) -> Loaded {
+        let loaded = draft.and_then(|draft| self.number(draft)).map(Arc::new).map_err(Arc::new);
+        if let Ok(binary) = &loaded {
+            self.functions += binary.functions.len() as u32;
+            self.binaries.push(binary.clone());
+        }
+        self.known.insert(identity, loaded.clone());
+        loaded
+    }
+
+    fn number(&mut self, draft: Draft) -> Result<Binary, Unsupported> {
+        let Draft {
+            name,
+            path,
+            elf,
+            debug,
+            planned,
+            tracepoints,
+            mut choices,
+            exports,
+            can_load_code,
+            may_lock_memory,
+        } = draft;
+        let Planned { segments, extent, code, mut functions, imports, shortfall, .. } = planned;
+        if self.functions as usize + functions.len() + tracepoints.len() > MAX_FUNCTIONS as usize {
             return Err(Unsupported::TooManyFunctions);
         }
-
-        let mut choices: Vec<Choice> =
-            functions.par_iter().map(|function| self.selection.choose(&name, function)).collect();
-        let is_traced = |address| {
-            let index = functions.binary_search_by_key(&address, |function| function.address);
-            index.is_ok_and(|index| functions[index].plan.is_ok() && choices[index] != Choice::No)
-        };
-        let exports = exports.into_iter().filter(|&(address, _)| is_traced(address)).map(|(_, name)| name).collect();
         let is_runtime = self.selection.is_runtime(&name);
         let has_lines = !is_runtime || choices.contains(&Choice::Named);
         let (first, described) = (FunctionId(self.functions), debug.as_ref().unwrap_or(&elf));
@@ -177,7 +184,7 @@ impl Library {
             orders: Orders::new(&self.selection, module, &tracepoints, &mut self.channels),
             id: ModuleId(self.binaries.len() as u32),
             name,
-            path: path.into(),
+            path,
             build_id: elf.build_id(),
             segments,
             extent,
@@ -187,7 +194,10 @@ impl Library {
             choices,
             imports,
             exports,
-            can_load_code: !is_runtime && elf.can_load_code(),
+            shortfall,
+            is_runtime,
+            can_load_code,
+            may_lock_memory,
             file: elf.into_file(),
             debug: debug.map(ElfFile::into_file),
             has_lines,

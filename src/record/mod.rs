@@ -1,16 +1,18 @@
 //! The recorder: patches processes, drains their rings into a recording, and keeps the overhead
 //! within its budget.
 
+mod backlog;
 mod causes;
 mod chore;
 mod clock;
 mod custom;
+mod drafting;
 mod family;
 mod flight;
-mod follow;
+mod gates;
+mod governing;
 mod governor;
 mod image;
-mod installing;
 mod keeping;
 mod library;
 mod limited_file;
@@ -19,9 +21,11 @@ mod locks;
 mod notes;
 mod output;
 mod overdue;
+mod patcher;
 pub mod planning;
 mod recent;
 mod requests;
+mod retirements;
 mod rounds;
 mod rule;
 mod scribe;
@@ -31,6 +35,7 @@ mod sink;
 mod size_limit;
 mod sources;
 mod space;
+mod stopping;
 mod tracer;
 mod triggers;
 
@@ -85,11 +90,24 @@ pub struct Options {
     pub budget: Option<Share>,
     pub selection: Selection,
     pub children: bool,
-    pub buffer_size: Bytes,
-    pub buffers: Buffers,
+    /// These three are None unless the user has set them.
+    pub memory: Option<Bytes>,
+    pub buffer_size: Option<Bytes>,
+    pub buffers: Option<Buffers>,
     pub clock: ClockChoice,
     /// Whether to record what the kernel knows, and the time between two samples.
     pub kernel: bool,
     pub sample_period: Option<Nanos>,
     pub debug: Search,
+}
+
+impl Options {
+    /// Whether the user wants every call counted, even if a new program or library has to wait for that.
+    fn is_exact(&self) -> bool {
+        self.budget.is_none() || !self.selection.only.is_empty()
+    }
+
+    fn is_flight(&self) -> bool {
+        !matches!(self.keep, Keep::Everything)
+    }
 }

@@ -3,6 +3,8 @@
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
+use parking_lot::{Mutex, MutexGuard};
+
 use super::chore::Chore;
 use super::keeping::Keeping;
 use super::live::Question;
@@ -18,73 +20,120 @@ const MAX_FLIGHT_SLEEP: Duration = Duration::from_millis(30);
 const SECOND: Duration = Duration::from_secs(1);
 const CLOCK_POINT_EVERY: Duration = Duration::from_secs(10);
 
-/// Until the time is up, the user has had enough, or nothing is left to trace.
-pub fn run(
-    tracer: &mut Tracer,
-    keeping: &mut Keeping,
-    questions: Receiver<Question>,
-    mut child: Option<&mut Child>,
-    signals: &Signals,
-) {
-    let began = Instant::now();
-    let end = tracer.options.duration.and_then(|duration| began.checked_add(duration.into()));
-    let (mut sweep, mut govern) = (Chore::after(MAX_SLEEP), Chore::after(SECOND / 10));
-    let (mut flush, mut clock_point) = (Chore::after(Duration::ZERO), Chore::after(Duration::ZERO));
-    let (mut sleep, mut last_retirement) = (MIN_SLEEP, began);
-    let max_sleep = if matches!(keeping, Keeping::Outliers(_)) { MAX_FLIGHT_SLEEP } else { MAX_SLEEP };
-    let (mut was_asked, mut is_outliving) = (false, false);
-    while !tracer.sink.has_failed() && end.is_none_or(|end| Instant::now() < end) {
-        let served = tracer.serve_gates();
-        sleep = match tracer.drain() {
+/// When each of the loop's chores is next due.
+pub struct Rounds {
+    sweep: Chore,
+    govern: Chore,
+    flush: Chore,
+    clock_point: Chore,
+    sleep: Duration,
+    max_sleep: Duration,
+    last_switch: Instant,
+    /// Whether the governor has just retired functions, whose calls get this one round to end.
+    is_closing: bool,
+}
+
+impl Rounds {
+    pub fn new(keeping: &Keeping) -> Self {
+        Self {
+            sweep: Chore::after(MAX_SLEEP),
+            govern: Chore::after(SECOND / 20),
+            flush: Chore::after(Duration::ZERO),
+            clock_point: Chore::after(Duration::ZERO),
+            sleep: MIN_SLEEP,
+            max_sleep: if matches!(keeping, Keeping::Outliers(_)) { MAX_FLIGHT_SLEEP } else { MAX_SLEEP },
+            last_switch: Instant::now(),
+            is_closing: false,
+        }
+    }
+
+    /// What can't wait, even while the first processes are still being patched.
+    pub fn keep_up(&mut self, tracer: &mut Tracer) {
+        let is_any_waiting = tracer.read_gates();
+        self.sleep = match tracer.drain() {
             0.25.. => Duration::ZERO,
-            _ if served => MIN_SLEEP,
-            0.05.. => sleep / 2,
-            _ => (sleep + sleep / 4 + MIN_SLEEP / 10).min(max_sleep),
+            _ if is_any_waiting => MIN_SLEEP * 4,
+            0.05.. => self.sleep / 2,
+            _ => (self.sleep + self.sleep / 4 + MIN_SLEEP / 10).min(self.max_sleep),
         };
-        if sweep.is_due() || tracer.is_short_of_stacks() {
-            sweep = Chore::after(tracer.sweep());
+        if std::mem::take(&mut self.is_closing) {
+            tracer.close_retired();
+            tracer.remove_hottest_jumps();
         }
-        if govern.is_due() {
-            if tracer.govern() {
-                last_retirement = Instant::now();
+        if self.govern.is_due() {
+            tracer.remove_hottest_jumps();
+            self.is_closing = tracer.govern();
+            if self.is_closing {
+                self.last_switch = Instant::now();
             }
-            govern = Chore::after((last_retirement.elapsed() / 8).clamp(SECOND / 10, SECOND / 2));
+            self.govern = Chore::after((self.last_switch.elapsed() / 8).clamp(SECOND / 10, SECOND / 2));
         }
-        if flush.is_due() {
+    }
+
+    fn do_chores(&mut self, tracer: &mut Tracer) {
+        if self.sweep.is_due() || tracer.needs_sweep() {
+            self.sweep = Chore::after(tracer.sweep());
+        }
+        if self.flush.is_due() {
             let point = tracer.clock.adjust();
-            if clock_point.is_due() {
+            if self.clock_point.is_due() {
                 tracer.sink.context().clock.push(point);
-                clock_point = Chore::after(CLOCK_POINT_EVERY);
+                self.clock_point = Chore::after(CLOCK_POINT_EVERY);
             }
             tracer.sink.flush(&tracer.library);
-            flush = Chore::after(SECOND);
+            self.flush = Chore::after(SECOND);
         }
-        let has_children = child.as_mut().map(|child| child.reap(|pid, ending| tracer.last_look(pid, ending)));
-        // A command that the user has stopped didn't crash.
-        tracer.deaths.retain(|_| !was_asked);
-        keeping.tend(tracer);
-        if questions.try_recv().is_ok_and(|question| !answer(tracer, keeping, question)) {
-            return;
-        }
+    }
 
-        let is_running = child.as_ref().is_some_and(|child| child.status().is_none());
-        match has_children {
-            _ if is_running => {}
-            _ if tracer.images.is_empty() => return,
-            Some(has_children) if !has_children || was_asked || !tracer.options.children => return,
-            Some(_) if !is_outliving && !tracer.live_processes().is_empty() => {
-                is_outliving = true;
-                note("the command has ended; still tracing the processes that it left, until they end or Ctrl-C");
+    /// Until the time is up, the user has had enough, or nothing is left to trace.
+    pub fn run(
+        mut self,
+        tracer: &Mutex<Tracer>,
+        keeping: &mut Keeping,
+        questions: Receiver<Question>,
+        mut child: Option<&mut Child>,
+        signals: &Signals,
+    ) {
+        let began = Instant::now();
+        (self.sleep, self.last_switch) = (MIN_SLEEP, began);
+        let end = tracer.lock().options.duration.and_then(|duration| began.checked_add(duration.into()));
+        let (mut was_asked, mut is_outliving) = (false, false);
+        while end.is_none_or(|end| Instant::now() < end) {
+            let mut guard = tracer.lock();
+            let tracer = &mut *guard;
+            self.keep_up(tracer);
+            self.do_chores(tracer);
+            if let Some(child) = &mut child {
+                let pid = child.pid;
+                child.reap(|ending| tracer.last_look(pid, ending));
             }
-            _ => {}
-        }
-        let left = end.map_or(sleep, |end| end.saturating_duration_since(Instant::now()));
-        match (signals.sleep(sleep.min(left)), child.as_ref().filter(|_| is_running)) {
-            (None, _) => {}
-            (Some(_), None) => return,
-            (Some(request), Some(child)) => {
-                was_asked = true;
-                child.pass_on(request);
+            // A command that the user has stopped didn't crash.
+            tracer.deaths.retain(|_| !was_asked);
+            keeping.tend(tracer);
+            if tracer.sink.has_failed() || questions.try_recv().is_ok_and(|question| !answer(tracer, keeping, question))
+            {
+                return;
+            }
+
+            let running = child.as_ref().filter(|child| child.status().is_none());
+            if running.is_none() {
+                if was_asked || (child.is_some() && !tracer.options.children) || !tracer.is_any_left() {
+                    return;
+                }
+                if child.is_some() && !std::mem::replace(&mut is_outliving, true) {
+                    note("the command has ended; still tracing the processes that it left, until they end or Ctrl-C");
+                }
+            }
+            // The patcher may be holding a process, so it must get the lock even if this loop doesn't sleep.
+            MutexGuard::unlock_fair(guard);
+            let left = end.map_or(self.sleep, |end| end.saturating_duration_since(Instant::now()));
+            match (signals.sleep(self.sleep.min(left)), running) {
+                (None, _) => {}
+                (Some(_), None) => return,
+                (Some(request), Some(child)) => {
+                    was_asked = true;
+                    child.pass_on(request);
+                }
             }
         }
     }

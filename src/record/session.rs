@@ -3,19 +3,25 @@
 use std::ffi::OsString;
 use std::fs::File;
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
+use std::thread::Thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use nix::sys::signal::Signal;
+use parking_lot::Mutex;
 
 use super::causes::Causes;
 use super::clock::Clock;
+use super::drafting::Abandoned;
 use super::keeping::Keeping;
 use super::library::Library;
 use super::live::Live;
+use super::patcher::{First, Patcher, Untraced};
+use super::rounds::Rounds;
 use super::tracer::Tracer;
-use super::{Options, Target, requests, rounds};
+use super::{Options, Target, requests};
 use crate::base::latency::Latency;
 use crate::base::text::{counted, note};
 use crate::base::units::Nanos;
@@ -26,9 +32,11 @@ use crate::process::command::{self, Resolved};
 use crate::process::launch::Child;
 use crate::process::procfs::{self, Status};
 use crate::process::signals::Signals;
-use crate::process::{Control, Process, Tracee, on_tracer_thread, refusal, startup};
-use crate::resident::{self, Cleared, Rings};
+use crate::process::{Control, Process, refusal};
+use crate::resident::{self, Cleared};
 
+/// How often the loop goes round while the first processes are being patched.
+const BEGINNING_ROUND: Duration = Duration::from_millis(5);
 const SECOND: Duration = Duration::from_secs(1);
 
 pub struct Outcome {
@@ -57,7 +65,7 @@ pub fn record(options: Options, target: &Target, on_start: impl FnOnce(Live)) ->
         options.kernel.then(|| std::thread::Builder::new().spawn(move || Kernel::open(settings))).transpose()?;
     let mut library = Library::new(options.selection.clone(), options.debug.clone());
     let (clock, resolved) = Clock::calibrate(options.clock, || match target {
-        Target::Command(command) => check_command(command, &mut library).map(Some),
+        Target::Command(command) => check_command(command, &mut library, &signals).map(Some),
         Target::Process(pid) => check_process(*pid).map(|_| None),
     })?;
     let resolved = resolved?;
@@ -68,20 +76,110 @@ pub fn record(options: Options, target: &Target, on_start: impl FnOnce(Live)) ->
     }
     let start = describe(&options, &clock);
     let (mut keeping, sink) = Keeping::begin(&options, &start)?;
-    let begun = Tracer::new(options, library, clock, start, sink, resolved.is_some()).context("can't start a thread");
-    let begun = begun.and_then(|mut tracer| {
+    let prepared = Tracer::new(options, library, clock, start, sink).context("can't start a thread");
+    let prepared = prepared.and_then(|mut tracer| {
         let kernel = opening.and_then(|opening| opening.join().ok());
         check_latency_rules(&tracer.options, kernel.as_ref())?;
         tracer.library.kernel = kernel.as_ref().and_then(Kernel::symbols);
         tracer.causes = kernel.map(Causes::new);
-        let child = match (target, resolved) {
-            (Target::Command(command), Some(resolved)) => Some(launch(&mut tracer, &resolved, command, &signals)?),
-            (Target::Process(pid), _) => attach(&mut tracer, check_process(*pid)?).map(|()| None)?,
-            _ => None,
+        tracer.learn_binaries();
+        let (first, child) = match (target, &resolved) {
+            (Target::Command(command), Some(resolved)) => {
+                let mut child = Child::spawn(&resolved.path, command, &signals)?;
+                (First::Launched { pid: child.pid, barrier: child.take_barrier() }, Some(child))
+            }
+            (Target::Process(pid), _) => (First::Running { pid: check_process(*pid)? }, None),
+            (Target::Command(_), None) => bail!("there is no command to run"),
         };
-        Ok((tracer, child))
+        set_own_limits();
+        watch(&mut tracer, &first);
+        Ok((Mutex::new(tracer), first, child))
     });
-    let (mut tracer, mut child) = begun.inspect_err(|_| keeping.take_back())?;
+    let (tracer, first, mut child) = prepared.inspect_err(|_| keeping.take_back())?;
+
+    let (is_stopping, (tell, begun)) = (AtomicBool::new(false), channel());
+    let subject = match (&first, &resolved) {
+        (First::Running { pid }, _) | (First::Launched { pid, .. }, None) => format!("process {pid}"),
+        (_, Some(resolved)) => resolved.path.display().to_string(),
+    };
+    let result = std::thread::scope(|scope| {
+        let mut patcher = Patcher::new(&tracer, &is_stopping, &first);
+        let work = move || {
+            let _ = tell.send(patcher.begin(first));
+            patcher.run();
+        };
+        let thread = std::thread::Builder::new().name("patcher".into()).spawn_scoped(scope, work)?;
+        let _stopper = Stopper(&is_stopping, thread.thread().clone());
+        let mut rounds = Rounds::new(&keeping);
+        let result = await_beginning(&tracer, &mut rounds, &begun, (&signals, child.as_ref()), &is_stopping);
+        judge_beginning(result, child.as_mut(), &subject)?;
+        if !is_stopping.load(Relaxed) {
+            announce(&mut tracer.lock(), child.is_none());
+            on_start(live);
+            rounds.run(&tracer, &mut keeping, questions, child.as_mut(), &signals);
+        }
+        anyhow::Ok(())
+    });
+    let mut tracer = tracer.into_inner();
+    if let Err(error) = result {
+        tracer.stop();
+        keeping.take_back();
+        return Err(error);
+    }
+    let mut outcome = keeping.finish(tracer);
+    outcome.status = child.map_or(0, |child| await_exit(child, &signals));
+    Ok(outcome)
+}
+
+/// Stops the patcher when it is dropped.
+struct Stopper<'a>(&'a AtomicBool, Thread);
+
+impl Drop for Stopper<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, Relaxed);
+        self.1.unpark();
+    }
+}
+
+/// Waits until the patcher is done with the first processes, and makes it hurry if the user has had enough.
+fn await_beginning(
+    tracer: &Mutex<Tracer>,
+    rounds: &mut Rounds,
+    begun: &Receiver<Result<()>>,
+    (signals, child): (&Signals, Option<&Child>),
+    is_stopping: &AtomicBool,
+) -> Result<()> {
+    loop {
+        match begun.recv_timeout(BEGINNING_ROUND) {
+            Ok(result) => return result,
+            Err(RecvTimeoutError::Disconnected) => bail!("the patcher has failed"),
+            Err(RecvTimeoutError::Timeout) => rounds.keep_up(&mut tracer.lock()),
+        }
+        if let Some(request) = signals.sleep(Duration::ZERO) {
+            is_stopping.store(true, Relaxed);
+            child.iter().for_each(|child| child.pass_on(request));
+        }
+    }
+}
+
+/// Fails unless the first process is traced, or is a command that runs untraced.
+fn judge_beginning(result: Result<()>, child: Option<&mut Child>, subject: &str) -> Result<()> {
+    match (result, child.and_then(Child::exec_error)) {
+        (_, Some(error)) => Err(anyhow!("can't start {subject}: {error}")),
+        (Err(error), _) if error.is::<Untraced>() => {
+            note(format!("{subject} was not traced: {error:#}"));
+            Ok(())
+        }
+        (Err(error), _) if error.is::<Abandoned>() => Err(error),
+        (result, _) => result.with_context(|| format!("can't trace {subject}")),
+    }
+}
+
+fn announce(tracer: &mut Tracer, is_attach: bool) {
+    if is_attach {
+        let until = if tracer.options.duration.is_some() { "" } else { "; Ctrl-C stops" };
+        note(format!("tracing {}{until}", counted(tracer.live_processes().len() as u64, "process")));
+    }
     if let Some(causes) = &mut tracer.causes {
         causes.kernel.begin();
         causes.kernel.shortfall().into_iter().for_each(note);
@@ -89,12 +187,6 @@ pub fn record(options: Options, target: &Target, on_start: impl FnOnce(Live)) ->
     for message in tracer.library.unmatched() {
         note(format!("{message} (so far; one that is loaded later still counts)"));
     }
-    on_start(live);
-
-    rounds::run(&mut tracer, &mut keeping, questions, child.as_mut(), &signals);
-    let mut outcome = keeping.finish(tracer);
-    outcome.status = child.map_or(0, |child| await_exit(child, &signals));
-    Ok(outcome)
 }
 
 fn check_latency_rules(options: &Options, kernel: Option<&Kernel>) -> Result<()> {
@@ -124,11 +216,15 @@ fn describe(options: &Options, clock: &Clock) -> Start {
 }
 
 /// Finds and plans the command's program.
-fn check_command(command: &[OsString], library: &mut Library) -> Result<Resolved> {
+fn check_command(command: &[OsString], library: &mut Library, signals: &Signals) -> Result<Resolved> {
     let resolved = command::resolve(command.first().context("there is no command to run")?)?;
     let (shown, real) = (resolved.binary.display(), resolved.binary.canonicalize()?);
     let file = File::open(&real).with_context(|| format!("can't read {shown}"))?;
-    library.load(file, Path::new("/"), &real).map_err(|why| match *why {
+    let loaded = match library.look_up(file, Path::new("/"), &real) {
+        Ok(loaded) => loaded,
+        Err(order) => library.add(order.plan(|| signals.sleep(Duration::ZERO).is_some())?),
+    };
+    loaded.map_err(|why| match *why {
         crate::binary::Unsupported::NotElf => {
             anyhow!("{shown} is neither an ELF program nor a script that starts with #!")
         }
@@ -150,65 +246,29 @@ pub(super) fn check_process(pid: u32) -> Result<u32> {
     Ok(pid)
 }
 
-/// Each traced process takes a descriptor. A launched command keeps the limit that we were given.
-fn raise_limits() {
+/// Each traced process takes a descriptor, and if memory runs out, the kernel must kill the recorder and not the
+/// program. A launched command has been forked by now, and keeps the settings that slowcall was given.
+fn set_own_limits() {
     if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
         let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
     }
+    let _ = std::fs::write("/proc/self/oom_score_adj", "1000");
 }
 
-fn launch(tracer: &mut Tracer, resolved: &Resolved, command: &[OsString], signals: &Signals) -> Result<Child> {
-    let shown = resolved.path.display();
-    let mut child = Child::spawn(&resolved.path, command, signals)?;
-    raise_limits();
-    tracer.causes.iter_mut().for_each(|causes| causes.kernel.watch(child.pid));
-    let mut was_killed = false;
-    let result = on_tracer_thread(|| {
-        let seized = Tracee::seize(child.pid).map_err(|error| refusal(child.pid, &error));
-        let mut tracee = seized.inspect_err(|_| {
-            was_killed = true;
-            child.signal(Signal::SIGKILL);
-        })?;
-        child.release();
-        startup::await_exec(&mut tracee)?;
-        tracer.start(tracee, Rings::Populated, || {
-            was_killed = true;
-            child.signal(Signal::SIGKILL);
-        })
-    });
-    match (result, child.exec_error()) {
-        (_, Some(error)) => Err(anyhow!("can't start {shown}: {error}")),
-        (Err(error), _) if was_killed => Err(error.context(format!("can't trace {shown}"))),
-        (Err(error), _) => {
-            note(format!("{shown} was not traced: {error:#}"));
-            Ok(child)
-        }
-        (Ok(()), _) => Ok(child),
-    }
-}
-
-fn attach(tracer: &mut Tracer, pid: u32) -> Result<()> {
-    raise_limits();
-    if let Some(causes) = &mut tracer.causes {
-        let descendants = if tracer.options.children { procfs::descendants(pid) } else { Vec::new() };
-        let processes = std::iter::once(pid).chain(descendants).filter(|&other| other != std::process::id());
-        processes.filter(|&pid| Process::open(pid).is_ok()).for_each(|pid| causes.kernel.watch(pid));
-    }
-    tracer.attach(pid, Rings::Allocated).with_context(|| format!("can't trace process {pid}"))?;
-    if tracer.options.children {
-        procfs::children(pid).into_iter().for_each(|child| tracer.follow_late(child));
-    }
-    let until = if tracer.options.duration.is_some() { "" } else { "; Ctrl-C stops" };
-    note(format!("tracing {}{until}", counted(tracer.live_processes().len() as u64, "process")));
-    Ok(())
+/// Has the kernel's events taken for the first process and its descendants.
+fn watch(tracer: &mut Tracer, first: &First) {
+    let Some(causes) = &mut tracer.causes else { return };
+    let (First::Launched { pid, .. } | First::Running { pid }) = *first;
+    let descendants = if tracer.options.children { procfs::descendants(pid) } else { Vec::new() };
+    let others = descendants.into_iter().filter(|&other| other != std::process::id() && Process::open(other).is_ok());
+    std::iter::once(pid).chain(others).for_each(|pid| causes.kernel.watch(pid));
 }
 
 fn await_exit(mut child: Child, signals: &Signals) -> u8 {
     loop {
-        let has_children = child.reap(|_, _| {});
+        child.reap(|_| {});
         match child.status() {
             Some(status) => return status,
-            None if !has_children => return 1,
             None => signals.sleep(SECOND).into_iter().for_each(|request| child.pass_on(request)),
         }
     }

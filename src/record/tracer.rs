@@ -1,27 +1,29 @@
 //! All the images that are being traced, and the recording that they feed.
 
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::Options;
+use super::backlog::Backlog;
 use super::causes::Causes;
 use super::clock::Clock;
 use super::family::Death;
 use super::governor::Governor;
-use super::image::{Image, Tallies};
-use super::library::Library;
-use super::selection::Choice;
+use super::image::{Image, ImageId, Tallies};
+use super::library::{Binary, Library};
+use super::retirements::Retirements;
 use super::sink::Sink;
 use super::sources::Sources;
 use super::triggers::Triggers;
 use crate::base::text::note;
 use crate::base::units::Nanos;
 use crate::format::{self, Call, FunctionId, Start, Summary, Tally};
+use crate::patch::Skip;
 use crate::process::launch::Ending;
-use crate::process::{Control, Process};
-use crate::resident::{self, Cleared};
-use crate::shm::stacks;
+use crate::process::{Hold, Process, procfs};
+use crate::shm::layout::ProbeId;
+use crate::shm::stacks::{self, Untimed};
 
 /// How long an image is kept after its last known process, for an orphan that has yet to run a probe.
 const GRACE: Nanos = Nanos(300_000_000);
@@ -44,14 +46,16 @@ pub struct Tracer {
     /// The processes that died last, so that none is told of twice.
     mourned: VecDeque<u32>,
     pub images: Vec<Image>,
-    /// Whether the recorder started the command, so that a new library may be held until it is patched.
-    pub is_launch: bool,
-    pub has_unchecked_rules: bool,
-    /// How many binaries had been planned when memory was last given back.
-    pub trimmed_at: usize,
-    governor: Governor,
-    /// Each with its calls up to then.
-    pub retired: HashMap<FunctionId, Tally>,
+    pub backlog: Backlog,
+    /// Whether a process has ended or become another program since the last sweep.
+    has_departures: bool,
+    /// The processes that were there before any was patched, and so can't have been forked from one.
+    elders: HashSet<u32>,
+    /// How many binaries' shortfalls have been told.
+    known_binaries: usize,
+    pub governor: Governor,
+    pub retirements: Retirements,
+    pub has_told_excess: bool,
     /// The calls of the threads and images that have ended.
     finished: Tallies,
     /// The running totals of the summary. Lost calls and CPU time are those of ended images.
@@ -60,22 +64,18 @@ pub struct Tracer {
 }
 
 impl Tracer {
-    pub fn new(
-        options: Options,
-        library: Library,
-        clock: Clock,
-        start: Start,
-        sink: Sink,
-        is_launch: bool,
-    ) -> std::io::Result<Self> {
+    pub fn new(options: Options, library: Library, clock: Clock, start: Start, sink: Sink) -> std::io::Result<Self> {
         Ok(Self {
             sources: Sources::new()?,
             triggers: Triggers::new(options.selection.rules.clone()),
             causes: None,
             deaths: Vec::new(),
             mourned: VecDeque::new(),
-            has_unchecked_rules: !options.selection.rules.is_empty() || options.selection.wishes.all().next().is_some(),
-            trimmed_at: 0,
+            backlog: Backlog::default(),
+            has_departures: false,
+            elders: procfs::processes().into_iter().collect(),
+            known_binaries: 0,
+            has_told_excess: false,
             start,
             governor: Governor::new(options.budget, clock.probe_cost()),
             options,
@@ -83,8 +83,7 @@ impl Tracer {
             clock,
             sink,
             images: Vec::new(),
-            is_launch,
-            retired: HashMap::new(),
+            retirements: Retirements::default(),
             finished: Tallies::new(),
             totals: Summary::default(),
             notes: HashSet::new(),
@@ -97,25 +96,58 @@ impl Tracer {
         }
     }
 
-    /// Reports a failure, unless the process has simply ended.
-    pub fn note_failure(&mut self, process: &Process, what: &str, result: anyhow::Result<()>) {
-        self.record_holds(process);
-        if let Some(error) = result.err().filter(|_| process.is_intact()) {
-            self.note_once(format!("can't {what} process {}: {error:#}", process.pid));
+    /// Tells the user, and whoever reads the recording, of something that is not traced.
+    pub fn fall_short(&mut self, message: String) {
+        if self.totals.shortfalls.len() < MAX_NOTES && !self.totals.shortfalls.contains(&message) {
+            self.totals.shortfalls.push(message.clone());
+            self.note_once(message);
         }
     }
 
-    pub fn record_holds(&mut self, process: &Process) {
-        for hold in process.take_holds() {
+    pub fn image(&mut self, id: ImageId) -> Option<&mut Image> {
+        self.images.iter_mut().find(|image| image.id == id)
+    }
+
+    /// Takes in the binaries that have been added to the library.
+    pub fn learn_binaries(&mut self) {
+        self.triggers.learn(&self.library);
+        let known = std::mem::replace(&mut self.known_binaries, self.library.binaries.len());
+        let told = |binary: &Arc<Binary>| Some(format!("{} {}", binary.name, binary.shortfall.as_ref()?));
+        let messages: Vec<String> = self.library.binaries[known..].iter().filter_map(told).collect();
+        messages.into_iter().for_each(|message| self.fall_short(message));
+    }
+
+    /// Notes a function that could not be patched in some process.
+    pub fn skip(&mut self, image: ImageId, probe: ProbeId, skip: Skip) {
+        let Some(image) = self.image(image) else { return };
+        image.switchboard.never_announce(probe);
+        image.function(probe).into_iter().for_each(|function| self.sink.skip(&self.library, function, skip));
+    }
+
+    /// Returns how long they were.
+    pub fn record_holds(&mut self, process: &Process) -> Nanos {
+        self.record_pauses(process.pid, process.take_holds())
+    }
+
+    /// Returns how long they were. A time that lies in several counts once.
+    pub fn record_pauses(&mut self, pid: u32, mut holds: Vec<Hold>) -> Nanos {
+        holds.sort_by_key(|hold| hold.start);
+        let (mut paused, mut until) = (Nanos(0), Nanos(0));
+        for Hold { tid, start, duration } in holds {
             self.totals.pauses += 1;
-            self.totals.longest_pause_ns = self.totals.longest_pause_ns.max(hold.duration);
-            self.sink.context().pauses.push(format::Pause {
-                pid: process.pid,
-                tid: hold.tid,
-                start_ns: hold.start,
-                duration_ns: hold.duration,
-            });
+            self.totals.longest_pause_ns = self.totals.longest_pause_ns.max(duration);
+            paused += (start + duration) - start.max(until);
+            until = until.max(start + duration);
+            self.sink.context().pauses.push(format::Pause { pid, tid, start_ns: start, duration_ns: duration });
         }
+        self.totals.paused_ns += paused;
+        paused
+    }
+
+    /// For the hold at a program's start, when it was not yet a member of any image.
+    pub fn record_start(&mut self, pid: u32, hold: Hold) {
+        let paused = self.record_pauses(pid, vec![hold]);
+        self.totals.traced_ns += paused;
     }
 
     /// Returns how full the fullest image's rings were, as a part of one ring.
@@ -123,29 +155,32 @@ impl Tracer {
         let mut fullest = 0.0f64;
         for image in &mut self.images {
             image.beat(&self.clock);
+            image.allocate_ahead();
             let taken = image.drain(&self.clock, &self.library, &mut self.sink, false);
             fullest = fullest.max(taken as f64 / image.shared.layout.ring_records.min(1 << 17) as f64);
         }
         if let Some(image) = self.images.first_mut() {
-            image.family.glance();
+            self.has_departures |= !image.family.glance();
         }
         self.gather_causes();
         fullest
     }
 
-    pub fn is_short_of_stacks(&self) -> bool {
-        self.images.iter().any(|image| stacks::are_full(&image.shared))
+    pub fn needs_sweep(&self) -> bool {
+        self.has_departures || self.images.iter().any(|image| stacks::are_full(&image.shared))
     }
 
     /// Sees which threads, processes and images have ended. Returns how long until the next time.
     pub fn sweep(&mut self) -> Duration {
         let mut departed = Vec::new();
+        self.has_departures = false;
         self.collect_threads();
+        self.tell_of_untimed_threads();
+        self.images.iter_mut().for_each(|image| departed.extend(image.family.take_departed()));
+        if self.images.iter().any(|image| image.family.is_extinct() && image.extinct_since.is_none()) {
+            self.find_orphans(|image| image.family.is_extinct() && image.extinct_since.is_none());
+        }
         for image in &mut self.images {
-            departed.extend(image.family.take_departed());
-            if image.family.is_extinct() && image.extinct_since.is_none() {
-                image.family.find_forks();
-            }
             image.extinct_since = image.family.is_extinct().then(|| image.extinct_since.unwrap_or_else(Nanos::now));
         }
         let is_over = |image: &mut Image| image.extinct_since.is_some_and(|since| Nanos::now() - since > GRACE);
@@ -155,8 +190,8 @@ impl Tracer {
         }
         for process in departed {
             self.record_holds(&process);
-            if self.options.children && process.is_running() {
-                self.follow_late(process.pid);
+            if process.is_running() {
+                self.follow_at_once(process.pid);
             }
         }
         if let Some(causes) = &mut self.causes {
@@ -168,6 +203,62 @@ impl Tracer {
         // Looking at a thread takes some microseconds.
         let threads: usize = self.images.iter().map(|image| image.family.threads.len()).sum();
         Duration::from_millis(100).max(Duration::from_millis(2) * threads as u32).min(Duration::from_secs(2))
+    }
+
+    pub fn tell_of_untimed_threads(&mut self) {
+        for reason in Vec::from_iter(self.images.iter().flat_map(|image| stacks::untimed_threads(&image.shared))) {
+            let why = match reason {
+                Untimed::Clockless => "strict seccomp or PR_SET_TSC forbids them to read the clock",
+                Untimed::Indistinct => "they share their thread-local storage, and a seccomp filter may forbid gettid",
+            };
+            self.fall_short(format!("some threads' calls are counted and not timed, because {why}"));
+        }
+    }
+
+    /// Admits the forks of the chosen images that have run no probe yet, and whose parents have gone.
+    fn find_orphans(&mut self, is_chosen: impl Fn(&Image) -> bool) {
+        let mut seen = HashSet::new();
+        // A daemon forks twice, and may do so between the listing and the look at its first child.
+        for _ in 0..2 {
+            let all: HashSet<u32> = procfs::processes().into_iter().collect();
+            self.elders.retain(|pid| all.contains(pid));
+            let young: Vec<u32> =
+                all.into_iter().filter(|&pid| !self.elders.contains(&pid) && seen.insert(pid)).collect();
+            for image in self.images.iter_mut().filter(|image| is_chosen(image)) {
+                young.iter().for_each(|&pid| drop(image.family.admit(pid)));
+            }
+        }
+    }
+
+    /// Admits every process that has some image's memory.
+    pub fn find_relatives(&mut self) {
+        self.images.iter_mut().for_each(|image| image.family.find_forks());
+        self.find_orphans(|image| image.extinct_since.is_none());
+    }
+
+    /// The processes of an image, with the forks that have not been seen before.
+    pub fn members(&mut self, id: ImageId) -> Vec<Arc<Process>> {
+        let Some(image) = self.image(id) else { return Vec::new() };
+        image.family.find_forks();
+        image.family.processes().into_iter().filter(|process| process.is_intact()).collect()
+    }
+
+    pub fn is_tracing(&self, pid: u32) -> bool {
+        self.images.iter().any(|image| image.family.process(pid).is_some_and(|process| process.is_intact()))
+    }
+
+    /// Whether any process is traced, or is yet to be.
+    pub fn is_any_left(&mut self) -> bool {
+        let is_any_known = |tracer: &Self| {
+            let is_alive = |pid| procfs::live_state(&procfs::process_dir(pid)).is_some();
+            tracer.images.iter().any(|image| image.family.is_any_alive()) || tracer.backlog.followed().any(is_alive)
+        };
+        is_any_known(self) || {
+            self.sweep();
+            self.read_gates();
+            self.gather_causes_now();
+            is_any_known(self)
+        }
     }
 
     /// Sees which threads have ended.
@@ -225,7 +316,7 @@ impl Tracer {
         self.images.iter().flat_map(|image| image.family.processes()).filter(|process| process.is_intact()).collect()
     }
 
-    fn close(&mut self, mut image: Image) {
+    pub fn close(&mut self, mut image: Image) {
         image.drain_fully(&self.clock, &self.library, &mut self.sink, true);
         image.collect_threads(&self.clock, &self.library, &mut self.sink, &mut self.finished, true);
         image.add_histograms(&self.clock, &mut self.finished, |_| true);
@@ -233,6 +324,7 @@ impl Tracer {
         self.totals.lost_calls = self.totals.lost_calls.saturating_add(image.lost_calls());
         self.totals.lost_events = self.totals.lost_events.saturating_add(image.lost_notes());
         self.totals.cpu_ns += image.family.cpu;
+        self.totals.traced_ns += image.family.time;
         self.totals.lost_hits = self.totals.lost_hits.saturating_add(image.lost_hits());
         image.add_maps(&mut self.totals.bpf);
     }
@@ -242,7 +334,7 @@ impl Tracer {
     }
 
     /// Brings the count of calls up to date, and returns the CPU time that goes with it.
-    fn take_stock(&mut self) -> Nanos {
+    pub fn take_stock(&mut self) -> Nanos {
         let mut images = std::mem::take(&mut self.images);
         for image in &mut images {
             image.family.count_cpu();
@@ -253,44 +345,6 @@ impl Tracer {
         self.totals.cpu_ns + self.images.iter().map(|image| image.family.cpu).sum()
     }
 
-    /// Retires functions if the probes are over the budget, and returns whether it did. A function
-    /// that is retired already comes up again while some forked child still has it patched.
-    pub fn govern(&mut self) -> bool {
-        let cpu = self.take_stock();
-        let may_retire = |function| {
-            self.library.locate(function).is_some_and(|(binary, index)| {
-                let function = &binary.functions[index];
-                let is_asked_for = binary.choices[index] == Choice::Named || binary.orders.needs(index, function);
-                !is_asked_for && function.wait.is_none() && function.role.is_none()
-            })
-        };
-        let chosen: HashSet<FunctionId> = self.governor.decide(cpu, may_retire).into_iter().collect();
-        if chosen.is_empty() {
-            return false;
-        }
-        let (now, mut tallies) = (self.clock.now(), self.tallies(|function| chosen.contains(&function)));
-        for &function in &chosen {
-            self.retired
-                .entry(function)
-                .or_insert_with(|| Tally { retired: true, ..tallies.remove(&function).unwrap_or_default() });
-        }
-        for index in 0..self.images.len() {
-            if !self.images[index].retire(&chosen, now) {
-                continue;
-            }
-            self.images[index].family.find_forks();
-            for process in self.images[index].family.processes() {
-                let image = &self.images[index];
-                let is_chosen = |probe| image.function(probe).is_some_and(|function| chosen.contains(&function));
-                let result =
-                    Control::running(&process).and_then(|mut control| image.resident.undo(&mut control, is_chosen));
-                self.note_failure(&process, "retire functions in", result);
-                self.drain();
-            }
-        }
-        true
-    }
-
     pub fn tallies(&self, is_wanted: impl Fn(FunctionId) -> bool + Copy) -> Tallies {
         let wanted = |(&function, tally): (&FunctionId, &Tally)| is_wanted(function).then(|| (function, tally.clone()));
         let mut tallies: Tallies = self.finished.iter().filter_map(wanted).collect();
@@ -298,8 +352,22 @@ impl Tracer {
             image.add_histograms(&self.clock, &mut tallies, is_wanted);
             image.add_open_calls(&self.clock, &mut tallies, is_wanted);
         }
-        tallies.extend(self.retired.iter().filter_map(wanted));
+        tallies.extend(self.retirements.tallies().filter_map(|(function, tally)| wanted((&function, tally))));
+        for (&function, tally) in &mut tallies {
+            tally.retired = self.retirements.contains(function);
+            tally.has_gaps = self.retirements.has_gaps(function);
+        }
         tallies
+    }
+
+    /// The parts of the summary that the overhead is reckoned from, given the CPU time from `take_stock`.
+    pub fn totals_so_far(&self, cpu_ns: Nanos) -> Summary {
+        Summary {
+            cpu_ns,
+            probes_ns: self.governor.estimate(cpu_ns),
+            traced_ns: self.totals.traced_ns + self.images.iter().map(|image| image.family.time).sum(),
+            ..self.totals.clone()
+        }
     }
 
     pub fn summary(&mut self) -> Summary {
@@ -310,56 +378,10 @@ impl Tracer {
             time_ns: self.clock.time(self.clock.now()),
             lost_calls: self.images.iter().map(Image::lost_calls).fold(self.totals.lost_calls, u64::saturating_add),
             lost_hits: self.images.iter().map(Image::lost_hits).fold(self.totals.lost_hits, u64::saturating_add),
-            cpu_ns,
-            probes_ns: self.governor.estimate(cpu_ns),
-            ..self.totals.clone()
+            ..self.totals_so_far(cpu_ns)
         };
         self.causes.iter().for_each(|causes| causes.add_to(&mut summary));
         self.images.iter().for_each(|image| image.add_maps(&mut summary.bpf));
         summary
-    }
-
-    /// Restores every process, and takes the last of their calls. Returns whether all were restored.
-    pub fn stop(&mut self) -> bool {
-        let mut is_clean = true;
-        self.collect_threads();
-        let mut images = std::mem::take(&mut self.images);
-        for image in &mut images {
-            // Until no process is left that was forked before its parent was restored.
-            let mut restored = HashSet::new();
-            loop {
-                image.family.find_forks();
-                let fresh: Vec<_> =
-                    image.family.processes().into_iter().filter(|process| restored.insert(process.pid)).collect();
-                if fresh.is_empty() {
-                    break;
-                }
-                for process in fresh {
-                    // A thread that waits at a gate would keep the stubs in use.
-                    crate::shm::gates::beat(&image.shared, Default::default());
-                    is_clean &= self.restore(&process);
-                }
-            }
-        }
-        self.images = images;
-        self.settle_causes().into_iter().for_each(|event| self.sink.tell(&self.library, event));
-        std::mem::take(&mut self.images).into_iter().for_each(|image| self.close(image));
-        is_clean
-    }
-
-    fn restore(&mut self, process: &Process) -> bool {
-        let result = Control::running(process).and_then(|mut control| resident::clear(&mut control));
-        self.record_holds(process);
-        let pid = process.pid;
-        match result {
-            _ if !process.is_intact() => {}
-            Ok(Cleared::NothingFound | Cleared::Freed) => {}
-            Ok(Cleared::Restored) => self.note_once(format!("process {pid} has its code back; slowcall's memory could not be unmapped yet, which `slowcall detach {pid}` tries again")),
-            Err(error) => {
-                note(format!("process {pid} is still patched, and runs on: {error:#}; `slowcall detach {pid}` restores it"));
-                return false;
-            }
-        }
-        true
     }
 }

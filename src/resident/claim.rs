@@ -4,7 +4,7 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
 use super::Resident;
 use crate::process::{Process, procfs};
@@ -37,6 +37,14 @@ impl Resident {
 
     pub fn is_ours(&self, process: &Process) -> bool {
         self.claimant(process) == Some(identity(std::process::id()))
+    }
+
+    /// Fails if another recorder is tracing the process.
+    pub fn ensure_unclaimed(process: &Process) -> Result<()> {
+        match Self::find(process)?.iter().find_map(|resident| resident.other_recorder(process)) {
+            Some(recorder) => bail!("another slowcall (process {recorder}) is recording it; stop that one first"),
+            None => Ok(()),
+        }
     }
 
     /// The pid of another recorder that is tracing the process, in that recorder's own namespace.

@@ -1,265 +1,80 @@
-//! Patches modules. The stubs are written while the process runs; it is paused only for the jumps.
+//! Brings a process's code in line with stubs that have been written: maps those that it lacks, puts in the jumps
+//! that it lacks, and frees the stubs of modules that it has unloaded. The process is paused only if there is such work.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
+use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Result, bail};
 
-use super::Resident;
-use super::memory::{self, advise, map_code};
+use super::memory::{self, failure, map_code};
 use super::pages::{self, Pages};
-use super::tables::{HEADER_SIZE, Module, UNDO_SIZE, Undo};
-use crate::base::address::{Bias, FileAddress, LiveAddress, PAGE};
-use crate::patch::{Plan, Skip};
-use crate::process::{Control, Paused, place_near};
+use super::stubs::{Built, Stubs};
+use super::tables::Module;
+use super::{Resident, memfd, restore, stub_file};
+use crate::base::address::LiveAddress;
+use crate::patch::{Function, Plan, Skip};
+use crate::process::{Control, Mapping, Paused, Process};
 use crate::shm::layout::ProbeId;
-use crate::x86_64::injector::{Argument, Syscall};
-use crate::x86_64::probe::{self, Custom, Home, Probes, Settings};
-use crate::x86_64::stub::{self, Patch, Purpose};
+use crate::x86_64::probe::Settings;
+use crate::x86_64::stub;
 
-/// How many modules get their mappings from one stop of a thread.
-const MAPPED_AT_ONCE: usize = 6;
-
-/// The functions to patch, by address.
-pub type Purposes<'a> = Vec<(&'a Plan, Purpose)>;
-
-/// A module to patch.
+/// A module that a process has loaded, and its stubs.
 pub struct Load<'a> {
-    pub extent: Range<FileAddress>,
-    pub code: Range<FileAddress>,
-    pub functions: Purposes<'a>,
-    /// Beside the functions themselves, the places where a jump leads on to traced code.
-    pub relays: Vec<FileAddress>,
-    pub custom: Custom<'a>,
-    /// The room that its probes and routines need.
-    pub probes_size: u64,
-    /// Those of its tracepoints that are traced.
-    pub semaphores: &'a [FileAddress],
+    pub stubs: &'a mut Stubs,
+    pub functions: &'a [Function],
+    /// The probe id of the first of those.
+    pub first: ProbeId,
 }
 
-/// The offsets within a module's mapping of stubs.
-struct Offsets {
-    semaphores: u64,
-    bitmap: u64,
-    probes: u64,
-    stubs: u64,
-    size: u64,
-}
+/// Gives a held process the probes' memory.
+pub type Enter<'a> = &'a (dyn Fn(&mut Control<'_>) -> Result<()> + Sync);
+
+/// Another mapping has come where stubs were to lie. Stubs for another address may do.
+#[derive(Debug, thiserror::Error)]
+#[error("the place for the stubs has been taken")]
+pub struct PlaceTaken;
+
+/// A function whose jumps a process lacks: the index of its load, and its number among the built.
+type Pending = (usize, usize);
 
 impl Load<'_> {
-    fn offsets(&self) -> Offsets {
-        let plans = || self.functions.iter().map(|(plan, _)| plan);
-        let patches: usize =
-            plans().flat_map(|plan| &plan.windows).map(|window| 1 + usize::from(window.hole().is_some())).sum();
-        let semaphores = HEADER_SIZE + (patches * UNDO_SIZE) as u64;
-        let bitmap = semaphores + 8 * self.semaphores.len() as u64;
-        let probes = (bitmap + (self.code.end - self.code.start) / 8 + 8).next_multiple_of(PAGE);
-        let stubs = probes + self.probes_size;
-        let bound = |(plan, purpose): &(&Plan, Purpose)| {
-            stub::size_bound(plan, self.custom.orders_of(purpose.id.0 - self.custom.first.0).len())
+    fn plan(&self, built: &Built) -> Option<&Plan> {
+        self.functions[(built.purpose.id.0 - self.first.0) as usize].any_plan()
+    }
+
+    fn touched(&self, built: &Built) -> Vec<Range<LiveAddress>> {
+        let originals = self.plan(built).into_iter().flat_map(Plan::originals);
+        originals
+            .map(|(start, bytes)| self.stubs.bias.live(start)..self.stubs.bias.live(start + bytes.len() as u64))
+            .collect()
+    }
+
+    /// Functions are patched in the order in which they were built, so those that are lacking come last.
+    fn lacking(&self, process: &Process, is_mapped: bool) -> Vec<usize> {
+        let built = &self.stubs.built;
+        let wanted: Vec<usize> = (0..built.len()).filter(|&number| built[number].is_wanted).collect();
+        let has_jumps = |&number: &usize| {
+            let mut patches = built[number].patches.iter();
+            is_mapped
+                && patches.any(|patch| process.read(patch.at, patch.jump().len()).is_ok_and(|now| now == patch.jump()))
         };
-        Offsets {
-            semaphores,
-            bitmap,
-            probes,
-            stubs,
-            size: (stubs + self.functions.iter().map(bound).sum::<u64>()).next_multiple_of(PAGE),
-        }
-    }
-
-    fn live(&self, range: &Range<FileAddress>) -> Range<LiveAddress> {
-        self.custom.bias.live(range.start)..self.custom.bias.live(range.end)
-    }
-}
-
-/// A function whose stubs are in place.
-struct Ready<'a> {
-    plan: &'a Plan,
-    purpose: Purpose,
-    bias: Bias,
-    probes: &'a Probes,
-    stubs: LiveAddress,
-    patches: Vec<Patch>,
-}
-
-impl Resident {
-    /// Returns the functions that turned out not to be patchable in this process.
-    pub fn install(
-        &self,
-        control: &mut Control<'_>,
-        settings: &Settings,
-        loads: &[Load<'_>],
-    ) -> Result<Vec<(ProbeId, Skip)>> {
-        let process = control.process;
-        let known = self.modules(process)?;
-        let mut is_reachable = false;
-        let result = self
-            .map_stubs(control, loads, known.len())
-            .and_then(|mut added| self.patch(control, settings, loads, (&known, &mut added), &mut is_reachable));
-        if result.is_err() && !is_reachable {
-            let mapped = Vec::from_iter(self.strays(process)?.into_iter().map(|module| module.stubs));
-            self.expect_stubs(process, known.len(), &[])?;
-            memory::unmap_all(control, &mapped)?;
-        }
-        result
-    }
-
-    /// Sets `is_reachable` before anything leads to the new stubs.
-    fn patch(
-        &self,
-        control: &mut Control<'_>,
-        settings: &Settings,
-        loads: &[Load<'_>],
-        (known, added): (&[Module], &mut [Module]),
-        is_reachable: &mut bool,
-    ) -> Result<Vec<(ProbeId, Skip)>> {
-        let process = control.process;
-        let mut probes = Vec::new();
-        for (load, module) in loads.iter().zip(&*added) {
-            let home =
-                Home { start: module.code.start, length: module.code.end - module.code.start, bitmap: module.bitmap };
-            probes.push(probe::generate(settings, home, load.custom, module.stubs.start + load.offsets().probes)?);
-        }
-        let (mut ready, mut skipped) = (Vec::new(), Vec::new());
-        for ((load, module), probes) in loads.iter().zip(added.iter_mut()).zip(&probes) {
-            ready.extend(write_stubs(control, load, module, probes, &mut skipped)?);
-        }
-
-        let directory = [known, added].concat();
-        for (batch, pages) in pages::batches(&ready, Ready::touched) {
-            if !control.is_starting() {
-                // The first write to a page copies it, which needn't be part of the pause.
-                Pages::read(process, &pages).write(process)?;
-            }
-            control.pause(|paused| {
-                if !*is_reachable {
-                    if known.is_empty() {
-                        self.mark_shared_tls(process, paused, settings.tid_offset)?;
-                    }
-                    self.write_directory(process, &directory)?;
-                    *is_reachable = true;
-                }
-                let mut pages = Pages::read(process, &pages);
-                for function in batch {
-                    if let Err(skip) = function.apply(&mut pages, paused)? {
-                        skipped.push((function.purpose.id, skip, function.bias.live(function.plan.start)));
-                    }
-                }
-                pages.write(process)
-            })?;
-        }
-        if !std::mem::replace(is_reachable, true) {
-            control.pause(|_| self.write_directory(process, &directory))?;
-        }
-        for (load, module) in loads.iter().zip(added) {
-            let semaphores: Vec<_> =
-                load.semaphores.iter().map(|&semaphore| load.custom.bias.live(semaphore)).collect();
-            module.raise_semaphores(process, load.offsets().semaphores, &semaphores)?;
-            let own = skipped.iter().map(|&(.., start)| start).filter(|start| module.code.contains(start));
-            module.mark_untraced(process, &own.collect::<Vec<_>>())?;
-        }
-        Ok(skipped.into_iter().map(|(id, skip, _)| (id, skip)).collect())
-    }
-
-    /// Maps room for each module's stubs, after `known` others. The address is a hint, so nothing is ever mapped over.
-    fn map_stubs(&self, control: &mut Control<'_>, loads: &[Load<'_>], known: usize) -> Result<Vec<Module>> {
-        memory::vet(control)?;
-        let mut modules = Vec::new();
-        let sizes = Vec::from_iter(loads.iter().map(|load| load.offsets().size));
-        let mut places = self.expect_stubs(control.process, known, &sizes)?.into_iter();
-        let mut taken: Vec<_> = control.process.maps()?.into_iter().map(|mapping| mapping.range).collect();
-        for group in loads.chunks(MAPPED_AT_ONCE) {
-            let mut calls = Vec::new();
-            for load in group {
-                let size = load.offsets().size;
-                let near = place_near(&taken, &load.live(&load.extent), size).unwrap_or_default();
-                taken.push(near..near + size);
-                calls.extend([
-                    Syscall { kept_at: places.next(), ..map_code(near, size) },
-                    advise(0, size, libc::MADV_DONTDUMP).with(0, Argument::ResultOf(calls.len(), 0)),
-                ]);
-            }
-            let outcomes = control.syscalls(&calls, &[], |_, _, _| {})?;
-            for (load, outcome) in group.iter().zip(outcomes.into_iter().step_by(2)) {
-                let start = LiveAddress(outcome.map_err(|error| memory::failure("mapping the stubs", &error))?);
-                let offsets = load.offsets();
-                modules.push(Module {
-                    code: load.live(&load.code),
-                    bitmap: start + offsets.bitmap,
-                    stubs: start..start + offsets.size,
-                    patches: 0,
-                    first: load.custom.first,
-                });
-            }
-        }
-        Ok(modules)
-    }
-}
-
-/// Fills a module's mapping. Nothing leads there yet.
-fn write_stubs<'a>(
-    control: &Control<'_>,
-    load: &Load<'a>,
-    module: &mut Module,
-    probes: &'a Probes,
-    skipped: &mut Vec<(ProbeId, Skip, LiveAddress)>,
-) -> Result<Vec<Ready<'a>>> {
-    let (offsets, bias) = (load.offsets(), load.custom.bias);
-    let (mut code, mut undo, mut ready) = (Vec::new(), Vec::new(), Vec::new());
-    let mut bitmap = vec![0u8; (load.code.end - load.code.start) as usize / 8 + 1];
-    let mut mark = |address: FileAddress| {
-        let offset = address - load.code.start;
-        if let Some(byte) = bitmap.get_mut(offset as usize / 8) {
-            *byte |= 1 << (offset % 8);
-        }
-    };
-    load.relays.iter().copied().for_each(&mut mark);
-    for &(plan, purpose) in &load.functions {
-        let (function, stubs) = (bias.live(plan.start), module.stubs.start + offsets.stubs + code.len() as u64);
-        match stub::build(plan, purpose, bias, probes, stubs) {
-            Ok(built) => {
-                code.extend(built.code);
-                undo.extend(
-                    built.patches.iter().flat_map(|&patch| Undo { probe: purpose.id, function, patch }.encode()),
-                );
-                plan.labels.iter().copied().chain(purpose.timed.then_some(plan.start)).for_each(&mut mark);
-                ready.push(Ready { plan, purpose, bias, probes, stubs, patches: built.patches });
-            }
-            Err(skip) => skipped.push((purpose.id, skip, function)),
-        }
-    }
-    module.patches = (undo.len() / UNDO_SIZE) as u64;
-    let start = module.stubs.start;
-    for (offset, bytes) in
-        [(HEADER_SIZE, &undo), (offsets.bitmap, &bitmap), (offsets.probes, &probes.code), (offsets.stubs, &code)]
-    {
-        control.process.write(start + offset, bytes).context("can't write the stubs")?;
-    }
-    control.process.write_words(start, &module.header())?;
-    Ok(ready)
-}
-
-impl Ready<'_> {
-    fn originals(&self) -> impl Iterator<Item = (LiveAddress, &[u8])> {
-        self.plan.originals().map(|(start, bytes)| (self.bias.live(start), bytes))
-    }
-
-    fn touched(&self) -> std::vec::IntoIter<Range<LiveAddress>> {
-        self.originals().map(|(start, bytes)| start..start + bytes.len() as u64).collect::<Vec<_>>().into_iter()
+        let lacking = wanted.iter().rev().take_while(|number| !has_jumps(number)).count();
+        wanted[wanted.len() - lacking..].to_vec()
     }
 
     /// Moves the threads that are in the middle of a window to its stub, then puts in the jumps.
-    fn apply(&self, pages: &mut Pages, paused: &Paused<'_>) -> Result<Result<(), Skip>> {
-        if !self.originals().all(|(start, bytes)| pages.holds(start, bytes)) {
+    fn apply(&mut self, number: usize, pages: &mut Pages, paused: &Paused<'_>) -> Result<Result<(), Skip>> {
+        let (built, bias) = (&self.stubs.built[number], self.stubs.bias);
+        let Some(plan) = self.plan(built) else { return Ok(Ok(())) };
+        if !plan.originals().all(|(start, bytes)| pages.holds(bias.live(start), bytes)) {
             return Ok(Err(Skip::Changed));
         }
-        let middles = self
-            .plan
-            .windows
-            .iter()
-            .map(|window| self.bias.live(window.start + 1)..self.bias.live(window.start + window.live.into()));
+        let middles =
+            plan.windows.iter().map(|window| bias.live(window.start + 1)..bias.live(window.start + window.live.into()));
         let inside: Vec<_> = middles.flat_map(|middle| paused.within(middle)).collect();
         if !inside.is_empty() {
-            let moves = stub::build(self.plan, self.purpose, self.bias, self.probes, self.stubs)
+            let moves = stub::build(plan, built.purpose, bias, &self.stubs.probes, built.stubs)
                 .map(|built| built.moves)
                 .unwrap_or_default();
             let destination = |ip| moves.iter().find(|&&(from, _)| from == ip).map(|&(_, to)| to);
@@ -270,7 +85,142 @@ impl Ready<'_> {
             let Some(moving) = moving else { return Ok(Err(Skip::Interrupted)) };
             moving.into_iter().try_for_each(|(place, to)| paused.redirect(place, to))?;
         }
-        self.patches.iter().for_each(|patch| pages.set(patch.at, patch.jump()));
+        built.patches.iter().for_each(|patch| pages.set(patch.at, patch.jump()));
+        self.stubs.list_for_undoing(number);
         Ok(Ok(()))
     }
+}
+
+impl Resident {
+    /// `loads` are all the process's modules that have stubs. If it does not have this memory yet, `enter` gives it
+    /// that, as the first thing in the first pause. Returns the functions that turned out not to be patchable.
+    pub fn install(
+        &self,
+        control: &mut Control<'_>,
+        settings: &Settings,
+        loads: &mut [Load<'_>],
+        enter: Option<Enter<'_>>,
+    ) -> Result<Vec<(ProbeId, Skip)>> {
+        let process = control.process;
+        let maps = process.maps()?;
+        let mut pending: Vec<Pending> = Vec::new();
+        for (index, load) in loads.iter().enumerate() {
+            pending
+                .extend(load.lacking(process, load.stubs.is_mapped(&maps)).into_iter().map(|number| (index, number)));
+        }
+        if pending.is_empty() && enter.is_none() && self.leftovers(process, &maps, loads).is_empty() {
+            return Ok(Vec::new());
+        }
+        memory::vet(control)?;
+        let touched = |&(index, number): &Pending| loads[index].touched(&loads[index].stubs.built[number]).into_iter();
+        let mut batches = pages::batches(&pending, touched).into_iter();
+        let mut skipped = Vec::new();
+        control.hold(|control| {
+            enter.map_or(Ok(()), |enter| enter(control))?;
+            if Module::find(process, &process.maps()?).iter().all(|module| module.header.base != self.base) {
+                control.pause(|paused| self.mark_shared_tls(process, paused, settings.tid_offset))?;
+            }
+            self.arrange(control, loads)?;
+            batches.next().map_or(Ok(()), |(batch, pages)| patch(control, loads, batch, &pages, &mut skipped))
+        })?;
+        batches.try_for_each(|(batch, pages)| patch(control, loads, batch, &pages, &mut skipped))?;
+        Ok(skipped)
+    }
+
+    /// The stubs that the process has for this memory, and whose modules it no longer has.
+    fn leftovers(&self, process: &Process, maps: &[Mapping], loads: &[Load<'_>]) -> Vec<Module> {
+        let mut modules = Module::find(process, maps);
+        modules.retain(|module| {
+            let is_replaced = || loads.iter().any(|load| load.stubs.header.code.start == module.header.code.start);
+            module.header.base == self.base
+                && loads.iter().all(|load| load.stubs.range != module.stubs)
+                && (!module.header.has_file(maps) || is_replaced())
+                && !module.has_jumps(process)
+        });
+        modules
+    }
+
+    /// Maps and unmaps stubs, and writes the directory. The process must be held.
+    fn arrange(&self, control: &mut Control<'_>, loads: &[Load<'_>]) -> Result<()> {
+        let process = control.process;
+        let maps = process.maps()?;
+        let gone: Vec<_> = self.leftovers(process, &maps, loads).into_iter().map(|module| module.stubs).collect();
+        let mut unmapped: Vec<&Stubs> = loads.iter().map(|load| &*load.stubs).collect();
+        unmapped.retain(|stubs| !stubs.is_mapped(&maps));
+        unmapped.sort_by_key(|stubs| Arc::as_ptr(&stubs.file));
+        unmapped.chunk_by(|a, b| Arc::ptr_eq(&a.file, &b.file)).try_for_each(|group| map_stubs(control, group))?;
+
+        let mut modules = Module::find(process, &process.maps()?);
+        modules.retain(|module| module.header.base == self.base);
+        let kept = modules.iter().filter(|module| !gone.contains(&module.stubs)).map(|module| &module.header);
+        self.write_directory(process, &kept.collect::<Vec<_>>())?;
+        // Any module's probe may just have looked up the bitmap of one that is gone.
+        let all: Vec<_> = modules.into_iter().map(|module| module.stubs).collect();
+        if !gone.is_empty() && restore::is_unused(control, &all)? {
+            memory::unmap_all(control, &gone)?;
+        }
+        Ok(())
+    }
+}
+
+/// Maps stubs that lie in one file. On failure none of them is left mapped.
+fn map_stubs(control: &mut Control<'_>, group: &[&Stubs]) -> Result<()> {
+    let file = &group[0].file;
+    let uses = |file, _| group.iter().map(|stubs| map_code(&stubs.range, stubs.file_offset).with(4, file)).collect();
+    let (filled, outcomes) = match memfd::send_to(control, &file.descriptor()?, &uses)? {
+        Some(outcomes) if outcomes.iter().any(Result::is_ok) => (Ok(()), outcomes),
+        _ => {
+            let (own, outcomes) = memfd::make_in(control, stub_file::NAME, &uses)?;
+            (own.and_then(|own| file.replicate(own).map_err(|error| failure("copying the stubs", &error))), outcomes)
+        }
+    };
+    let result = filled.and_then(|()| {
+        group.iter().zip(&outcomes).try_for_each(|(stubs, outcome)| match outcome {
+            Ok(address) if *address == stubs.range.start.0 => Ok(()),
+            Ok(_) => bail!(PlaceTaken),
+            Err(error) => Err(failure("mapping the stubs", error)),
+        })
+    });
+    if result.is_err() {
+        let mapped = group.iter().zip(outcomes).filter_map(|(stubs, outcome)| {
+            let start = LiveAddress(outcome.ok()?);
+            Some(start..start + (stubs.range.end - stubs.range.start))
+        });
+        memory::unmap_all(control, &mapped.collect::<Vec<_>>())?;
+    }
+    result
+}
+
+/// Puts in one batch of jumps, in one pause.
+fn patch(
+    control: &mut Control<'_>,
+    loads: &mut [Load<'_>],
+    batch: &[Pending],
+    pages: &BTreeSet<LiveAddress>,
+    skipped: &mut Vec<(ProbeId, Skip)>,
+) -> Result<()> {
+    let process = control.process;
+    control.pause(|paused| {
+        let (maps, mut pages, mut patched) = (process.maps()?, Pages::read(process, pages), Vec::new());
+        for run in batch.chunk_by(|a, b| a.0 == b.0) {
+            let load = &mut loads[run[0].0];
+            // It may have been unloaded since it was seen, and its addresses be anything by now.
+            if !load.stubs.header.has_file(&maps) {
+                continue;
+            }
+            let skips_before = skipped.len();
+            for &(_, number) in run {
+                if let Err(skip) = load.apply(number, &mut pages, paused)? {
+                    let built = &load.stubs.built[number];
+                    load.plan(built).into_iter().for_each(|plan| load.stubs.unmark(plan.start));
+                    skipped.push((built.purpose.id, skip));
+                    load.stubs.built[number].is_wanted = false;
+                }
+            }
+            let module = Module { stubs: load.stubs.range.clone(), header: load.stubs.header.clone() };
+            patched.extend((skipped.len() - skips_before < run.len()).then_some(module));
+        }
+        pages.write(process)?;
+        patched.iter().try_for_each(|module| module.set_semaphores(process, true))
+    })
 }

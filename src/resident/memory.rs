@@ -1,103 +1,85 @@
-//! Maps the memory that the probes use. None of it is ever both writable and executable, and nothing
-//! becomes executable later, so this works under `MemoryDenyWriteExecute`.
+//! Maps the memory that the probes write to. None of slowcall's memory is ever both writable and executable, and
+//! nothing becomes executable later, so this works under `MemoryDenyWriteExecute`.
 
-use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, anyhow, bail};
 use libc::*;
 
 use super::Resident;
-use crate::base::address::{LiveAddress, PAGE};
+use super::memfd::{self, Outcomes};
+use crate::base::address::LiveAddress;
 use crate::base::units::{Bytes, Nanos, Ticks};
 use crate::process::Control;
 use crate::process::procfs::{self, Status};
 use crate::shm::Shared;
-use crate::shm::layout::{self, Layout, NAME, OWN_PID, PRIVATE_SIZE, TOPS};
-use crate::x86_64::injector::{self, Argument, Syscall};
+use crate::shm::layout::{Layout, NAME, OWN_PID, PRIVATE_SIZE, TOPS};
+use crate::x86_64::injector::{Argument, Syscall};
 
 const NO_FILE: u64 = u64::MAX;
-const UNMAPPED_AT_ONCE: usize = 12;
-/// The places of the calls whose results the others take, in the table that makes the memory.
-const RESERVED: usize = 0;
-const MEMFD: usize = 1;
+/// A table of calls lies on a thread's stack, so it must stay short.
+pub(super) const CALLS_AT_ONCE: usize = 10;
 
-/// When the rings' pages are allocated. A first touch in a probe costs thousands of cycles.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Rings {
-    /// The process maps them in before it starts.
-    Populated,
-    /// The recorder allocates them while the process runs.
-    Allocated,
-    /// As they are used, for a program that may not live long.
-    Lazy,
+fn map_shared(at: u64, size: u64, flags: i32) -> Syscall {
+    Syscall::new(SYS_mmap, [at, size, PROT_NONE as u64, (MAP_SHARED | flags) as u64])
 }
 
-fn reserve(size: u64) -> Syscall {
-    Syscall::new(SYS_mmap, [0, size, PROT_NONE as u64, (MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE) as u64, NO_FILE])
-}
-
-fn create_memfd() -> Syscall {
-    Syscall::new(SYS_memfd_create, [0, (MFD_CLOEXEC | MFD_ALLOW_SEALING).into()]).with(0, Argument::Data(0))
-}
-
-fn map_memfd(at: u64, size: u64) -> Syscall {
-    Syscall::new(SYS_mmap, [at, size, PROT_NONE as u64, (MAP_SHARED | MAP_FIXED) as u64])
-        .with(4, Argument::ResultOf(MEMFD, 0))
-}
-
-fn close_memfd() -> Syscall {
-    Syscall::new(SYS_close, []).with(0, Argument::ResultOf(MEMFD, 0))
+fn map_private(at: u64) -> Syscall {
+    let flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED;
+    Syscall::new(SYS_mmap, [at, PRIVATE_SIZE, PROT_NONE as u64, flags as u64, NO_FILE])
 }
 
 fn open_up(at: u64, size: u64) -> Syscall {
     Syscall::new(SYS_mprotect, [at, size, (PROT_READ | PROT_WRITE) as u64])
 }
 
-pub(super) fn map_code(near: LiveAddress, size: u64) -> Syscall {
-    Syscall::new(
-        SYS_mmap,
-        [near.0, size, (PROT_READ | PROT_EXEC) as u64, (MAP_PRIVATE | MAP_ANONYMOUS) as u64, NO_FILE],
-    )
+/// The address is a hint, so nothing is ever mapped over. The process shares the file's pages and can't change them.
+pub(super) fn map_code(range: &Range<LiveAddress>, offset: u64) -> Syscall {
+    let protection = (PROT_READ | PROT_EXEC) as u64;
+    Syscall::new(SYS_mmap, [range.start.0, range.end - range.start, protection, MAP_PRIVATE as u64, 0, offset])
 }
 
 pub(super) fn advise(at: u64, size: u64, advice: i32) -> Syscall {
     Syscall::new(SYS_madvise, [at, size, advice as u64])
 }
 
-fn unmap(at: LiveAddress, size: u64) -> Syscall {
-    Syscall::new(SYS_munmap, [at.0, size])
+fn unmap(range: &Range<LiveAddress>) -> Syscall {
+    Syscall::new(SYS_munmap, [range.start.0, range.end - range.start])
+}
+
+/// Makes calls whose outcomes don't matter.
+pub(super) fn call_all(control: &mut Control<'_>, calls: &[Syscall]) -> Result<()> {
+    calls.chunks(CALLS_AT_ONCE).try_for_each(|group| control.syscalls(group, &[], |_, _, _| {}).map(drop))
 }
 
 /// No thread may be able to reach these.
 pub(super) fn unmap_all(control: &mut Control<'_>, ranges: &[Range<LiveAddress>]) -> Result<()> {
-    ranges.chunks(UNMAPPED_AT_ONCE).try_for_each(|group| {
-        let calls: Vec<_> = group.iter().map(|range| unmap(range.start, range.end - range.start)).collect();
-        control.syscalls(&calls, &[], |_, _, _| {}).map(drop)
-    })
+    call_all(control, &Vec::from_iter(ranges.iter().map(unmap)))
 }
 
 fn locks_memory(control: &Control<'_>) -> bool {
     Status::read(&control.process.dir()).is_ok_and(|status| status.number("VmLck") > 0)
 }
 
-/// Makes sure that the process's seccomp filters allow every kind of call that we inject.
+/// Makes sure that the process's seccomp filters allow every kind of call that we must inject.
 pub fn vet(control: &mut Control<'_>) -> Result<()> {
     let (at, size) = (0x7000_0000_0000, 64 << 20);
+    let (range, file) = (LiveAddress(at)..LiveAddress(at + size), Argument::ResultOf(0, 0));
     let mut calls = vec![
-        ("mmap", reserve(size)),
-        ("memfd_create", create_memfd()),
-        ("a shared mmap", map_memfd(at, size)),
-        ("close", close_memfd()),
+        ("mmap", map_private(at)),
+        ("memfd_create", memfd::create_call()),
+        ("a shared mmap", map_shared(at, size, 0).with(4, file)),
+        ("a shared mmap", map_shared(at, size, MAP_FIXED).with(4, file)),
+        ("close", memfd::close_call(0)),
         ("mprotect", open_up(at, size)),
-        ("an executable mmap", map_code(LiveAddress(at), size)),
-        ("munmap", unmap(LiveAddress(at), size)),
+        ("an executable mmap", map_code(&range, 0).with(4, file)),
+        ("munmap", unmap(&range)),
         ("rt_sigprocmask", Syscall::new(SYS_rt_sigprocmask, [SIG_SETMASK as u64, at, 0, 8])),
     ];
     calls.extend(
-        [MADV_WIPEONFORK, MADV_DONTDUMP, MADV_NOHUGEPAGE, MADV_POPULATE_WRITE]
+        [MADV_WIPEONFORK, MADV_DONTDUMP, MADV_NOHUGEPAGE, MADV_POPULATE_WRITE, MADV_DONTNEED]
             .map(|advice| ("madvise", advise(at, size, advice))),
     );
     calls.extend(locks_memory(control).then(|| ("munlock", Syscall::new(SYS_munlock, [at, size]))));
@@ -116,84 +98,104 @@ pub(super) fn failure(what: &str, error: &io::Error) -> anyhow::Error {
     anyhow!("{what} failed: {error}{hint}")
 }
 
+/// The calls that map the private and the shared memory of one process.
+struct Mapping {
+    hint: LiveAddress,
+    shared_size: u64,
+    is_locked: bool,
+}
+
+impl Mapping {
+    /// How many calls at the end may fail.
+    const OPTIONAL: usize = 2;
+
+    fn size(&self) -> u64 {
+        PRIVATE_SIZE + self.shared_size
+    }
+
+    /// The first call reserves the whole range with the memfd, so that a killed recorder leaves nothing that lacks its
+    /// name. If that fails, the others get addresses that are no multiples of a page, and the kernel refuses them.
+    fn calls(&self, file: Argument, first_row: usize) -> Vec<Syscall> {
+        let (size, wiped) = (self.size(), u64::from(TOPS.unsigned_abs()));
+        let at = |offset, call: Syscall| call.with(0, Argument::ResultOf(first_row, offset));
+        let mut calls = vec![
+            map_shared(self.hint.0, size, 0).with(4, file),
+            at(PRIVATE_SIZE, map_shared(0, self.shared_size, MAP_FIXED).with(4, file)),
+            at(0, map_private(0)),
+        ];
+        // The memory is opened up only after it is unlocked, or `mlockall` would make all of it resident.
+        calls.extend(self.is_locked.then(|| at(0, Syscall::new(SYS_munlock, [0, size]))));
+        calls.extend([at(0, open_up(0, size)), at(PRIVATE_SIZE - wiped, advise(0, wiped, MADV_WIPEONFORK))]);
+        calls.extend([MADV_DONTDUMP, MADV_NOHUGEPAGE].map(|advice| at(0, advise(0, size, advice))));
+        calls
+    }
+
+    /// Hands the base address to `finish`. If that or any call has failed, nothing is left mapped.
+    fn conclude<T>(
+        &self,
+        control: &mut Control<'_>,
+        outcomes: Outcomes,
+        finish: impl FnOnce(&mut Control<'_>, LiveAddress) -> Result<T>,
+    ) -> Result<T> {
+        let failed = |error| failure(&format!("mapping {}", Bytes(self.size())), error);
+        let start = LiveAddress(*outcomes[0].as_ref().map_err(failed)?);
+        let error = outcomes[..outcomes.len() - Self::OPTIONAL].iter().find_map(|outcome| outcome.as_ref().err());
+        let result = error.map_or_else(|| finish(control, start + PRIVATE_SIZE), |error| Err(failed(error)));
+        if result.is_err() {
+            let _ = unmap_all(control, &[start..start + self.size()]);
+        }
+        result
+    }
+}
+
 impl Resident {
-    /// Maps the private and the shared memory. On failure nothing is left.
+    /// Maps new memory, at `hint` if that is free. On failure nothing is left.
     pub fn create(
         control: &mut Control<'_>,
         layout: Layout,
-        rings: Rings,
+        hint: LiveAddress,
         to_nanos: impl Fn(Ticks) -> Nanos,
     ) -> Result<(Self, Shared)> {
-        vet(control)?;
-        let size = PRIVATE_SIZE + layout.shared_size();
-        let (wiped, reserving) = (u64::from(TOPS.unsigned_abs()), format!("reserving {}", Bytes(size)));
-        // One table does it all, so a killed recorder leaves nothing that lacks the memfd's name. If nothing could be
-        // reserved, the addresses are no multiples of a page, and the kernel refuses them.
-        let at = |offset, call: Syscall| call.with(0, Argument::ResultOf(RESERVED, offset));
-        // The memory is opened up only after it is unlocked, or `mlockall` would make all of it resident.
-        let mut calls = vec![
-            (&*reserving, reserve(size)),
-            ("memfd_create", create_memfd()),
-            ("mmap", at(PRIVATE_SIZE, map_memfd(0, layout.shared_size()))),
-            ("close", close_memfd()),
-        ];
-        calls.extend(locks_memory(control).then(|| ("munlock", at(0, Syscall::new(SYS_munlock, [0, size])))));
-        calls.extend([
-            ("mprotect", at(0, open_up(0, size))),
-            ("madvise", at(PRIVATE_SIZE - wiped, advise(0, wiped, MADV_WIPEONFORK))),
-        ]);
-        let optional = [MADV_DONTDUMP, MADV_NOHUGEPAGE].map(|advice| at(0, advise(0, size, advice)));
-        let table: Vec<Syscall> = calls.iter().map(|&(_, call)| call).chain(optional).collect();
-
-        let (process, mut memfd) = (control.process, None);
-        let outcomes = control.syscalls(&table, &injector::text(NAME), |tid, index, outcome| {
-            if let (MEMFD, Ok(descriptor)) = (index, outcome) {
-                let path = procfs::task_dir(process.pid, tid).join("fd").join(descriptor.to_string());
-                memfd = Some(File::options().read(true).write(true).open(path));
-            }
-        })?;
-        let start = LiveAddress(*outcomes[RESERVED].as_ref().map_err(|error| failure(&reserving, error))?);
-        let mut named = calls.iter().zip(outcomes);
-        let created = named
-            .try_for_each(|((name, _), outcome)| outcome.map(drop).map_err(|error| failure(name, &error)))
-            .and_then(|()| memfd.context("no memfd was made")?.context("can't open its memfd"))
-            .and_then(|memfd| Self::fill(control, (start + PRIVATE_SIZE, memfd), layout, rings, to_nanos));
-        if created.is_err() {
-            let _ = unmap_all(control, std::slice::from_ref(&(start..start + size)));
-        }
-        created
+        let mapping = Mapping { hint, shared_size: layout.shared_size(), is_locked: locks_memory(control) };
+        let uses = |file, row| mapping.calls(file, row);
+        let own = memfd::create(NAME).map_err(|error| failure("memfd_create", &error))?;
+        let (file, outcomes, is_shareable) = match memfd::send_to(control, &own, &uses)? {
+            Some(outcomes) if outcomes[0].is_ok() => (Ok(own), outcomes, true),
+            _ => memfd::make_in(control, NAME, &uses).map(|(file, outcomes)| (file, outcomes, false))?,
+        };
+        mapping.conclude(control, outcomes, |control, base| {
+            let file = file?;
+            let resident = Self { base, end: base + mapping.shared_size, inode: file.metadata()?.ino(), is_shareable };
+            let shared = memfd::resize(&file, mapping.shared_size)
+                .and_then(|()| Shared::create(file, layout, to_nanos))
+                .map_err(|error| failure("sizing the shared memory", &error))?;
+            resident.settle_in(control).map(|()| (resident, shared))
+        })
     }
 
-    fn fill(
-        control: &mut Control<'_>,
-        (base, memfd): (LiveAddress, File),
-        layout: Layout,
-        rings: Rings,
-        to_nanos: impl Fn(Ticks) -> Nanos,
-    ) -> Result<(Self, Shared)> {
-        let process = control.process;
-        let resident = Self { base, end: base + layout.shared_size(), inode: memfd.metadata()?.ino() };
-        let shared =
-            Shared::create(memfd, layout, to_nanos).map_err(|error| failure("sizing the shared memory", &error))?;
-        resident.claim(process)?;
-        resident.allow_asking(control)?;
-        process
-            .write_words(resident.at(OWN_PID), &[Status::read(&procfs::process_dir(process.pid))?.inner_id().into()])?;
+    /// Maps the same shared memory at the same address in one more process, which then is as if it had been forked
+    /// from the first. On failure nothing is left.
+    pub fn join(&self, control: &mut Control<'_>, shared: &Shared) -> Result<()> {
+        let shared_size = self.end - self.base;
+        let mapping = Mapping { hint: self.range().start, shared_size, is_locked: locks_memory(control) };
+        let uses = |file, row| mapping.calls(file, row);
+        let sent = if self.is_shareable { memfd::send_to(control, shared.file(), &uses)? } else { None };
+        let Some(outcomes) = sent else { bail!("it can't be sent a descriptor") };
+        mapping.conclude(control, outcomes, |control, base| match base == self.base {
+            true => self.settle_in(control),
+            false => bail!("it has something else at {:?}", self.base),
+        })
+    }
 
-        // Rings that threads share out are many, and most stay unused.
-        let last = layout.ring(if layout.rings == layout::Rings::PerCpu { layout.lanes } else { 0 });
-        let busy = layout.ring(0).offset..last.offset + PAGE;
-        match rings {
-            Rings::Populated => {
-                control.syscalls(
-                    &[advise(base.0 + busy.start, busy.end - busy.start, MADV_POPULATE_WRITE)],
-                    &[],
-                    |_, _, _| {},
-                )?;
-            }
-            Rings::Allocated => shared.allocate(busy).context("can't allocate the rings")?,
-            Rings::Lazy => {}
-        }
-        Ok((resident, shared))
+    fn settle_in(&self, control: &mut Control<'_>) -> Result<()> {
+        let process = control.process;
+        self.claim(process)?;
+        self.allow_asking(control)?;
+        process.write_words(self.at(OWN_PID), &[Status::read(&procfs::process_dir(process.pid))?.inner_id().into()])
+    }
+
+    /// Has the process map these bytes of the shared memory in now. A first touch in a probe costs thousands of cycles.
+    pub fn populate(&self, control: &mut Control<'_>, bytes: Range<u64>) -> Result<()> {
+        call_all(control, &[advise(self.base.0 + bytes.start, bytes.end - bytes.start, MADV_POPULATE_WRITE)])
     }
 }

@@ -3,11 +3,15 @@
 //! that works the same for a forked child, and after the recorder is gone.
 
 mod claim;
+mod copies;
 mod install;
+mod memfd;
 mod memory;
 mod pages;
 mod restore;
 mod semaphores;
+mod stub_file;
+mod stubs;
 mod tables;
 mod threads;
 
@@ -16,10 +20,10 @@ use std::ops::Range;
 use anyhow::{Result, bail};
 
 pub use claim::identity;
-pub use install::{Load, Purposes};
-pub use memory::{Rings, vet};
+pub use install::{Enter, Load, PlaceTaken};
+pub use memory::vet;
 pub use restore::{Cleared, clear};
-pub use tables::Module;
+pub use stubs::{Blueprint, Capacity, Stubs, Switches};
 
 use crate::base::address::LiveAddress;
 use crate::process::Process;
@@ -33,6 +37,8 @@ pub struct Resident {
     end: LiveAddress,
     /// Of the memfd.
     inode: u64,
+    /// Whether this recorder made the memfd, and so may give it to other processes.
+    is_shareable: bool,
 }
 
 impl Resident {
@@ -40,7 +46,7 @@ impl Resident {
     pub fn find(process: &Process) -> Result<Vec<Self>> {
         let mut found: Vec<Self> = Vec::new();
         for mapping in process.maps()? {
-            let Some(name) = mapping.path.to_str().and_then(|path| path.strip_prefix("/memfd:")) else { continue };
+            let Some(name) = mapping.memfd_name() else { continue };
             match found.last_mut() {
                 _ if !name.starts_with("slowcall-") || !mapping.shared => {}
                 _ if name != NAME => bail!("another version of slowcall has patched it; detach with that one"),
@@ -48,7 +54,8 @@ impl Resident {
                     last.end = mapping.range.end
                 }
                 _ if mapping.offset == 0 => {
-                    found.push(Self { base: mapping.range.start, end: mapping.range.end, inode: mapping.inode })
+                    let Range { start: base, end } = mapping.range;
+                    found.push(Self { base, end, inode: mapping.inode, is_shareable: false })
                 }
                 _ => {}
             }
@@ -76,7 +83,7 @@ impl Resident {
         self.base + offset as u64
     }
 
-    fn range(&self) -> Range<LiveAddress> {
+    pub fn range(&self) -> Range<LiveAddress> {
         self.base + PRIVATE_SIZE.wrapping_neg()..self.end
     }
 }

@@ -10,11 +10,12 @@ use crate::base::address::{LiveAddress, PAGE};
 use crate::process::Process;
 
 /// How many pages one pause takes on: a few milliseconds' worth.
-const BATCH: usize = 256;
+const BATCH: usize = 512;
 
 pub struct Pages {
     /// By address.
     runs: Vec<(LiveAddress, Vec<u8>)>,
+    changed: BTreeSet<LiveAddress>,
 }
 
 /// Splits `items` into runs that touch about [`BATCH`] pages, each with its pages.
@@ -39,16 +40,25 @@ impl Pages {
     pub fn read(process: &Process, pages: &BTreeSet<LiveAddress>) -> Self {
         let pages: Vec<LiveAddress> = pages.iter().copied().collect();
         let read = |run: &[LiveAddress]| Some((run[0], process.read(run[0], run.len() * PAGE as usize).ok()?));
-        let runs = pages.chunk_by(|&before, &after| before + PAGE == after);
-        Self {
-            runs: runs
-                .flat_map(|run| read(run).map_or_else(|| run.chunks(1).filter_map(read).collect(), |whole| vec![whole]))
-                .collect(),
+        let whole = pages.chunk_by(|&before, &after| before + PAGE == after);
+        let parts =
+            whole.flat_map(|run| read(run).map_or_else(|| run.chunks(1).filter_map(read).collect(), |all| vec![all]));
+        let mut runs: Vec<(LiveAddress, Vec<u8>)> = Vec::new();
+        for (start, bytes) in parts {
+            match runs.last_mut() {
+                Some((last, before)) if *last + before.len() as u64 == start => before.extend(bytes),
+                _ => runs.push((start, bytes)),
+            }
         }
+        Self { runs, changed: BTreeSet::new() }
     }
 
+    /// Writes the pages that have changed. The process gets a private copy of each.
     pub fn write(&self, process: &Process) -> Result<()> {
-        self.runs.iter().try_for_each(|(start, bytes)| process.write(*start, bytes))
+        let changed: Vec<LiveAddress> = self.changed.iter().copied().collect();
+        let runs = changed.chunk_by(|&before, &after| before + PAGE == after);
+        let mut located = runs.filter_map(|run| Some((run[0], self.locate(run[0], run.len() * PAGE as usize)?)));
+        located.try_for_each(|(start, (run, range))| process.write(start, &self.runs[run].1[range]))
     }
 
     fn locate(&self, at: LiveAddress, length: usize) -> Option<(usize, Range<usize>)> {
@@ -64,6 +74,7 @@ impl Pages {
     pub fn set(&mut self, at: LiveAddress, bytes: &[u8]) {
         if let Some((run, range)) = self.locate(at, bytes.len()) {
             self.runs[run].1[range].copy_from_slice(bytes);
+            self.changed.extend([at.page(), (at + (bytes.len() as u64 - 1)).page()]);
         }
     }
 }

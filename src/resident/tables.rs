@@ -1,189 +1,149 @@
-//! The records in a process's private memory of what was done to it: the directory of modules, and
-//! at the start of each module's stubs a header and the bytes that were replaced.
+//! The records in a process of what was done to it: at the start of each module's stubs a header and the bytes that
+//! were replaced, and in its private memory the directory of modules that the probes read.
 
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
 
-use super::Resident;
-use crate::base::address::{LiveAddress, PAGE};
-use crate::patch::MAX_PATCH;
-use crate::process::Process;
+use super::pages::Pages;
+use super::{Resident, stub_file};
+use crate::base::address::LiveAddress;
+use crate::patch::{JUMP, MAX_PATCH};
+use crate::process::{Mapping, Process, mapping_at};
 use crate::shm::layout::{DIRECTORY, ProbeId, directory};
 use crate::x86_64::stub::Patch;
 
 const MAGIC: u64 = u64::from_le_bytes(*b"slowstub");
 pub(super) const HEADER_SIZE: u64 = 64;
-pub(super) const UNDO_SIZE: usize = 20 + 2 * MAX_PATCH;
+/// Where a header has the number of records in the undo table.
+pub(super) const UNDO_COUNT: u64 = 56;
+pub(super) const UNDO_SIZE: usize = 16 + 2 * MAX_PATCH;
 const ENTRY_WORDS: usize = directory::SIZE as usize / 8;
-/// No module has this much code or this many patches.
-const MAX_SIZE: u64 = 1 << 31;
+/// How many patches are looked for at a time. The first is nearly always there.
+const SAMPLE: usize = 64;
 
-/// A patched module.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Module {
-    /// Empty once the module has been unloaded.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(super) struct Header {
     pub code: Range<LiveAddress>,
-    pub(super) bitmap: LiveAddress,
-    /// The mapping that starts with the header.
-    pub stubs: Range<LiveAddress>,
-    pub(super) patches: u64,
-    /// The id of its first function.
-    pub first: ProbeId,
+    /// Of the mapping in which the code starts.
+    pub inode: u64,
+    /// Of the memory that the probes write to.
+    pub base: LiveAddress,
+    pub bitmap: LiveAddress,
+    /// How many addresses of semaphores follow the header, and how many undo records follow those.
+    pub semaphores: u64,
+    pub undo_count: u64,
+}
+
+impl Header {
+    pub fn encode(&self) -> [u64; 8] {
+        let Self { code, inode, base, bitmap, semaphores, undo_count } = self;
+        [MAGIC, code.start.0, code.end.0, *inode, base.0, bitmap.0, *semaphores, *undo_count]
+    }
+
+    /// `size` is that of the stubs.
+    fn decode(words: [u64; 8], size: u64) -> Option<Self> {
+        let [MAGIC, start, end, inode, base, bitmap, semaphores, undo_count] = words else { return None };
+        let (code, base, bitmap) = (LiveAddress(start)..LiveAddress(end), LiveAddress(base), LiveAddress(bitmap));
+        let is_possible = semaphores < size / 8 && undo_count < size / UNDO_SIZE as u64;
+        is_possible.then_some(Self { code, inode, base, bitmap, semaphores, undo_count })
+    }
+
+    /// Whether the file that the module came from is still mapped where it was.
+    pub fn has_file(&self, maps: &[Mapping]) -> bool {
+        mapping_at(maps, self.code.start).is_some_and(|mapping| mapping.inode == self.inode)
+    }
 }
 
 /// One patch, and the function that it belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Undo {
     pub probe: ProbeId,
-    pub function: LiveAddress,
     pub patch: Patch,
 }
 
 impl Undo {
     pub fn encode(&self) -> Vec<u8> {
         let patch = &self.patch;
-        let function = ((self.function - patch.at) as i32).to_le_bytes();
         let from = patch.reached_from.map_or(0, |from| (from - patch.at) as i16).to_le_bytes();
-        let length = [patch.jump().len() as u8];
-        let mut bytes = [
-            &patch.at.0.to_le_bytes()[..],
-            &function,
-            &self.probe.0.to_le_bytes(),
-            &from,
-            &length,
-            patch.original(),
-            patch.jump(),
-        ]
-        .concat();
+        let (at, length) = (patch.at.0.to_le_bytes(), [patch.jump().len() as u8]);
+        let mut bytes = [&at[..], &self.probe.0.to_le_bytes(), &from, &length, patch.original(), patch.jump()].concat();
         bytes.resize(UNDO_SIZE, 0);
         bytes
     }
 
     fn decode(bytes: &[u8; UNDO_SIZE]) -> Option<Self> {
         let (&at, rest) = bytes.split_first_chunk()?;
-        let (&function, rest) = rest.split_first_chunk()?;
         let (&probe, rest) = rest.split_first_chunk()?;
         let (&from, rest) = rest.split_first_chunk()?;
         let (&length, rest) = rest.split_first()?;
         let (original, jump) = rest.split_at_checked(length.into())?;
         let at = LiveAddress(u64::from_le_bytes(at));
         let reached_from = Some(i16::from_le_bytes(from)).filter(|&from| from != 0).map(|from| at + from as u64);
-        let patch = Patch::new(at, original, jump, reached_from);
-        Some(Self {
-            probe: ProbeId(u32::from_le_bytes(probe)),
-            function: at + i32::from_le_bytes(function) as u64,
-            patch,
-        })
+        Some(Self { probe: ProbeId(u32::from_le_bytes(probe)), patch: Patch::new(at, original, jump, reached_from) })
     }
+
+    pub fn is_in(&self, pages: &Pages) -> bool {
+        pages.holds(self.patch.at, self.patch.jump())
+    }
+}
+
+/// A module's stubs as a process has them.
+#[derive(Clone, Debug)]
+pub struct Module {
+    pub stubs: Range<LiveAddress>,
+    /// Empty if a recorder was killed before it had written it.
+    pub(super) header: Header,
 }
 
 impl Module {
-    pub(super) fn header(&self) -> [u64; 4] {
-        [MAGIC, self.stubs.end - self.stubs.start, self.patches, self.first.0.into()]
+    pub fn find(process: &Process, maps: &[Mapping]) -> Vec<Self> {
+        let is_stubs = |mapping: &&Mapping| mapping.memfd_name() == Some(stub_file::NAME);
+        let read = |mapping: &Mapping| {
+            let (stubs, words) = (mapping.range.clone(), process.read_words(mapping.range.start).ok());
+            let header = words.and_then(|words| Header::decode(words, stubs.end - stubs.start));
+            Self { stubs, header: header.unwrap_or_default() }
+        };
+        maps.iter().filter(is_stubs).map(read).collect()
     }
 
-    /// In the order of their functions.
+    /// The patches of one function lie together.
     pub(super) fn undo_table(&self, process: &Process) -> Result<Vec<Undo>> {
-        let bytes = process.read(self.stubs.start + HEADER_SIZE, self.patches as usize * UNDO_SIZE)?;
+        let start = self.stubs.start + HEADER_SIZE + 8 * self.header.semaphores;
+        let bytes = process.read(start, self.header.undo_count as usize * UNDO_SIZE)?;
         let table = bytes.as_chunks().0.iter().filter_map(Undo::decode);
-        Ok(table.filter(|undo| self.code.contains(&undo.patch.at) && self.code.contains(&undo.function)).collect())
+        Ok(table.filter(|undo| self.header.code.contains(&undo.patch.at)).collect())
     }
 
-    /// Makes a tail call of these functions end its caller, as one of untraced code does.
-    pub(super) fn mark_untraced(&self, process: &Process, functions: &[LiveAddress]) -> Result<()> {
-        let offsets = || functions.iter().map(|&function| function - self.code.start);
-        let (Some(first), Some(last)) = (offsets().min(), offsets().max()) else { return Ok(()) };
-        let mut bytes = process.read(self.bitmap + first / 8, (last / 8 - first / 8 + 1) as usize)?;
-        offsets().for_each(|offset| bytes[(offset / 8 - first / 8) as usize] &= !(1 << (offset % 8)));
-        process.write(self.bitmap + first / 8, &bytes)
+    /// Whether the process still has the module's code, be it as a copy in other memory.
+    pub(super) fn is_loaded(&self, process: &Process, maps: &[Mapping]) -> bool {
+        self.header.has_file(maps) || self.has_jumps(process)
     }
-}
 
-fn ensure_room(modules: usize) -> Result<()> {
-    ensure!(modules < directory::CAPACITY, "it has more than {} modules", directory::CAPACITY - 1);
-    Ok(())
+    /// Whether some of the process's code leads to these stubs. Any code could hold the bytes of a short jump.
+    pub(super) fn has_jumps(&self, process: &Process) -> bool {
+        let is_any_left = |undos: &[Undo]| {
+            let pages = Pages::read(process, &undos.iter().map(|undo| undo.patch.at.page()).collect());
+            undos.iter().any(|undo| undo.patch.jump().len() as u64 >= JUMP && undo.is_in(&pages))
+        };
+        self.undo_table(process).is_ok_and(|table| table.chunks(SAMPLE).any(is_any_left))
+    }
 }
 
 impl Resident {
-    pub fn modules(&self, process: &Process) -> Result<Vec<Module>> {
-        let mut modules = Vec::new();
-        for index in 0..directory::CAPACITY {
-            let entry: [u64; ENTRY_WORDS] = process.read_words(self.entry(index))?;
-            let [start, length, bitmap, stubs] =
-                [directory::START, directory::LENGTH, directory::BITMAP, directory::STUBS]
-                    .map(|field| entry[field as usize / 8]);
-            if start == 0 {
-                break;
-            }
-            // A recorder that was killed while it freed them leaves entries without stubs.
-            let Ok([MAGIC, size @ ..MAX_SIZE, patches, first]) = process.read_words(LiveAddress(stubs)) else {
-                continue;
-            };
-            ensure!(
-                patches < size / UNDO_SIZE as u64 && length < MAX_SIZE,
-                "slowcall's tables in it have been overwritten"
-            );
-            let (start, stubs) = (LiveAddress(start), LiveAddress(stubs));
-            modules.push(Module {
-                code: start..start + length,
-                bitmap: LiveAddress(bitmap),
-                stubs: stubs..stubs + size,
-                patches,
-                first: ProbeId(first as u32),
-            });
-        }
-        Ok(modules)
-    }
-
     /// Probes read the directory, so this is for when no thread runs.
-    pub(super) fn write_directory(&self, process: &Process, modules: &[Module]) -> Result<()> {
-        ensure_room(modules.len())?;
+    pub(super) fn write_directory(&self, process: &Process, modules: &[&Header]) -> Result<()> {
+        ensure!(modules.len() < directory::CAPACITY, "it has more than {} modules", directory::CAPACITY - 1);
         let mut words = vec![[0; ENTRY_WORDS]; modules.len() + 1];
-        for (entry, module) in words.iter_mut().zip(modules) {
-            let length = module.code.end - module.code.start;
+        for (entry, Header { code, bitmap, .. }) in words.iter_mut().zip(modules) {
             let fields = [
-                (directory::START, module.code.start.0),
-                (directory::LENGTH, length),
-                (directory::BITMAP, module.bitmap.0),
-                (directory::STUBS, module.stubs.start.0),
+                (directory::START, code.start.0),
+                (directory::LENGTH, code.end - code.start),
+                (directory::BITMAP, bitmap.0),
             ];
             fields.into_iter().for_each(|(field, value)| entry[field as usize / 8] = value);
         }
-        process.write_words(self.entry(0), words.as_flattened())
-    }
-
-    /// Notes after the `known` modules that stubs of these sizes are about to be mapped, and returns where the process
-    /// is to put their addresses. Probes take such entries for the end, and the next `write_directory` replaces them.
-    pub(super) fn expect_stubs(&self, process: &Process, known: usize, sizes: &[u64]) -> Result<Vec<LiveAddress>> {
-        ensure_room(known + sizes.len())?;
-        let mut words = vec![[0; ENTRY_WORDS]; sizes.len() + 1];
-        words.iter_mut().zip(sizes).for_each(|(entry, &size)| entry[directory::EXPECTED as usize / 8] = size);
-        process.write_words(self.entry(known), words.as_flattened())?;
-        Ok((known..known + sizes.len()).map(|index| self.entry(index) + directory::STUBS as u64).collect())
-    }
-
-    /// The stubs that have been mapped and not yet listed, as modules that have been unloaded.
-    pub(super) fn strays(&self, process: &Process) -> Result<Vec<Module>> {
-        let mut strays = Vec::new();
-        for index in 0..directory::CAPACITY {
-            let entry: [u64; ENTRY_WORDS] = process.read_words(self.entry(index))?;
-            match [directory::START, directory::EXPECTED, directory::STUBS].map(|field| entry[field as usize / 8]) {
-                [0, 0, _] => break,
-                // An error's number is no multiple of a page.
-                [0, size @ ..MAX_SIZE, stubs @ (1..)] if stubs.is_multiple_of(PAGE) => {
-                    let start = LiveAddress(stubs);
-                    let (code, stubs) = (start..start, start..start + size);
-                    strays.push(Module { code, bitmap: start, stubs, patches: 0, first: ProbeId(0) });
-                }
-                _ => {}
-            }
-        }
-        Ok(strays)
-    }
-
-    fn entry(&self, index: usize) -> LiveAddress {
-        self.at(DIRECTORY + index as i32 * directory::SIZE)
+        process.write_words(self.at(DIRECTORY), words.as_flattened())
     }
 }
 
@@ -196,8 +156,7 @@ mod tests {
         let at = LiveAddress(0x5555_0000_1000);
         let holes = (-126i64..=129).filter(|&distance| distance != 0).map(|distance| Some(at + (-distance) as u64));
         for (reached_from, length) in holes.map(|from| (from, 5)).chain([(None, 2), (None, MAX_PATCH)]) {
-            let patch = Patch::new(at, &[1; 20], &vec![2; length], reached_from);
-            let undo = Undo { probe: ProbeId(77), function: LiveAddress(0x5554_f000_0000), patch };
+            let undo = Undo { probe: ProbeId(77), patch: Patch::new(at, &[1; 20], &vec![2; length], reached_from) };
             assert_eq!(Undo::decode(&undo.encode().try_into().unwrap()), Some(undo));
         }
     }

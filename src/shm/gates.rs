@@ -34,6 +34,11 @@ impl Gate {
         Owner(self.value & !(gate::EXEC | gate::RENEWED))
     }
 
+    /// Tells it from the image's other gates.
+    pub fn number(&self) -> u64 {
+        self.offset / 8
+    }
+
     pub fn is_exec(&self) -> bool {
         self.value & gate::EXEC != 0
     }

@@ -39,13 +39,14 @@ pub struct Layout {
     /// The size of a slot of captured values, or zero.
     pub capture_size: u32,
     pub map_bytes: u64,
+    /// How many records the ring of alarms has. That of notes has twice as many.
+    side_records: u64,
 }
 
 /// How many functions can be loaded later, at the least.
 const SPARE_PROBES: u32 = 1 << 17;
 const MAX_LANES: u32 = 256;
 const ALARMS: u64 = 4096;
-const NOTES: u64 = 8192;
 pub const MIN_RING_BYTES: u64 = PAGE;
 pub const MAX_RING_BYTES: u64 = 1 << 30;
 
@@ -66,6 +67,7 @@ impl Layout {
             is_flight,
             capture_size: 0,
             map_bytes: 0,
+            side_records: ALARMS,
         }
     }
 
@@ -81,9 +83,42 @@ impl Layout {
         }
     }
 
+    /// The most that gets touched, beside a page of stack for each thread and the words of the functions that are called.
+    pub fn resident_bound(&self) -> u64 {
+        u64::from(self.block_bytes) + (self.maps() - self.alarms().offset) + self.map_bytes
+    }
+
+    /// Halves the largest parts until `resident_bound` is within `memory` and the whole within `space`, with room left
+    /// for this many functions. None if that can't be done.
+    pub fn fitted(mut self, functions: u32, memory: u64, space: u64) -> Option<Self> {
+        while self.resident_bound() > memory || self.shared_size() > space {
+            let is_touched = self.resident_bound() > memory;
+            let size = |layout: &Self| if is_touched { layout.resident_bound() } else { layout.shared_size() };
+            self = self.halvings(functions).filter(|smaller| size(smaller) < size(&self)).min_by_key(size)?;
+        }
+        Some(self)
+    }
+
+    /// Each way to halve one part that is above its least size.
+    fn halvings(self, functions: u32) -> impl Iterator<Item = Self> {
+        let fewer_rings = if let Rings::PerThread(count @ 2..) = self.rings { Some(count / 2) } else { None };
+        [
+            (self.ring_records * record::SIZE > 16 * PAGE)
+                .then_some(Self { ring_records: self.ring_records / 2, ..self }),
+            fewer_rings.map(|count| Self { rings: Rings::PerThread(count), ..self }),
+            (self.block_bytes > 256 << 10).then_some(Self { block_bytes: self.block_bytes / 2, ..self }),
+            (self.side_records > 512).then_some(Self { side_records: self.side_records / 2, ..self }),
+            (self.stack_pages > 64).then_some(Self { stack_pages: self.stack_pages / 2, ..self }),
+            (self.probes / 2 >= functions.saturating_add(1024)).then_some(Self { probes: self.probes / 2, ..self }),
+            (self.lanes > 2).then_some(Self { lanes: self.lanes / 2, ..self }),
+        ]
+        .into_iter()
+        .flatten()
+    }
+
     /// For each probe, a `u64`: its longest call among those long enough to keep, in ticks.
     pub fn longest(&self) -> i32 {
-        OWNERS + 8 * self.stack_pages as i32
+        OWNERS + (8 * u64::from(self.stack_pages)).next_multiple_of(PAGE) as i32
     }
 
     /// For each probe, a `u64`: the complement of the ticks above which a call raises an alarm, so that
@@ -126,12 +161,17 @@ impl Layout {
     /// A second copy of each call that was over its limit, where other calls can't overwrite it.
     pub fn alarms(&self) -> Ring {
         let index_bytes = 4 * u64::from(self.lanes + block::TIERS) * u64::from(self.probes);
-        Ring { offset: self.index() as u64 + index_bytes, records: ALARMS, is_contended: true, overwrites: true }
+        Ring {
+            offset: self.index() as u64 + index_bytes,
+            records: self.side_records,
+            is_contended: true,
+            overwrites: true,
+        }
     }
 
     pub fn notes(&self) -> Ring {
-        let offset = self.alarms().offset + ring::RECORDS as u64 + ALARMS * record::SIZE;
-        Ring { offset, records: NOTES, is_contended: true, overwrites: false }
+        let offset = self.alarms().offset + ring::RECORDS as u64 + self.side_records * record::SIZE;
+        Ring { offset, records: 2 * self.side_records, is_contended: true, overwrites: false }
     }
 
     pub fn ring_stride(&self) -> u64 {
@@ -139,7 +179,7 @@ impl Layout {
     }
 
     pub fn ring(&self, number: u32) -> Ring {
-        let first = self.notes().offset + ring::RECORDS as u64 + NOTES * note::SIZE;
+        let first = self.notes().offset + ring::RECORDS as u64 + self.notes().records * note::SIZE;
         Ring {
             offset: first + u64::from(number) * self.ring_stride(),
             records: self.ring_records,
@@ -165,6 +205,20 @@ impl Layout {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_fitted_layout_is_within_both_limits_and_keeps_its_parts_aligned() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..300 {
+            let (cpus, functions) = (random.u32(1..300), random.u32(0..5000));
+            let (memory, space) = (random.u64(1 << 20..64 << 20), random.u64(2 << 20..256 << 20));
+            let rings = if random.bool() { Rings::PerCpu } else { Rings::PerThread(64) };
+            let layout = Layout::new(cpus, functions, 4 << 20, rings, false).fitted(functions, memory, space).unwrap();
+            assert!(layout.resident_bound() <= memory && layout.shared_size() <= space && layout.probes > functions);
+            assert!([layout.stacks() as u64, layout.ring(0).offset].iter().all(|offset| offset.is_multiple_of(PAGE)));
+        }
+        assert!(Layout::new(2, 100, 4 << 20, Rings::PerCpu, false).fitted(100, 100 << 10, u64::MAX).is_none());
+    }
 
     #[test]
     fn the_largest_layouts_keep_their_tables_within_a_signed_offset() {

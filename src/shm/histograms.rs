@@ -37,9 +37,13 @@ impl Block<'_> {
     }
 }
 
+/// How many bytes of blocks have been handed out.
+pub fn used(shared: &Shared) -> u32 {
+    shared.half_word(header::LAST_BLOCK as u64).load(Relaxed).min(shared.layout.block_bytes - 1)
+}
+
 pub fn blocks(shared: &Shared) -> impl Iterator<Item = Block<'_>> {
-    let last = shared.half_word(header::LAST_BLOCK as u64).load(Relaxed).min(shared.layout.block_bytes - 1);
-    (block::SIZE..=last).step_by(block::SIZE as usize).map(|offset| {
+    (block::SIZE..=used(shared)).step_by(block::SIZE as usize).map(|offset| {
         let at = shared.layout.blocks() as u64 + u64::from(offset);
         let owner = shared.half_word(at + block::OWNER as u64).load(Relaxed);
         Block {

@@ -76,7 +76,7 @@ pub mod slot {
 
 /// The name of the memfd, by which a later slowcall finds what an earlier one left in a process.
 /// The number changes with the private part of the layout.
-pub const NAME: &str = "slowcall-3";
+pub const NAME: &str = "slowcall-2";
 
 /// An entry of the directory. All its fields are `u64`.
 pub mod directory {
@@ -87,10 +87,6 @@ pub mod directory {
     pub const LENGTH: i32 = 8;
     /// The address of a bit for each byte of that code, set where a jump continues a traced call.
     pub const BITMAP: i32 = 16;
-    /// In its place while `START` is 0: the size of stubs that nothing leads to yet.
-    pub const EXPECTED: i32 = BITMAP;
-    /// The address of the mapping that holds the module's stubs.
-    pub const STUBS: i32 = 24;
 }
 
 pub mod header {

@@ -4,12 +4,11 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use memmap2::MmapRaw;
 use nix::fcntl::{FallocateFlags, FcntlArg, SealFlag, fallocate, fcntl};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use super::layout::{BUCKET_TABLE, Layout, ProbeId, SHORT_TICKS};
 use crate::base::histogram::bucket_of;
@@ -22,15 +21,8 @@ pub struct Shared {
 }
 
 impl Shared {
-    /// Sizes and seals a fresh memfd, so that no process can cut it short under another.
+    /// Seals a fresh memfd of the layout's size, so that no process can cut it short under another.
     pub fn create(file: File, layout: Layout, to_nanos: impl Fn(Ticks) -> Nanos) -> io::Result<Self> {
-        // A limit of file size is meant for the recording, so it is lifted for this, as far as it can be.
-        let (soft, hard) = getrlimit(Resource::RLIMIT_FSIZE)?;
-        let needed = hard.max(layout.shared_size());
-        let _ = setrlimit(Resource::RLIMIT_FSIZE, needed, needed);
-        let sized = file.set_len(layout.shared_size());
-        setrlimit(Resource::RLIMIT_FSIZE, soft, hard)?;
-        sized?;
         fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL))?;
         let map = memmap2::MmapOptions::new().len(layout.shared_size() as usize).map_raw(&file)?;
         let shared = Self { file, map, layout };
@@ -41,7 +33,22 @@ impl Shared {
         Ok(shared)
     }
 
-    /// Allocates these pages now, so that a probe's first touch doesn't have to.
+    pub fn file(&self) -> &File {
+        &self.file
+    }
+
+    /// How many bytes of it are in memory.
+    pub fn allocated(&self) -> u64 {
+        self.file.metadata().map_or(0, |metadata| 512 * metadata.blocks())
+    }
+
+    /// Frees every page, for a process that has to keep the mapping and will never use it again.
+    pub fn release(&self) -> io::Result<()> {
+        let flags = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
+        Ok(fallocate(&self.file, flags, 0, self.layout.shared_size() as i64)?)
+    }
+
+    /// Allocates these pages now, so that a probe's first touch doesn't have to, and the recorder is charged for them.
     pub fn allocate(&self, range: Range<u64>) -> io::Result<()> {
         Ok(fallocate(&self.file, FallocateFlags::empty(), range.start as i64, (range.end - range.start) as i64)?)
     }

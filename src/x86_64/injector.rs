@@ -8,7 +8,6 @@ use iced_x86::code_asm::*;
 use libc::user_regs_struct;
 
 use super::RED_ZONE;
-use crate::base::address::LiveAddress;
 
 const ARGUMENTS: [AsmRegister64; 6] = [rdi, rsi, rdx, r10, r8, r9];
 /// In place of a system call's number. It is that of `read`, which is never injected.
@@ -19,8 +18,6 @@ const LOAD: i64 = 0;
 pub struct Syscall {
     pub number: i64,
     pub arguments: [Argument; 6],
-    /// A zeroed word of the process that gets the result, for whoever comes after a killed recorder.
-    pub kept_at: Option<LiveAddress>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,7 +34,6 @@ impl Syscall {
         Self {
             number,
             arguments: std::array::from_fn(|index| Argument::Value(values.get(index).copied().unwrap_or(0))),
-            kept_at: None,
         }
     }
 
@@ -48,6 +44,11 @@ impl Syscall {
 
     pub fn is_load(&self) -> bool {
         self.number == LOAD
+    }
+
+    /// The offset in the data that it loads from, if it is no system call.
+    pub fn loaded_offset(&self) -> Option<u64> {
+        if let (LOAD, Argument::Data(offset)) = (self.number, self.arguments[0]) { Some(offset) } else { None }
     }
 
     pub fn with(mut self, index: usize, argument: Argument) -> Self {
@@ -97,14 +98,19 @@ pub fn code() -> Result<Vec<u8>, IcedError> {
     a.assemble(0)
 }
 
+/// Where a table's data of this many words lies, for a thread with this stack pointer.
+pub fn data_address(words: usize, stack_pointer: u64) -> u64 {
+    stack_pointer.wrapping_sub(RED_ZONE as u64 + 16 + 8 * words as u64)
+}
+
 /// What the code needs on the stack to make `calls` and then go on as `resume` says: the bytes, and
 /// the stack pointer at which they start.
 pub fn stack(calls: &[Syscall], data: &[Argument], resume: &user_regs_struct) -> (Vec<u8>, u64) {
     let data_size = 8 * data.len() as u64;
-    let data_at = resume.rsp.wrapping_sub(RED_ZONE as u64 + 16 + data_size);
+    let data_at = data_address(data.len(), resume.rsp);
     let mut words: Vec<u64> = Vec::new();
     // For each call, the next of the words that say where its result goes.
-    let (mut places, mut kept) = (Vec::<usize>::new(), Vec::new());
+    let mut places = Vec::<usize>::new();
     for (row, call) in calls.iter().enumerate() {
         words.push(call.number as u64);
         for argument in call.arguments {
@@ -120,10 +126,6 @@ pub fn stack(calls: &[Syscall], data: &[Argument], resume: &user_regs_struct) ->
             };
             words.push(value);
         }
-        if let Some(address) = call.kept_at {
-            kept.push((words.len(), address));
-            words.push(0);
-        }
         let arguments = calls.iter().flat_map(|call| call.arguments);
         let takers = arguments.filter(|&argument| matches!(argument, Argument::ResultOf(call, _) if call == row));
         places.push(words.len());
@@ -132,9 +134,6 @@ pub fn stack(calls: &[Syscall], data: &[Argument], resume: &user_regs_struct) ->
     let r = resume;
     words.extend([u64::MAX, r.rdi, r.rsi, r.rdx, r.r10, r.r8, r.r9, r.rax, r.rcx, r.r11, 8 + data_size]);
     let start = data_at.wrapping_sub(8 * words.len() as u64);
-    for (place, address) in kept {
-        words[place] = address.0.wrapping_sub(start.wrapping_add(8 * (place as u64 + 1)));
-    }
     words.extend(data.iter().map(|&word| match word {
         Argument::Data(offset) => data_at + offset,
         Argument::Value(value) | Argument::ResultOf(_, value) => value,
@@ -145,7 +144,7 @@ pub fn stack(calls: &[Syscall], data: &[Argument], resume: &user_regs_struct) ->
 
 #[cfg(test)]
 mod tests {
-    use super::LiveAddress;
+    use crate::base::address::LiveAddress;
 
     #[test]
     fn the_code_is_as_reviewed() {

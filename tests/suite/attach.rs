@@ -186,7 +186,7 @@ fn a_filter_that_forbids_the_injected_calls_gets_a_refusal() {
     }
     let cases = [
         ("filter", libc::SYS_memfd_create, "forbids memfd_create"),
-        ("errno", libc::SYS_memfd_create, "memfd_create failed"),
+        ("errno", libc::SYS_mprotect, "failed: Operation not permitted"),
         ("filter", libc::SYS_madvise, "forbids madvise"),
     ];
     for (kind, call, message) in cases {

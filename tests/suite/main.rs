@@ -17,6 +17,7 @@ mod fleet;
 mod flight;
 mod footprint;
 mod fuzzing;
+mod holds;
 mod install;
 mod interruptions;
 mod layers;

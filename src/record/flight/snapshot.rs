@@ -53,7 +53,8 @@ pub fn take(tracer: &mut Tracer, order: &Order) -> io::Result<Snapshot> {
         latest_events.extend(image.running_values(&tracer.clock, &tracer.library, now));
         latest_events.extend(image.recent_messages(&tracer.clock, &tracer.library, since));
     }
-    let ring_bytes = tracer.options.buffer_size.0.next_power_of_two().max(record::SIZE);
+    let ring_bytes =
+        tracer.images.iter().map(|image| image.shared.layout.ring_records).max().unwrap_or(1) * record::SIZE;
     let needed = |whole: Nanos| ring_bytes as f64 * (now - since).0 as f64 / (now - whole).0.max(1) as f64;
     let flight = Flight {
         occasion: order.occasion,

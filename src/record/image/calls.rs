@@ -21,7 +21,7 @@ const ROUND: u64 = 1 << 16;
 enum Flaw {
     /// It can't be true.
     Spoilt,
-    /// Its function's exits were restored before it ended.
+    /// Its function's exits were switched off before it ended.
     Retired,
 }
 

@@ -1,10 +1,20 @@
 //! One patched program image: its shared memory, and what the numbers in there stand for.
 
 mod calls;
+mod switchboard;
 mod tallies;
 mod threads;
+mod unpatched;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Instant;
+
+pub use switchboard::Position;
+use switchboard::Switchboard;
+use unpatched::Unpatched;
+pub use unpatched::WIDENINGS;
 
 use super::clock::Clock;
 use super::custom::Collector;
@@ -18,10 +28,15 @@ use crate::patch::Role;
 use crate::resident::Resident;
 use crate::shm::layout::ProbeId;
 use crate::shm::stacks::{self, Owner, Page};
-use crate::shm::{Shared, flight, gates, notes, rings};
+use crate::shm::{Shared, flight, gates, histograms, notes, rings};
 use crate::x86_64::probe::Settings;
 
 const TYPICAL_CALLS: u64 = 20;
+/// How many bytes of histogram blocks the recorder allocates ahead of the probes.
+const BLOCKS_AHEAD: u32 = 256 << 10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ImageId(u64);
 
 pub type Tallies = BTreeMap<FunctionId, Tally>;
 
@@ -29,7 +44,7 @@ pub type Tallies = BTreeMap<FunctionId, Tally>;
 pub struct Slot {
     pub function: FunctionId,
     pub wait: Option<Wait>,
-    /// A call that was open when its exits were restored ends at a time that means nothing.
+    /// A call that was open when its exits were switched off ends at a time that means nothing.
     pub retired_at: Ticks,
     /// Of the calls that were drained, by the probes' clock and by the recording's.
     pub longest: (Ticks, Nanos),
@@ -46,8 +61,16 @@ impl Slot {
 }
 
 pub struct Image {
+    pub id: ImageId,
     pub resident: Resident,
-    pub shared: Shared,
+    pub shared: Arc<Shared>,
+    pub switchboard: Switchboard,
+    pub unpatched: Unpatched,
+    /// The gates that the patcher has been asked to serve.
+    pub served_gates: HashSet<u64>,
+    /// No new library is patched before this, unless its thread waits for that.
+    pub quiet_until: Instant,
+    allocated_blocks: u32,
     pub settings: Settings,
     pub family: Family,
     pub custom: Collector,
@@ -76,13 +99,20 @@ pub struct Image {
 impl Image {
     pub fn new(
         resident: Resident,
-        shared: Shared,
+        shared: Arc<Shared>,
         settings: Settings,
         family: Family,
         clock: &Clock,
         clock_offset: i64,
     ) -> Self {
+        static COUNT: AtomicU64 = AtomicU64::new(0);
         let image = Self {
+            id: ImageId(COUNT.fetch_add(1, Relaxed)),
+            switchboard: Switchboard::default(),
+            unpatched: Unpatched::default(),
+            served_gates: HashSet::new(),
+            quiet_until: Instant::now(),
+            allocated_blocks: 0,
             resident,
             custom: Collector::default(),
             reader: rings::Reader::new(&shared),
@@ -156,10 +186,16 @@ impl Image {
         clock.now().0.saturating_add(clock.ticks(Nanos(1_000_000_000)).0)
     }
 
-    /// Returns whether the image has any of these functions.
-    pub fn retire(&mut self, functions: &HashSet<FunctionId>, now: Ticks) -> bool {
-        let slots = self.slots.iter_mut().filter(|slot| functions.contains(&slot.function));
-        slots.map(|slot| slot.retired_at = slot.retired_at.min(now)).count() > 0
+    /// A page that the recorder has allocated is charged to it, and is quicker for a probe to touch.
+    pub fn allocate_ahead(&mut self) {
+        let (used, layout) = (histograms::used(&self.shared), self.shared.layout);
+        let end = (2 * used).min(used + 2 * BLOCKS_AHEAD).min(layout.block_bytes);
+        if (used + used / 2).min(used + BLOCKS_AHEAD) > self.allocated_blocks && end > self.allocated_blocks {
+            let start = std::mem::replace(&mut self.allocated_blocks, end);
+            let _ = self
+                .shared
+                .allocate((layout.blocks() as u64 + u64::from(start))..(layout.blocks() as u64 + u64::from(end)));
+        }
     }
 
     pub fn lost_notes(&self) -> u64 {

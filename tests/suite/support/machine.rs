@@ -63,3 +63,64 @@ impl Drop for Quota {
         let _ = std::fs::remove_dir(&self.0);
     }
 }
+
+/// A cgroup with a limit of memory. Whatever is still in it is killed when it is dropped.
+pub struct MemoryLimit(PathBuf);
+
+impl MemoryLimit {
+    pub fn new(name: &str, mebibytes: u64) -> Self {
+        let is_v1 = Path::new("/sys/fs/cgroup/memory/memory.limit_in_bytes").exists();
+        let (root, limit) =
+            if is_v1 { ("/sys/fs/cgroup/memory", "memory.limit_in_bytes") } else { ("/sys/fs/cgroup", "memory.max") };
+        let group = Self(Path::new(root).join(format!("slowcall-test-{name}-{}", std::process::id())));
+        std::fs::create_dir(&group.0).unwrap();
+        std::fs::write(group.0.join(limit), (mebibytes << 20).to_string()).unwrap();
+        group
+    }
+
+    /// A line of shell that runs the command in it.
+    pub fn inside(&self, command: &str) -> String {
+        format!("sh -c 'echo $$ >{}/cgroup.procs && exec \"$@\"' sh {command}", self.0.display())
+    }
+
+    /// In bytes.
+    #[allow(dead_code, reason = "only the benchmarks measure")]
+    pub fn charged(&self) -> u64 {
+        let read = |name: &str| std::fs::read_to_string(self.0.join(name));
+        read("memory.usage_in_bytes").or_else(|_| read("memory.current")).unwrap().trim().parse().unwrap()
+    }
+
+    pub fn kills(&self) -> u64 {
+        let read = |name: &str| std::fs::read_to_string(self.0.join(name));
+        let events = read("memory.oom_control").or_else(|_| read("memory.events")).unwrap();
+        events.lines().find_map(|line| line.strip_prefix("oom_kill ")).unwrap().parse().unwrap()
+    }
+}
+
+impl Drop for MemoryLimit {
+    fn drop(&mut self) {
+        for _ in 0..500 {
+            for pid in std::fs::read_to_string(self.0.join("cgroup.procs")).unwrap_or_default().lines() {
+                let _ =
+                    nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid.parse().unwrap()), nix::sys::signal::SIGKILL);
+            }
+            if std::fs::remove_dir(&self.0).is_ok() {
+                return;
+            }
+            std::thread::sleep(std::time::Duration::from_millis(10));
+        }
+    }
+}
+
+/// The kilobytes of code pages that a process has private copies of.
+pub fn copied_code(pid: u32) -> u64 {
+    let (smaps, mut is_code) = (std::fs::read_to_string(format!("/proc/{pid}/smaps")).unwrap(), false);
+    let copies = smaps.lines().filter_map(|line| {
+        let words: Vec<&str> = line.split_whitespace().collect();
+        if !words[0].ends_with(':') {
+            is_code = words[1].contains('x') && !line.ends_with("[vdso]");
+        }
+        (is_code && words[0] == "Anonymous:").then(|| words[1].parse::<u64>().unwrap())
+    });
+    copies.sum()
+}

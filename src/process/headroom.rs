@@ -1,0 +1,93 @@
+//! How much more memory a process can be given before a limit stops it or it is killed.
+
+use std::path::Path;
+
+use super::cgroup::Controller;
+use super::procfs::{self, Status};
+
+const CAP_IPC_LOCK: u32 = 14;
+
+/// All in bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct Headroom {
+    /// Until its cgroup, one above that, or the machine is full.
+    pub memory: u64,
+    /// Whether the kernel refuses memory past its commit limit, so that the first touch of a shared page can fail.
+    pub is_commit_strict: bool,
+    /// Its address space now, and how much of that is locked.
+    pub mapped: u64,
+    pub locked: u64,
+    /// `RLIMIT_AS`.
+    pub address_limit: Option<u64>,
+    /// `RLIMIT_MEMLOCK` as far as the process could raise it, unless it may lock any amount.
+    pub lock_limit: Option<u64>,
+}
+
+fn number_behind(text: &str, key: &str) -> Option<u64> {
+    let mut lines = text.lines().map(str::split_whitespace);
+    lines.find_map(|mut words| (words.next()?.trim_end_matches(':') == key).then(|| words.next()?.parse().ok())?)
+}
+
+/// None if the cgroup has no limit.
+fn room_in_cgroup(folder: &Path) -> Option<u64> {
+    let number = |name: &str| procfs::text(folder.join(name)).ok()?.trim().parse::<u64>().ok();
+    let limit = ["memory.max", "memory.high", "memory.limit_in_bytes"].into_iter().filter_map(number).min()?;
+    let used = number("memory.current").or_else(|| number("memory.usage_in_bytes"))?;
+    let stat = procfs::text(folder.join("memory.stat")).unwrap_or_default();
+    // The kernel drops cached files that aren't in use before it kills anything.
+    let idle_cache = ["total_inactive_file", "inactive_file"].into_iter().find_map(|key| number_behind(&stat, key));
+    Some(limit.saturating_sub(used.saturating_sub(idle_cache.unwrap_or(0))))
+}
+
+impl Headroom {
+    /// `dir` is the process's folder in `/proc`.
+    pub fn of(dir: &Path) -> Self {
+        let read = |path: &Path| procfs::text(path).unwrap_or_default();
+        let controller = Controller::new("memory", &read(Path::new("/proc/self/mountinfo")));
+        let mut folders: Vec<_> =
+            controller.groups(&read(&dir.join("cgroup"))).into_iter().map(|group| group.0).collect();
+        // From another container the process's cgroup is out of sight, but its own mounts start there.
+        folders.extend(["root/sys/fs/cgroup", "root/sys/fs/cgroup/memory"].map(|folder| dir.join(folder)));
+
+        let meminfo = read(Path::new("/proc/meminfo"));
+        let machine = |key| number_behind(&meminfo, key).map(|kilobytes| kilobytes << 10);
+        let is_commit_strict = read(Path::new("/proc/sys/vm/overcommit_memory")).trim() == "2";
+        let uncommitted = machine("CommitLimit").zip(machine("Committed_AS")).filter(|_| is_commit_strict);
+        let rooms = folders.iter().filter_map(|folder| room_in_cgroup(folder)).chain(machine("MemAvailable"));
+
+        let (limits, status) = (read(&dir.join("limits")), Status::read(dir).ok());
+        let limit = |name: &str, column: usize| {
+            limits.lines().find_map(|line| line.strip_prefix(name))?.split_whitespace().nth(column)?.parse().ok()
+        };
+        let size = |key| status.as_ref().map_or(0, |status| status.kilobytes(key) << 10);
+        // In a user namespace of its own, the capability doesn't count.
+        let may_lock_any = status.as_ref().is_some_and(|status| status.has_capability(CAP_IPC_LOCK))
+            && read(&dir.join("uid_map")).split_whitespace().eq(["0", "0", "4294967295"]);
+        Self {
+            memory: rooms.chain(uncommitted.map(|(limit, used)| limit.saturating_sub(used))).min().unwrap_or(u64::MAX),
+            is_commit_strict,
+            mapped: size("VmSize"),
+            locked: size("VmLck"),
+            address_limit: limit("Max address space", 0),
+            lock_limit: limit("Max locked memory", 1).filter(|_| !may_lock_any),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_lower_limit_counts_and_idle_cache_is_room() {
+        let folder = tempfile::tempdir().unwrap();
+        let write = |name: &str, text: &str| std::fs::write(folder.path().join(name), text).unwrap();
+        write("memory.current", "700\n");
+        write("memory.max", "max\n");
+        assert_eq!(room_in_cgroup(folder.path()), None);
+        write("memory.max", "1000\n");
+        write("memory.high", "900\n");
+        write("memory.stat", "anon 500\nactive_file 150\ninactive_file 50\n");
+        assert_eq!(room_in_cgroup(folder.path()), Some(250));
+    }
+}

@@ -154,7 +154,10 @@ fn a_picture_has_the_values_of_the_calls_that_it_draws() {
     let (_server, url) = serve(&work, "");
     let get =
         |path: &str| serde_json::from_str::<Value>(&work.ok(&format!("curl -sf --noproxy '*' {url}0/{path}"))).unwrap();
-    let picture = get(&format!("timeline/0/{}/8000/1", get("summary")["length"]));
+    // A call narrower than a pixel has no values, and on a busy machine the program's start is most of the recording.
+    let whole = get(&format!("timeline/0/{}/8000/1", get("summary")["length"]));
+    let start = whole["tracks"][0]["lanes"][0][1][0][0].as_i64().unwrap();
+    let picture = get(&format!("timeline/{start}/{}/8000/1", start + 1_000_000));
     let track = &picture["tracks"][0];
     for lane in 0..10 {
         let bar = &track["lanes"][lane][1][0];

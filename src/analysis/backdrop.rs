@@ -82,6 +82,7 @@ impl Backdrop {
                         covered.push((start, end, *cover));
                         continue;
                     }
+                    What::Resumed { .. } => continue,
                     What::Span { .. } | What::Captured { .. } | What::Hit { .. } => {
                         spans.extend(matches!(event.what, What::Span { .. }).then(|| event.clone()));
                         long_custom.extend((event.duration > LONG).then_some((start, end, event)));

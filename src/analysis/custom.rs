@@ -103,7 +103,7 @@ impl fmt::Display for Hit {
 }
 
 /// A recording's events of some kinds in the order of their starts, with only the chunks in memory that overlap.
-struct Ordered<'a> {
+pub(super) struct Ordered<'a> {
     recording: &'a Recording,
     timeline: &'a Timeline,
     is_wanted: fn(Glimpse) -> bool,
@@ -113,7 +113,7 @@ struct Ordered<'a> {
 }
 
 impl<'a> Ordered<'a> {
-    fn new(recording: &'a Recording, timeline: &'a Timeline, is_wanted: fn(Glimpse) -> bool) -> Self {
+    pub(super) fn new(recording: &'a Recording, timeline: &'a Timeline, is_wanted: fn(Glimpse) -> bool) -> Self {
         let earliest = |chunk: usize| {
             let mut earliest: Option<Nanos> = None;
             recording.read_events(timeline, chunk, |event| {
@@ -130,7 +130,7 @@ impl<'a> Ordered<'a> {
     }
 
     /// The next one, unless it starts after this time.
-    fn next_until(&mut self, time: Nanos) -> Option<Event> {
+    pub(super) fn next_until(&mut self, time: Nanos) -> Option<Event> {
         loop {
             let next = self.waiting.first_key_value().map_or(time, |(key, _)| key.0.min(time));
             let Some((_, chunk)) = self.chunks.pop_if(|(earliest, _)| *earliest <= next) else { break };

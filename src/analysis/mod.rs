@@ -6,6 +6,7 @@ mod blind_spots;
 mod causes;
 pub mod changes;
 pub mod contrast;
+pub mod coroutines;
 pub mod custom;
 pub mod explain;
 pub mod grouping;

@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use super::{DEFAULT_RECORDING, Out, print, reading};
+use crate::analysis::coroutines::Resumptions;
 use crate::analysis::custom::{self, Captures, Values};
 use crate::analysis::rows::Rows;
 use crate::analysis::tree::{Tree, Visitor};
@@ -43,7 +44,7 @@ struct Line<'a> {
     tid: u32,
     start_ns: Nanos,
     duration_ns: Nanos,
-    end: End,
+    end: &'static str,
     #[serde(skip_serializing_if = "Values::is_empty")]
     values: Values,
 }
@@ -52,6 +53,7 @@ struct Printer<'a> {
     out: &'a mut Out,
     rows: &'a Rows,
     captures: Captures<'a>,
+    resumptions: Resumptions<'a>,
     json: bool,
     first_start: Option<Nanos>,
     printed: u64,
@@ -74,6 +76,7 @@ pub fn run(arguments: &Arguments, debug: &Search) -> Result<()> {
                 out,
                 rows: &rows,
                 captures: Captures::new(recording, &timeline),
+                resumptions: Resumptions::new(recording, &timeline),
                 json: arguments.json,
                 first_start,
                 printed,
@@ -125,8 +128,10 @@ impl Printer<'_> {
     fn print(&mut self, call: &Call, callers: &[(Call, u64)]) -> io::Result<()> {
         let function = &self.rows.of(call).name;
         let values = self.captures.of(call);
+        let was_suspended = self.resumptions.was_suspended(call, self.printed);
+        let resumed = self.resumptions.parent(call, callers.last().map(|(caller, _)| caller));
         if self.json {
-            let parent = callers.last().map(|&(_, id)| id);
+            let parent = resumed.map(|(id, _)| id).or(callers.last().map(|&(_, id)| id));
             let (pid, tid) = (call.thread.pid, call.thread.tid);
             let line = Line {
                 id: self.printed,
@@ -136,7 +141,7 @@ impl Printer<'_> {
                 tid,
                 start_ns: call.start,
                 duration_ns: call.duration,
-                end: call.end,
+                end: if was_suspended { "suspended" } else { call.end.name() },
                 values,
             };
             serde_json::to_writer(&mut *self.out, &line)?;
@@ -151,10 +156,15 @@ impl Printer<'_> {
         let end = match call.end {
             End::Return => "",
             End::Tail => "  (then jumped to untraced code)",
+            End::Unwound if was_suspended => "  (suspended, and resumed later)",
             End::Unwound => "  (unwound)",
             End::Open => "  (still open)",
         };
-        writeln!(self.out, "{}{values}{end}", Plain(function))
+        write!(self.out, "{}{values}{end}", Plain(function))?;
+        match resumed {
+            Some((_, caller)) => writeln!(self.out, "  (called by {})", Plain(&self.rows[self.rows.id(caller)].name)),
+            None => writeln!(self.out),
+        }
     }
 }
 

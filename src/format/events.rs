@@ -68,6 +68,8 @@ pub enum What {
     Captured { function: FunctionId, depth: u32, values: Vec<(Arc<str>, Value)> },
     /// It ended on this thread, and may have begun on another. Its name and histogram are a function's.
     Span { function: FunctionId },
+    /// A call whose record ended when its coroutine was suspended ran again, at this depth of the thread's stack.
+    Resumed { function: FunctionId, began: Nanos, depth: u32 },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -231,9 +233,13 @@ impl Glimpse {
         self.kind == 10
     }
 
-    /// Whether it comes from the user's own probes, and so tells nothing of the thread's state.
+    pub fn is_resumed(self) -> bool {
+        self.kind == 11
+    }
+
+    /// Whether it comes from the user's own probes or tells of a coroutine, and so tells nothing of the thread's state.
     pub fn is_custom(self) -> bool {
-        self.is_hit() || self.is_captured() || self.is_span()
+        self.is_hit() || self.is_captured() || self.is_span() || self.is_resumed()
     }
 }
 
@@ -290,12 +296,14 @@ mod tests {
             Glimpse::is_hit,
             Glimpse::is_captured,
             Glimpse::is_span,
+            Glimpse::is_resumed,
         ];
         let function = FunctionId(0);
         let custom = [
             What::Hit { name: "".into(), arguments: Vec::new() },
             What::Captured { function, depth: 1, values: Vec::new() },
             What::Span { function },
+            What::Resumed { function, began: Nanos(0), depth: 1 },
         ];
         for (what, is_it) in [
             cover,

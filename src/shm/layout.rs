@@ -1,9 +1,9 @@
 //! Where everything lies. The probe generator and the readers both take their offsets from here.
 //!
 //! ```text
-//!  private to a process               | shared with its forks and the recorder
-//!  claim | directory | tops | own pid | header | buckets | owners | longest | limits | untimed | stacks | ...
-//!                     (wiped by fork) ^ base                        ... | blocks | index | alarms | notes | rings | maps | captures
+//!  private to a process                        | shared with its forks and the recorder
+//!  claim | directory | tops | parked | own pid | header | buckets | owners | longest | limits | untimed | stacks | ...
+//!                     (wiped by fork)          ^ base                        ... | blocks | index | alarms | notes | rings | maps | captures
 //! ```
 //!
 //! Offsets count from the base, so the private ones are negative. This layout may change in any
@@ -26,8 +26,14 @@ pub const TID_MASK: u32 = (1 << 22) - 1;
 pub const OWN_PID: i32 = -(PAGE as i32);
 /// A `u32`: how many slots are [`slot::SHARED`] or [`slot::LENT`]. While there are any, only the fast exit uses rseq.
 pub const SHARERS: i32 = OWN_PID + 8;
+/// A `u32`: whether any frame has been parked.
+pub const HAS_PARKED: i32 = OWN_PID + 16;
+/// A `u32`: whether a thread is known to have switched stacks.
+pub const HAS_SWITCHED: i32 = OWN_PID + 24;
+/// A hash table of [`parked`] frames.
+pub const PARKED: i32 = OWN_PID - parked::BUCKETS as i32 * parked::BUCKET_SIZE;
 /// A hash table of [`slot`]s, by which a thread finds its shadow stack.
-pub const TOPS: i32 = OWN_PID - slot::COUNT as i32 * slot::SIZE;
+pub const TOPS: i32 = PARKED - slot::COUNT as i32 * slot::SIZE;
 /// The traced modules, ended by an entry whose code starts at 0.
 pub const DIRECTORY: i32 = TOPS - (directory::CAPACITY as i32) * directory::SIZE;
 /// Which recorder is tracing the process.
@@ -72,6 +78,20 @@ pub mod slot {
         let stride = STRIDE as u32 + tid / COUNT * STRIDE_STEP as u32;
         (0..WAYS).map(move |way| tid.wrapping_mul(SPREAD as u32).wrapping_add(way.wrapping_mul(stride)) & OFFSET_MASK)
     }
+}
+
+/// The frames of suspended coroutines. A bucket has a `u64` for each way with a stack pointer, or zero, and then the
+/// ways' other fields. The offsets count from a way's stack pointer.
+pub mod parked {
+    pub const BUCKETS: u32 = 512;
+    pub const WAYS: i32 = 8;
+    pub const BUCKET_SIZE: i32 = 3 * 8 * WAYS;
+    /// The frames within this many bytes of stack share a bucket.
+    pub const GRANULE: u32 = 64;
+    /// A `u64`, in ticks.
+    pub const START: i32 = 8 * WAYS;
+    /// A `u32` as in a frame, and then a `u32`: how far below it the frame of its callee was, or zero.
+    pub const TAG: i32 = 2 * 8 * WAYS;
 }
 
 /// The name of the memfd, by which a later slowcall finds what an earlier one left in a process.
@@ -132,17 +152,21 @@ pub mod frame {
     pub const SP: i32 = 0;
     /// A `u64`, in ticks.
     pub const START: i32 = 8;
-    /// A `u32`: the probe id and the two flags below.
+    /// A `u32`: the probe id and the flags below.
     pub const TAG: i32 = 16;
     /// A `u32`: the id in the thread's slot. All frames of a page have it from when the page is taken until it is freed.
     pub const TID: i32 = 20;
-    /// A `u64`: for a call that may leave a note, what it waits for.
+    /// A `u64`: for a call that may leave a note, what it waits for. In a resumed frame, when its call began.
     pub const ARGUMENT: i32 = 24;
 
     /// The function has jumped to traced code.
     pub const EXTENDED: u32 = 1 << 30;
     /// The function was entered by such a jump.
     pub const CHAINED: u32 = 1 << 29;
+    /// The call was counted when its coroutine was suspended, and has run again since `START`.
+    pub const RESUMED: u32 = 1 << 28;
+    /// That call was long enough to keep.
+    pub const KEPT: u32 = 1 << 27;
 }
 
 /// The first frame of each page describes the page. Its `SP`, `TAG` and `TID` are set so that an
@@ -242,8 +266,10 @@ pub mod channel {
     /// What `bpf_printk` prints: the format, and then each argument as a word or a text.
     pub const PRINT: u32 = 0;
     pub const SNAPSHOT: u32 = 1;
+    /// A resumed frame has ended: its duration, its depth above its probe id, and when its call began.
+    pub const RESUMED: u32 = 2;
     /// One for each eBPF map, of which the ring buffers use theirs.
-    pub const FIRST_MAP: u32 = 2;
+    pub const FIRST_MAP: u32 = 3;
 }
 
 /// Where a call's captured arguments wait for its end. Each frame has a slot.

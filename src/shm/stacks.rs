@@ -121,7 +121,9 @@ impl Page {
     fn frames(self, shared: &Shared) -> impl Iterator<Item = Option<OpenCall>> {
         let page = self.offset(shared);
         let below = shared.half_word(page + stack_page::DEPTH as u64).load(Relaxed);
-        (1..=stack_page::FRAMES).map(move |slot| {
+        // A resumed frame's call has been recorded already.
+        let tag = move |slot: u32| shared.half_word(page + u64::from(slot) * frame::SIZE as u64 + frame::TAG as u64);
+        (1..=stack_page::FRAMES).filter(move |&slot| tag(slot).load(Relaxed) & frame::RESUMED == 0).map(move |slot| {
             let at = page + u64::from(slot) * frame::SIZE as u64;
             let field = |offset: i32| shared.word(at + offset as u64).load(Acquire);
             let start = (field(frame::SP) != 0).then(|| field(frame::START))?;

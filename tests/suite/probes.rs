@@ -28,6 +28,20 @@ fn a_signal_at_every_instruction_changes_no_count_and_no_parent() {
 }
 
 #[test]
+fn a_signal_at_every_instruction_changes_no_count_and_no_parent_in_a_coroutine() {
+    let work = Work::new();
+    let said = work.workload("stepped_switch").ok(&format!("slowcall record {EVERYTHING} -- ./stepped_switch"));
+    let (report, calls, traps) = (work.report(), work.calls(), said.trim().parse().unwrap());
+    assert!(traps > 5_000, "the probes were not stepped through");
+    for (name, count) in [("on_trap", traps), ("resume", 10), ("body", 2), ("step", 4), ("suspend", 4), ("leaf", 8)] {
+        assert_eq!((report.count(name), calls.of(name).len() as u64), (count, count), "{name}");
+    }
+    for (name, parent) in [("in_handler", "on_trap"), ("resume", "main"), ("step", "body"), ("leaf", "step")] {
+        assert_eq!(calls.parents(name), [parent], "{name}");
+    }
+}
+
+#[test]
 fn calls_deeper_than_the_shadow_stack_are_counted_and_said_to_be_untimed() {
     let work = Work::new();
     work.workload("extremes").ok("ulimit -s 65536; slowcall record --budget off --min-duration 1s -- ./extremes deep");

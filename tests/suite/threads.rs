@@ -134,3 +134,51 @@ fn the_clock_is_given_up_without_symbols_and_without_a_recorder() {
         assert_eq!(program.finish(), (0, "survived".into()), "{way}");
     }
 }
+
+#[test]
+fn a_coroutine_that_is_suspended_while_an_exception_unwinds_it_keeps_its_parents() {
+    let work = Work::new();
+    let program = source("tests/workloads/unwinding.cpp");
+    let builds = [
+        ("g++", ""),
+        ("clang++-19", ""),
+        ("g++", "-DDIRECT"),
+        ("g++", "-DIN_FRAME"),
+        ("clang++-19", "-DBY_HAND"),
+        ("g++", "-DBY_HAND -DDIRECT"),
+    ];
+    for (compiler, flags) in builds {
+        work.ok(&format!("{compiler} -O2 {flags} '{}' -o program", program.display()));
+        work.ok(&format!("{RECORD} {EVERYTHING} -- ./program"));
+        let (report, calls) = (work.report(), work.calls());
+        let expected = [
+            ("attempt", 30, "body", "suspended"),
+            ("middle", 30, "attempt", "suspended"),
+            ("thrower", 30, "middle", "unwound"),
+            ("cleanup", 30, "middle", "suspended"),
+            ("before", 30, "cleanup", "return"),
+            ("after", 30, "cleanup", "return"),
+            ("recovered", 30, "attempt", "return"),
+            ("last_words", 3, "linger", "return"),
+            ("between", 36, "main", "return"),
+            ("own_throw", 36, "between", "unwound"),
+        ];
+        for (name, count, parent, end) in expected {
+            let found =
+                (report.count(name), calls.of(name).len() as u64, calls.parents(name), calls.distinct(name, "end"));
+            assert_eq!(found, (count, count, vec![parent], vec![end.into()]), "{compiler} {flags}: {name}");
+        }
+        // Each is under its own coroutine's call, and not just under one of that name.
+        assert_eq!(calls.distinct("after", "parent"), calls.distinct("before", "parent"));
+        assert_eq!(calls.distinct("attempt", "parent"), calls.distinct("body", "id"));
+    }
+}
+
+#[test]
+fn calls_that_a_longjmp_left_below_a_large_untraced_frame_are_no_parents() {
+    let work = Work::new();
+    work.workload("far_jump").ok(&format!("{RECORD} {EVERYTHING} --skip untraced -- ./far_jump"));
+    let calls = work.calls();
+    assert_eq!((calls.parents("later"), calls.of("later").len()), (vec!["catcher"], 11));
+    assert_eq!((calls.parents("doomed"), calls.distinct("doomed", "end")), (vec!["catcher"], vec!["unwound".into()]));
+}

@@ -89,7 +89,7 @@ impl Channels {
             None if number == channel::SNAPSHOT => ("snapshot".into(), Vec::new()),
             None => {
                 let (object, length) = (self.bpf.as_ref()?, words.word()?.min(bpf::Object::MAX_RECORD));
-                let map = &object.maps[(number - channel::FIRST_MAP) as usize];
+                let map = object.maps.get(number.checked_sub(channel::FIRST_MAP)? as usize)?;
                 (
                     map.name.as_str().into(),
                     object.record(map, &words.bytes(length as usize)?).into_iter().map(of_json).collect(),

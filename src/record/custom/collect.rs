@@ -4,11 +4,11 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::base::units::{Nanos, Ticks};
 use crate::bpf::Kind;
-use crate::format::{Bpf, Entry, Event, ThreadId};
+use crate::format::{Bpf, Entry, Event, ThreadId, What};
 use crate::record::clock::Clock;
 use crate::record::image::Image;
 use crate::record::library::Library;
-use crate::shm::layout::header;
+use crate::shm::layout::{channel, header, record};
 use crate::shm::messages::Assembler;
 use crate::shm::rings::Record;
 use crate::shm::stacks::{self, Page};
@@ -37,9 +37,17 @@ impl Image {
                 last = Some((word.owner, self.family.known_id(word.owner)));
             }
             let Some((_, Some(thread))) = last.filter(|_| (self.began.0..=latest).contains(&time)) else { continue };
-            if let Some((duration, what)) =
-                self.custom.assembler.add(word).and_then(|words| library.channels.read(word.probe.0, words))
-            {
+            let read = |words: &[u64]| match (word.probe.0, words) {
+                (channel::RESUMED, &[duration, call, began]) => {
+                    let function = self.slots.get(call as u32 as usize)?.function;
+                    let began = Some(began.wrapping_sub(self.clock_offset)).filter(|&began| began <= time)?;
+                    let depth = (call >> 32) as u32 & record::DEPTH_MASK;
+                    Some((Ticks(duration), What::Resumed { function, began: clock.time(Ticks(began)), depth }))
+                }
+                (channel::RESUMED, _) => None,
+                (channel, _) => library.channels.read(channel, words),
+            };
+            if let Some((duration, what)) = self.custom.assembler.add(word).and_then(read) {
                 let (start, ended) = (clock.time(Ticks(time.saturating_sub(duration.0))), clock.time(Ticks(time)));
                 tell(Event { thread, start, duration: ended - start, what });
             }

@@ -11,7 +11,7 @@ use super::{Emitted, Generator, Sequence};
 use crate::base::operand::{Operand, Register, Source, Type};
 use crate::shm::layout::{MAY_READ, OWNERS, PROBE_MASK, capture, frame, message, record, ring};
 
-const AS_MESSAGE: u32 = message::END << record::END_SHIFT;
+pub(super) const AS_MESSAGE: u32 = message::END << record::END_SHIFT;
 const LAST_BIT: u32 = record::DEPTH_SHIFT + message::LAST.ilog2();
 /// A text's bytes, with one more to tell whether it goes on, and then its length.
 const TEXT_LENGTH: i32 = message::MAX_TEXT as i32 + 8;
@@ -36,14 +36,13 @@ fn register(register: Register) -> AsmRegister64 {
 }
 
 impl Generator<'_> {
-    pub(super) fn has_messages(&self) -> bool {
-        self.layout.capture_size > 0 || !self.custom.orders.is_empty()
-    }
-
     pub(super) fn message_routines(&mut self) -> Result<Option<Sequence>, IcedError> {
         let Messaging { put, put_text, read, peek, send_captured } = self.messaging;
         self.place(put)?;
         let sequence = self.put()?;
+        if self.layout.capture_size == 0 && self.custom.orders.is_empty() {
+            return Ok(sequence);
+        }
         self.place(put_text)?;
         self.put_text(read)?;
         self.place(read)?;

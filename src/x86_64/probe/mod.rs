@@ -7,6 +7,7 @@
 //! of its instructions. What it reads from shared memory is only ever used as a masked offset.
 
 mod bpf;
+mod coroutines;
 mod count;
 mod custom;
 mod fast;
@@ -22,6 +23,7 @@ use iced_x86::code_asm::*;
 use iced_x86::{BlockEncoderOptions, IcedError};
 
 pub use bpf::run_bare;
+use coroutines::Parking;
 pub use custom::{Action, Custom, Order, Point, Surroundings};
 pub use hooks::Hook;
 use message::Messaging;
@@ -154,6 +156,8 @@ struct Routines {
     slow_exit: CodeLabel,
     leave_exit: CodeLabel,
     finish: CodeLabel,
+    /// `edx` = the frame above the top, on another page if need be. Sets the zero flag if there is no room.
+    next_frame: CodeLabel,
 }
 
 /// Throughout a probe, `rbx` holds the base and `ecx` mostly the offset of a frame.
@@ -163,6 +167,7 @@ struct Generator<'a> {
     layout: &'a Layout,
     routines: Routines,
     threads: ThreadRoutines,
+    parking: Parking,
     /// Whether the code that is being generated may be run by threads that share an rseq area.
     may_share_rseq: bool,
     sequences: Vec<Sequence>,
@@ -186,7 +191,7 @@ pub fn generate(settings: &Settings, home: Home, custom: Custom<'_>, at: LiveAdd
     let [entry, exit, tail] = generator.labels();
 
     // The sequences' descriptors come first, where they are aligned, and are filled in below.
-    for _ in 0..4 + usize::from(generator.has_messages()) {
+    for _ in 0..5 {
         let [descriptor, start, end, abort] = generator.labels();
         let descriptor = generator.place(descriptor)?;
         generator.a.db(&[0; RSEQ_DESCRIPTOR])?;
@@ -205,12 +210,11 @@ pub fn generate(settings: &Settings, home: Home, custom: Custom<'_>, at: LiveAdd
         generator.load_base()?;
         generator.a.ret()
     })?);
-    generator.slow_paths()?;
+    generator.slow_paths(home)?;
+    generator.parking_routines()?;
     generator.thread_routines()?;
     let hook_labels = generator.hooks()?;
-    if generator.has_messages() {
-        sequences.extend(generator.message_routines()?);
-    }
+    sequences.extend(generator.message_routines()?);
     let order_labels = generator.custom_routines()?;
 
     let result = generator.a.assemble_options(at.0, BlockEncoderOptions::RETURN_NEW_INSTRUCTION_OFFSETS)?;
@@ -238,16 +242,18 @@ pub fn generate(settings: &Settings, home: Home, custom: Custom<'_>, at: LiveAdd
 impl<'a> Generator<'a> {
     fn new(settings: &'a Settings, custom: Custom<'a>) -> Result<Self, IcedError> {
         let mut a = CodeAssembler::new(64)?;
-        let [slow_entry, push_frame, leave_entry, slow_exit, leave_exit, finish] = [(); 6].map(|()| a.create_label());
+        let [slow_entry, push_frame, leave_entry, slow_exit, leave_exit, finish, next_frame] =
+            [(); 7].map(|()| a.create_label());
         let [put, put_text, read, peek, send_captured] = [(); 5].map(|()| a.create_label());
         Ok(Self {
             order_labels: custom.orders.iter().map(|_| a.create_label()).collect(),
             threads: ThreadRoutines::new(&mut a),
+            parking: Parking::new(&mut a),
             may_share_rseq: false,
             a,
             settings,
             layout: &settings.layout,
-            routines: Routines { slow_entry, push_frame, leave_entry, slow_exit, leave_exit, finish },
+            routines: Routines { slow_entry, push_frame, leave_entry, slow_exit, leave_exit, finish, next_frame },
             sequences: Vec::new(),
             custom,
             messaging: Messaging { put, put_text, read, peek, send_captured },

@@ -7,10 +7,13 @@
 
 use iced_x86::code_asm::*;
 
+use super::coroutines::ANOTHER_STACK;
 use super::thread::state;
-use super::{ENTRY_SAVES, EXIT_SAVES, Emitted, Generator, probe_id};
+use super::{ENTRY_SAVES, ENTRY_STEP, EXIT_SAVES, Emitted, Generator, Home, probe_id};
 use crate::base::address::PAGE;
-use crate::shm::layout::{MAX_CHAIN_DEPTH, MAX_DEPTH, OWNERS, PROBE_MASK, frame, record, stack_page};
+use crate::shm::layout::{
+    HAS_PARKED, HAS_SWITCHED, MAX_CHAIN_DEPTH, MAX_DEPTH, OWNERS, PROBE_MASK, frame, record, stack_page,
+};
 
 /// A frame at most this far above the stack pointer is taken for the caller's.
 pub const NEAR: i32 = 64 << 10;
@@ -23,6 +26,8 @@ const CLOSE_CALLER: i32 = 1 << 10;
 const DEAD_BELOW_CLOSE_CALLER: i32 = 15 << 10;
 /// How many frames of higher stacks a search steps over.
 const MAX_FOREIGN: u32 = 64;
+/// The opcode and the length of `call rel32`.
+const DIRECT_CALL: (u32, i32) = (0xe8, 5);
 const FUEL: u32 = 2 * MAX_DEPTH;
 
 /// In place of an end: the call has jumped to traced code, and goes on.
@@ -33,10 +38,12 @@ const LAST_FRAME: i32 = PAGE as i32 - frame::SIZE;
 const SAVES: &[AsmRegister64] = &[rbp, r8, r9, r10, r11, r12, r13, r14];
 
 impl Generator<'_> {
-    pub(super) fn slow_paths(&mut self) -> Emitted {
+    pub(super) fn slow_paths(&mut self, home: Home) -> Emitted {
         let [pop_to, abandon] = self.labels();
         self.place(self.routines.slow_entry)?;
-        self.slow_entry(pop_to, abandon)?;
+        self.slow_entry(home, pop_to, abandon)?;
+        self.place(self.routines.next_frame)?;
+        self.next_frame()?;
         self.place(self.routines.slow_exit)?;
         self.slow_exit(pop_to, abandon)?;
         self.place(pop_to)?;
@@ -50,10 +57,11 @@ impl Generator<'_> {
     /// if the thread has no stack: take a page
     /// if the top frame has the same sp and is EXTENDED: id |= CHAINED
     /// else: find the caller, and end the dead frames above it as unwound
+    /// if the caller is parked: resume it
     /// push, on another page if need be
     /// ```
-    fn slow_entry(&mut self, pop_to: CodeLabel, abandon: CodeLabel) -> Emitted {
-        let [has_stack, chained, push, has_next, has_slot, first_is_set, cannot_time, untimed, ignored] = self.labels();
+    fn slow_entry(&mut self, home: Home, pop_to: CodeLabel, abandon: CodeLabel) -> Emitted {
+        let [has_stack, chained, push, first_is_set, cannot_time, untimed, ignored] = self.labels();
         let saves = [&[rsi, rdi], SAVES].concat();
         let id = dword_ptr(probe_id(ENTRY_SAVES) + 8 * saves.len() as i32);
         self.skip_untraced_child(self.routines.leave_entry)?;
@@ -67,39 +75,17 @@ impl Generator<'_> {
         self.a.jz(untimed)?;
 
         self.place(has_stack)?;
-        self.end_dead_frames(pop_to, chained)?;
+        self.end_dead_frames(home, pop_to, chained)?;
+        self.a.call(self.parking.resume_caller)?;
         self.a.jmp(push)?;
         self.place(chained)?;
         self.a.or(id, frame::CHAINED)?;
 
-        // edx = the new frame, ecx = the page that the top is in.
         self.place(push)?;
-        self.a.mov(ecx, dword_ptr(r8))?;
-        self.a.lea(edx, ptr(rcx + frame::SIZE))?;
-        self.a.test(edx, 0xfff)?;
-        self.a.jnz(has_slot)?;
-        self.a.and(ecx, self.page_mask())?;
-        self.a.mov(edi, dword_ptr(self.frame(rcx, stack_page::DEPTH)))?;
-        self.a.cmp(edi, MAX_DEPTH)?;
-        self.a.jae(untimed)?;
-        self.a.mov(edx, dword_ptr(self.frame(rcx, stack_page::NEXT)))?;
-        self.a.and(edx, self.page_mask())?;
-        self.is_owner(edx)?;
-        self.a.je(has_next)?;
-        self.a.mov(eax, dword_ptr(self.frame(rcx, frame::TID)))?;
-        self.a.call(self.threads.claim)?;
+        self.a.call(self.routines.next_frame)?;
         self.a.jz(untimed)?;
-        self.a.add(edi, stack_page::FRAMES)?;
-        self.a.mov(dword_ptr(self.frame(rdx, stack_page::DEPTH)), edi)?;
-        self.a.mov(dword_ptr(self.frame(rdx, stack_page::PREVIOUS)), ecx)?;
-        self.a.mov(eax, dword_ptr(self.frame(rcx, stack_page::ROOT)))?;
-        self.a.mov(dword_ptr(self.frame(rdx, stack_page::ROOT)), eax)?;
-        self.a.mov(dword_ptr(self.frame(rcx, stack_page::NEXT)), edx)?;
-        self.place(has_next)?;
-        self.a.add(edx, frame::SIZE)?;
 
         // Let the page's head pass for this call's caller, so that its siblings take the fast path.
-        self.place(has_slot)?;
         self.a.test(edx, 0xfff & !frame::SIZE)?;
         self.a.jnz(first_is_set)?;
         self.a.lea(rax, ptr(r9 + 8))?;
@@ -124,10 +110,61 @@ impl Generator<'_> {
         self.a.jmp(self.routines.leave_entry)
     }
 
+    /// Uses `rax`, `rcx` and `rdi`.
+    fn next_frame(&mut self) -> Emitted {
+        let [has_next, done, no_room] = self.labels();
+        // edx = the new frame, ecx = the page that the top is in.
+        self.a.mov(ecx, dword_ptr(r8))?;
+        self.a.lea(edx, ptr(rcx + frame::SIZE))?;
+        self.a.test(edx, 0xfff)?;
+        self.a.jnz(done)?;
+        self.a.and(ecx, self.page_mask())?;
+        self.a.mov(edi, dword_ptr(self.frame(rcx, stack_page::DEPTH)))?;
+        self.a.cmp(edi, MAX_DEPTH)?;
+        self.a.jae(no_room)?;
+        self.a.mov(edx, dword_ptr(self.frame(rcx, stack_page::NEXT)))?;
+        self.a.and(edx, self.page_mask())?;
+        self.is_owner(edx)?;
+        self.a.je(has_next)?;
+        self.a.mov(eax, dword_ptr(self.frame(rcx, frame::TID)))?;
+        self.a.call(self.threads.claim)?;
+        self.a.jz(no_room)?;
+        self.a.add(edi, stack_page::FRAMES)?;
+        self.a.mov(dword_ptr(self.frame(rdx, stack_page::DEPTH)), edi)?;
+        self.a.mov(dword_ptr(self.frame(rdx, stack_page::PREVIOUS)), ecx)?;
+        self.a.mov(eax, dword_ptr(self.frame(rcx, stack_page::ROOT)))?;
+        self.a.mov(dword_ptr(self.frame(rdx, stack_page::ROOT)), eax)?;
+        self.a.mov(dword_ptr(self.frame(rcx, stack_page::NEXT)), edx)?;
+        self.place(has_next)?;
+        self.a.add(edx, frame::SIZE)?;
+        self.place(done)?;
+        self.a.ret()?;
+        self.place(no_room)?;
+        self.a.xor(edx, edx)?;
+        self.a.ret()
+    }
+
+    /// Goes to `otherwise` unless the new call was made by a direct call in this module, as no signal handler and no
+    /// coroutine's first function is. Reads only the page that the call will return to. Uses `rax` and `rdx`.
+    fn check_direct_call(&mut self, home: Home, otherwise: CodeLabel) -> Emitted {
+        let (opcode, length) = DIRECT_CALL;
+        self.a.mov(rax, qword_ptr(r9 + (8 * (ENTRY_SAVES.len() as i32 + 4) + ENTRY_STEP)))?;
+        self.a.mov(rdx, home.start.0.wrapping_neg())?;
+        self.a.add(rdx, rax)?;
+        self.a.cmp(rdx, home.length as i32)?;
+        self.a.jae(otherwise)?;
+        self.a.mov(edx, eax)?;
+        self.a.and(edx, 0xfff)?;
+        self.a.cmp(edx, length)?;
+        self.a.jb(otherwise)?;
+        self.a.cmp(byte_ptr(rax - length), opcode)?;
+        self.a.jne(otherwise)
+    }
+
     /// Walks down to the caller, and pops the frames that the new call shows to be dead. Goes to
     /// `chained` instead if the top frame has just jumped here.
-    fn end_dead_frames(&mut self, pop_to: CodeLabel, chained: CodeLabel) -> Emitted {
-        let [not_tail, below, judge, caller, searched, done] = self.labels();
+    fn end_dead_frames(&mut self, home: Home, pop_to: CodeLabel, chained: CodeLabel) -> Emitted {
+        let [not_tail, below, judge, caller, all_above, searched, done] = self.labels();
         // r11d and r13d are the depths to pop to, with a far and with a close caller. r14 is how far
         // above the stack pointer the last frame was; an empty frame shares that frame's fate.
         self.a.mov(r11d, NO_DEPTH)?;
@@ -141,6 +178,7 @@ impl Generator<'_> {
             generator.a.test(dword_ptr(generator.frame(rcx, frame::TAG)), frame::EXTENDED)?;
             generator.a.jnz(chained)?;
             generator.place(not_tail)?;
+            generator.a.mov(rsi, r14)?;
             generator.a.mov(r14, rdx)?;
             generator.a.test(rdx, rdx)?;
             generator.a.jle(below)?;
@@ -164,11 +202,26 @@ impl Generator<'_> {
         self.place(caller)?;
         self.a.cmp(rdx, CLOSE_CALLER)?;
         self.a.cmovl(r11d, r13d)?;
+        // Frames that are further off may be alive, if this call is on a stack within the caller's frame. They are not
+        // if the first of them, which `rsi` has, is on another stack, or if this is a plain call and no
+        // parked frame can have made it.
+        self.a.mov(rax, i64::MIN)?;
+        self.a.cmp(rsi, rax)?;
+        self.a.je(searched)?;
+        self.a.neg(rsi)?;
+        self.a.cmp(rsi, ANOTHER_STACK)?;
+        self.a.ja(all_above)?;
+        self.a.cmp(dword_ptr(rbx + HAS_SWITCHED), 0)?;
+        self.a.jne(searched)?;
+        self.check_direct_call(home, searched)?;
+        self.place(all_above)?;
+        self.load_depth(r11d)?;
         self.place(searched)?;
         self.a.cmp(r11d, NO_DEPTH)?;
         self.a.je(done)?;
         self.read_clock()?;
         self.a.mov(r10, rax)?;
+        self.a.call(self.parking.park)?;
         self.a.mov(r13d, record::UNWOUND << record::END_SHIFT)?;
         self.a.call(pop_to)?;
         self.place(done).map(drop)
@@ -177,13 +230,13 @@ impl Generator<'_> {
     /// Takes the end in `esi`.
     ///
     /// ```text
-    /// find the frame with this sp and id; if there is none, the call began before tracing did
+    /// find the frame with this sp and id, or resume it; if there is none, the call began before tracing did
     /// end the frames above it as unwound
     /// if the call goes on in traced code: mark it EXTENDED
-    /// else: end it, and the calls that jumped to it
+    /// else: end it, and the calls that jumped to it, and resume its caller if that is parked
     /// ```
     fn slow_exit(&mut self, pop_to: CodeLabel, abandon: CodeLabel) -> Emitted {
-        let [is_ready, ends, chain_found, too_deep, done] = self.labels();
+        let [is_ready, search, missing, is_top, ends, chain_found, too_deep, done] = self.labels();
         self.push_all(SAVES)?;
         self.a.lea(r9, ptr(rsp + 8 * SAVES.len() as i32))?;
         self.a.push(rsi)?;
@@ -197,13 +250,14 @@ impl Generator<'_> {
         self.a.mov(r10, rax)?;
         let id = dword_ptr(probe_id(EXIT_SAVES) + 8 * (SAVES.len() as i32 + 1));
         let end = dword_ptr(rsp);
-        self.walk(done, None, |generator, next| {
+        self.place(search)?;
+        self.walk(missing, None, |generator, next| {
             let [same] = generator.labels();
             generator.a.jz(same)?;
             generator.a.js(next)?;
             generator.a.dec(edi)?;
             generator.a.jnz(next)?;
-            generator.a.jmp(done)?;
+            generator.a.jmp(missing)?;
             generator.place(same)?;
             generator.a.mov(eax, dword_ptr(generator.frame(rcx, frame::TAG)))?;
             generator.a.and(eax, PROBE_MASK)?;
@@ -212,10 +266,14 @@ impl Generator<'_> {
         })?;
 
         self.load_depth(r11d)?;
+        self.a.cmp(dword_ptr(r8), ecx)?;
+        self.a.je(is_top)?;
         self.a.push(rcx)?;
+        self.a.call(self.parking.park)?;
         self.a.mov(r13d, record::UNWOUND << record::END_SHIFT)?;
         self.a.call(pop_to)?;
         self.a.pop(rcx)?;
+        self.place(is_top)?;
         self.a.mov(r13d, end)?;
         self.a.cmp(r13d, EXTEND << record::END_SHIFT)?;
         self.a.jne(ends)?;
@@ -228,6 +286,21 @@ impl Generator<'_> {
         self.a.dec(r11d)?;
         self.a.jmp(chain_found)?;
 
+        self.place(missing)?;
+        self.a.cmp(dword_ptr(rbx + HAS_PARKED), 0)?;
+        self.a.je(done)?;
+        self.a.mov(rax, r9)?;
+        self.a.call(self.parking.unpark)?;
+        self.a.jne(done)?;
+        self.a.mov(edx, esi)?;
+        self.a.and(edx, PROBE_MASK)?;
+        self.a.cmp(id, edx)?;
+        self.a.jne(done)?;
+        self.set_once(HAS_SWITCHED)?;
+        self.a.call(self.parking.resume)?;
+        self.a.jnz(search)?;
+        self.a.jmp(done)?;
+
         self.place(ends)?;
         self.walk(chain_found, None, |generator, next| {
             generator.a.jnz(chain_found)?;
@@ -236,6 +309,7 @@ impl Generator<'_> {
         })?;
         self.place(chain_found)?;
         self.a.call(pop_to)?;
+        self.a.call(self.parking.resume_caller)?;
         self.place(done)?;
         self.a.pop(rsi)?;
         self.pop_all(SAVES)?;
@@ -254,6 +328,8 @@ impl Generator<'_> {
             generator.a.test(rax, rax)?;
             generator.a.jz(next)?;
             generator.a.mov(esi, dword_ptr(generator.frame(rcx, frame::TAG)))?;
+            generator.a.test(esi, frame::RESUMED)?;
+            generator.a.jnz(next)?;
             generator.a.and(esi, generator.layout.probes - 1)?;
             generator.count_untimed()?;
             generator.a.jmp(next)
@@ -274,7 +350,7 @@ impl Generator<'_> {
     /// Runs `visit` for each frame from the top down, with the frame in `ecx`, and in `rdx` and the
     /// flags how far it is above the stack pointer. `visit` gets the label that goes on to the next
     /// frame, and may count foreign frames down in `edi`. An empty frame goes to `empty`, if given.
-    fn walk(
+    pub(super) fn walk(
         &mut self,
         bottom: CodeLabel,
         empty: Option<CodeLabel>,
@@ -314,7 +390,7 @@ impl Generator<'_> {
     /// claimed by a compare-and-swap. If the handler got further, the top that this sets lies above
     /// frames that are empty, which is harmless.
     fn pop_to(&mut self) -> Emitted {
-        let [again, is_frame, done] = self.labels();
+        let [again, is_frame, is_call, done] = self.labels();
         self.a.mov(ebp, FUEL)?;
         self.a.mov(r14d, dword_ptr(r8))?;
         self.place(again)?;
@@ -332,14 +408,20 @@ impl Generator<'_> {
         self.a.mov(rax, qword_ptr(self.frame(rcx, frame::SP)))?;
         self.a.mov(rdi, qword_ptr(self.frame(rcx, frame::START)))?;
         self.a.mov(esi, dword_ptr(self.frame(rcx, frame::TAG)))?;
+        self.a.mov(r14, qword_ptr(self.frame(rcx, frame::ARGUMENT)))?;
         self.a.xor(edx, edx)?;
         self.a.cmpxchg(qword_ptr(self.frame(rcx, frame::SP)), rdx)?;
         self.a.cmovne(rax, rdx)?;
         self.a.sub(ecx, frame::SIZE)?;
         self.a.mov(dword_ptr(r8), ecx)?;
+        self.a.mov(rdx, r14)?;
         self.a.mov(r14d, ecx)?;
         self.a.test(rax, rax)?;
         self.a.jz(again)?;
+        self.a.test(esi, frame::RESUMED)?;
+        self.a.jz(is_call)?;
+        self.end_resumed(again)?;
+        self.place(is_call)?;
         self.a.and(esi, PROBE_MASK)?;
         self.a.or(esi, r13d)?;
         self.return_for_chain()?;

@@ -3,9 +3,10 @@
 
 use std::ops::Range;
 
+use iced_x86::{Code, Mnemonic};
+
 use super::flow;
 use super::functions::Survey;
-use super::references::{self, Kind};
 use crate::base::address::FileAddress;
 use crate::binary::Contents;
 
@@ -53,13 +54,18 @@ fn around(contents: &Contents, survey: &Survey<'_>, test: FileAddress) -> Option
         let is_import = contents.bindings.iter().any(|binding| binding.slot == slot && binding.definition.is_none());
         !contents.is_program && !is_import && !contents.is_code(slot) && contents.is_accessible(slot, 8, false)
     };
-    let loads = code.iter().filter(|one| one.code() == iced_x86::Code::Mov_r64_rm64).filter_map(flow::slot_of);
+    let loads = code.iter().filter(|one| one.code() == Code::Mov_r64_rm64).filter_map(flow::slot_of);
     if loads.clone().any(is_unknown) {
         return None;
     }
-    let loaded = loads.filter_map(|slot| contents.word(slot).map(FileAddress).filter(|&to| contents.is_code(to)));
-    let found = shape.parts.iter().flat_map(|part| references::scan(contents, part.range.clone(), &[]).code);
-    let taken = found.filter(|(kind, _)| matches!(kind, Kind::Taken | Kind::Read)).map(|(_, to)| to);
-    let addresses = Vec::from_iter(taken.chain(loaded));
+    let loaded = loads.filter_map(|slot| contents.word(slot).map(FileAddress));
+    let taken = code.iter().filter_map(|one| match one.mnemonic() {
+        Mnemonic::Lea => flow::slot_of(one),
+        Mnemonic::Mov if contents.fixed_address => one.try_immediate(1).ok().map(FileAddress),
+        _ => None,
+    });
+    // The module may be the last thing in its section.
+    let is_in_code = |&at: &FileAddress| contents.is_code(at) || contents.code.iter().any(|section| section.end == at);
+    let addresses = Vec::from_iter(taken.chain(loaded).filter(is_in_code));
     Some(*addresses.iter().min()?..*addresses.iter().max()?).filter(|module| module.contains(&test))
 }

@@ -116,8 +116,7 @@ pub fn sweep(contents: &Contents, regions: &Regions<'_>, watched: &[FileAddress]
     sweep
 }
 
-/// What the code in `range` refers to.
-pub fn scan(contents: &Contents, range: Range<FileAddress>, watched: &[FileAddress]) -> References {
+fn scan(contents: &Contents, range: Range<FileAddress>, watched: &[FileAddress]) -> References {
     let mut found = References::default();
     let mut decoder = flow::decoder(contents, range.clone());
     let mut instruction = Instruction::default();

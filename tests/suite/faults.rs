@@ -160,3 +160,17 @@ fn a_fips_module_is_left_alone_even_without_its_symbols() {
         }
     }
 }
+
+#[test]
+fn a_plan_names_the_imports_that_are_called_while_cancellation_is_asynchronous() {
+    let work = Work::new();
+    work.write(
+        "library.c",
+        "#include <pthread.h>\nvoid before(void), during(void), after(void);\n\
+         void run(void) { int old; before(); pthread_setcanceltype(PTHREAD_CANCEL_ASYNCHRONOUS, &old); during();\n\
+         pthread_setcanceltype(old, 0); after(); }",
+    );
+    work.ok("gcc -O2 -shared -fPIC library.c -o library.so");
+    let contents = Contents::read(&ElfFile::open(&work.path("library.so")).unwrap(), None).unwrap();
+    assert_eq!(patch::plan(&contents, Scope::All, &[], u64::MAX).cancellable_imports, ["during".into()]);
+}

@@ -224,3 +224,18 @@ fn source_lines_come_from_compressed_and_split_debug_information() {
         assert_eq!(found, [(Some("inner"), Some(2)), (Some("main"), Some(3))], "{flags}");
     }
 }
+
+#[test]
+fn another_scope_or_other_tracepoints_get_a_plan_of_their_own() {
+    if !is_isolated() {
+        return;
+    }
+    let elf = ElfFile::open(Path::new("/usr/lib/x86_64-linux-gnu/libc.so.6")).unwrap();
+    let whole = plan_in(&elf, 1 << 30).functions;
+    let ordinary = whole.iter().find(|function| function.wait.is_none() && function.role.is_none()).unwrap().address;
+    let has_it = |tracepoints: &[FileAddress]| {
+        let request = Request { elf: &elf, debug: None, scope: Some(Scope::Waits), tracepoints, room: Bytes(1 << 30) };
+        planning::plan(request).unwrap().functions.iter().any(|function| function.address == ordinary)
+    };
+    assert_eq!([has_it(&[]), has_it(&[ordinary]), has_it(&[])], [false, true, false]);
+}

@@ -101,6 +101,7 @@ impl Body {
         survey: &Survey<'_>,
         shape: &Shape<'_>,
         code: &[Instruction],
+        tracepoints: &[FileAddress],
     ) -> Result<Self, Skip> {
         let jumps_indirectly = code.iter().any(|instruction| instruction.code() == Code::Jmp_rm64);
         if shape.is_read || (shape.has_label && !jumps_indirectly) {
@@ -118,7 +119,8 @@ impl Body {
             jumps.filter_map(flow::target).filter(|&to| shape.part_holding(to).is_some()).collect();
         targets.sort_unstable();
         targets.dedup();
-        let stack = StackUse::new(code, entry);
+        let mut stack = StackUse::new(code, entry);
+        stack.has_tracepoint = shape.holds_any(tracepoints);
         let body = Self {
             start,
             steps: Vec::with_capacity(code.len() + 32),

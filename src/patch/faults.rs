@@ -7,7 +7,7 @@
 use iced_x86::{Code, ConditionCode, Instruction, Mnemonic, OpKind, Register};
 
 use super::flow;
-use crate::base::address::FileAddress;
+use crate::base::address::{FileAddress, PAGE};
 use crate::binary::Contents;
 
 /// The entry probe writes at least this far below the return address.
@@ -24,6 +24,9 @@ pub struct StackUse {
     has_frame_pointer: bool,
     /// Whether it may keep data below the stack pointer.
     pub has_red_zone: bool,
+    /// Whether a tracepoint in it is to be probed. That probe pushes below the whole frame, and the stores of the
+    /// tracepoint's arguments, just above the stack pointer, are often the only room for its window.
+    pub has_tracepoint: bool,
 }
 
 impl StackUse {
@@ -46,6 +49,7 @@ impl StackUse {
             max_depth,
             has_frame_pointer: is_prologue && sets_rbp == 1,
             has_red_zone: reaches_below || (!calls && sets_rbp > 0),
+            has_tracepoint: false,
         }
     }
 }
@@ -112,9 +116,11 @@ fn is_accessible(contents: &Contents, stack: &StackUse, instruction: &Instructio
                 && contents.is_accessible(FileAddress(offset as u64), size as u64, is_write)
         }
         _ if needs_alignment => false,
-        (_, Register::RSP) => {
-            stack.max_depth.is_some_and(|depth| depth <= NEAR && lies_within(depth - NEAR, depth + 8))
-        }
+        (_, Register::RSP) => stack.max_depth.is_some_and(|depth| {
+            // A frame of a page or more may be probed, which faults on purpose.
+            let is_near_top = stack.has_tracepoint && depth < PAGE as i64 && lies_within(0, depth.min(NEAR));
+            is_near_top || (depth <= NEAR && lies_within(depth - NEAR, depth + 8))
+        }),
         (_, Register::RBP) => stack.has_frame_pointer && lies_within(8 - NEAR, 16),
         _ => false,
     }

@@ -32,6 +32,10 @@ impl<'a> Shape<'a> {
         self.parts.iter().map(|part| part.range.end - part.range.start).sum()
     }
 
+    pub fn holds_any(&self, addresses: &[FileAddress]) -> bool {
+        addresses.iter().any(|&at| self.part_holding(at).is_some())
+    }
+
     pub fn part_holding(&self, address: FileAddress) -> Option<&Region<'a>> {
         self.parts.iter().find(|part| part.range.contains(&address))
     }

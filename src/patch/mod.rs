@@ -225,7 +225,7 @@ impl<'a> Planner<'a> {
                 let near = edges
                     .flat_map(|edge| (0..SHORT_REACH).map(move |offset| edge + offset))
                     .filter(|&byte| free.contains(byte));
-                let body = Body::new(contents, survey, shape, &flow::decode(contents, shape));
+                let body = Body::new(contents, survey, shape, &flow::decode(contents, shape), tracepoints);
                 function.plan =
                     body.and_then(|body| windows::plan(contents, body.with_padding(near), tracepoints, true));
             }
@@ -240,7 +240,7 @@ impl<'a> Planner<'a> {
     fn plan_function(&self, index: usize, scope: Scope) -> Option<Draft<'a>> {
         let Self { contents, survey, tracepoints, .. } = *self;
         let shape = &survey.functions[index];
-        let has_tracepoint = tracepoints.iter().any(|&at| shape.part_holding(at).is_some());
+        let has_tracepoint = shape.holds_any(tracepoints);
         let scope = if has_tracepoint { Scope::All } else { scope };
         let main = shape.main();
         let wait_by_name = main.symbols.iter().find_map(|symbol| waits::by_name(&symbol.name));
@@ -267,7 +267,7 @@ impl<'a> Planner<'a> {
             if let Some(plan) = sleds::plan(contents, shape, &code).filter(|_| !has_tracepoint) {
                 return Ok(plan);
             }
-            let body = Body::new(contents, survey, shape, &code)?;
+            let body = Body::new(contents, survey, shape, &code, tracepoints)?;
             padding.clone_from(&body.padding);
             windows::plan(contents, body, tracepoints, false)
         });

@@ -40,7 +40,8 @@ pub fn plan() {
     let listing = work.json(&format!("functions {}", node.trim()));
     let rows = listing["functions"].as_array().unwrap();
     let instructions: u64 = rows.iter().map(|row| row["instructions"].as_u64().unwrap()).sum();
-    let planned = milliseconds(|| drop(work.ok(&format!("slowcall functions {} >/dev/null", node.trim()))));
+    let planned =
+        milliseconds(|| drop(work.ok(&format!("rm -rf .cache; slowcall functions {} >/dev/null", node.trim()))));
     let disassembled = timed(|| drop(work.ok(&format!("objdump -d {} >/dev/null", node.trim())))).as_secs_f64() * 1e3;
     let size = format!("{} functions, {:.1} million instructions", rows.len(), instructions as f64 / 1e6);
     println!(

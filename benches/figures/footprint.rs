@@ -126,11 +126,13 @@ pub fn shell_loop() {
 }
 
 pub fn chromium() {
+    const PEAK: &str = "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, stdout=2); \
+                        print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)";
     let work = Work::new();
     let command = "/usr/lib/chromium/chromium --version";
     let plain = timed(|| drop(work.ok(command))).as_secs_f64();
     for cache in ["empty", "filled"] {
-        let line = format!("XDG_CACHE_HOME=$PWD/plans /usr/bin/time -f %M -o peak slowcall record -- {command}");
+        let line = format!("/usr/bin/python3 -c '{PEAK}' slowcall record -- {command} >peak");
         let time = timed(|| drop(work.ok(&line))).as_secs_f64();
         let peak = work.read("peak").trim().parse::<f64>().unwrap() / 1024.0;
         println!(

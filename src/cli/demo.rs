@@ -26,8 +26,13 @@ pub fn run(arguments: Arguments, debug: Search) -> Result<()> {
     let folder =
         tempfile::Builder::new().prefix("slowcall-demo-").tempdir().context("can't make a folder for the recording")?;
     let file = folder.path().join("demo.data");
-    let options =
-        record::Tracing::parse_from(["record"]).options(file.clone(), Keep::Everything, Vec::new(), debug.clone());
+    // The service is a small part of slowcall's own binary, which is too large to be patched whole by default.
+    let options = record::Tracing::parse_from(["record", "--memory", "64MiB"]).options(
+        file.clone(),
+        Keep::Everything,
+        Vec::new(),
+        debug.clone(),
+    );
     let command = vec![std::env::current_exe()?.into(), "demo".into(), "--serve".into()];
 
     note(format!(

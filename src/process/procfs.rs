@@ -5,6 +5,11 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use nix::time::ClockId;
+use nix::unistd::Pid;
+
+use crate::base::units::Nanos;
+
 pub fn process_dir(pid: u32) -> PathBuf {
     format!("/proc/{pid}").into()
 }
@@ -121,10 +126,15 @@ pub fn processes() -> Vec<u32> {
     numbered(Path::new("/proc"))
 }
 
+/// Of all a process's threads, since it began. Anyone may read that.
+pub fn cpu_time(pid: u32) -> Option<Nanos> {
+    Some(Duration::from(ClockId::pid_cpu_clock_id(Pid::from_raw(pid as i32)).ok()?.now().ok()?).into())
+}
+
 /// How long ago a process was forked, to a hundredth of a second.
 pub fn age(pid: u32) -> Option<Duration> {
     let (_, started) = state_and_start(&process_dir(pid))?;
-    let now = Duration::from(nix::time::ClockId::CLOCK_BOOTTIME.now().ok()?);
+    let now = Duration::from(ClockId::CLOCK_BOOTTIME.now().ok()?);
     Some(now.saturating_sub(Duration::from_millis(10 * started)))
 }
 

@@ -9,7 +9,6 @@ use std::sync::Mutex;
 
 use anyhow::{Context, Result, anyhow};
 use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
-use nix::time::ClockId;
 use nix::unistd::{Pid, geteuid};
 
 use super::maps::{self, Mapping};
@@ -129,8 +128,7 @@ impl Process {
 
     /// Of all its threads, since it began.
     pub fn cpu_time(&self) -> Option<Nanos> {
-        let time = ClockId::pid_cpu_clock_id(Pid::from_raw(self.pid as i32)).ok()?.now().ok()?;
-        Some(std::time::Duration::from(time).into())
+        procfs::cpu_time(self.pid)
     }
 
     pub(super) fn vetted(&self) -> Vetted {

@@ -45,6 +45,8 @@ pub struct Backlog {
     to_follow: HashMap<u32, Instant>,
     /// Those that the patcher is following just now.
     in_hand: Vec<u32>,
+    /// Those that can't be traced, and are followed only for the sake of their children.
+    pub untraceable: HashSet<u32>,
     to_widen: Vec<ImageId>,
     to_remove: HashSet<FunctionId>,
 }
@@ -83,9 +85,9 @@ impl Backlog {
         self.wake();
     }
 
-    /// The processes that are yet to be followed.
+    /// The processes that may yet be traced.
     pub fn followed(&self) -> impl Iterator<Item = u32> {
-        self.to_follow.keys().chain(&self.in_hand).copied()
+        self.to_follow.keys().chain(&self.in_hand).copied().filter(|pid| !self.untraceable.contains(pid))
     }
 
     /// The most urgent job, or else how long it is until one is due. The last job must be done by now.

@@ -63,6 +63,8 @@ pub struct Family {
     /// The members' CPU time, and the time for which they have been members.
     pub cpu: Nanos,
     pub time: Nanos,
+    /// The CPU time so far of each process that runs probes and is out of our reach.
+    opaque_cpu: HashMap<u32, Nanos>,
     /// The user of the first member, and when that became one.
     origin: (u32, Instant),
 }
@@ -108,6 +110,7 @@ impl Family {
             news: Vec::new(),
             cpu: Nanos(0),
             time: Nanos(0),
+            opaque_cpu: HashMap::new(),
         }
     }
 
@@ -339,6 +342,12 @@ impl Family {
             let now = Nanos::now();
             self.time += now - std::mem::replace(&mut member.counted_at, now);
         }
+        // The governor must see their time too, or their probes would never be retired.
+        let opaque = self.threads.values().filter(|thread| thread.is_opaque).map(|thread| thread.id.pid);
+        let pids: HashSet<u32> = opaque.collect();
+        let now: HashMap<u32, Nanos> = pids.into_iter().filter_map(|pid| Some((pid, procfs::cpu_time(pid)?))).collect();
+        self.cpu += now.iter().map(|(pid, &cpu)| cpu - self.opaque_cpu.get(pid).copied().unwrap_or_default()).sum();
+        self.opaque_cpu = now;
     }
 
     /// Takes out the members that have ended or become other programs.

@@ -1,10 +1,10 @@
 //! Reads what threads have told the recorder at the gates, and hands it to the patcher.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::backlog::{SHORT_LIFE, Waiting};
 use super::tracer::Tracer;
-use crate::base::units::Nanos;
+use crate::base::units::Ticks;
 use crate::shm::gates;
 use crate::shm::layout::gate;
 
@@ -12,14 +12,17 @@ impl Tracer {
     /// Returns whether any thread is waiting.
     pub fn read_gates(&mut self) -> bool {
         let mut is_any_waiting = false;
+        let now = self.clock.now();
+        let last_time = std::mem::replace(&mut self.gates_read_at, now);
         for image in &mut self.images {
             let taken = gates::taken(&image.shared);
-            let pause = SHORT_LIFE.max(image.quiet_until.saturating_duration_since(std::time::Instant::now()));
+            let quiet = image.quiet_until.saturating_duration_since(Instant::now());
+            let delay = if self.options.is_exact() { Duration::ZERO } else { quiet.max(SHORT_LIFE) };
             if taken.len() == gate::COUNT as usize {
                 // Some thread may have found no gate.
                 for process in image.family.processes() {
                     self.backlog.follow(process.pid, SHORT_LIFE);
-                    self.backlog.update_libraries(image.id, process, pause);
+                    self.backlog.update_libraries(image.id, process, delay);
                 }
             }
             for mut gate in taken {
@@ -36,10 +39,12 @@ impl Tracer {
                 } else if let Some((process, tid)) = image.family.verify(gate.owner(), true) {
                     if holds {
                         image.served_gates.insert(gate.number());
-                        self.backlog.serve(Waiting { image: image.id, gate, process, tid, since: Nanos::now() });
+                        let since = Ticks(gate.since(&image.shared).0.wrapping_sub(image.clock_offset));
+                        let since = self.clock.time(if (last_time..now).contains(&since) { since } else { now });
+                        self.backlog.serve(Waiting { image: image.id, gate, process, tid, since });
                         continue;
                     }
-                    self.backlog.update_libraries(image.id, process, pause);
+                    self.backlog.update_libraries(image.id, process, delay);
                 }
                 gate.open(&image.shared);
             }

@@ -22,9 +22,7 @@ fn reason_to_stay(library: &Library, function: FunctionId) -> Option<&'static st
     let Some((binary, index)) = library.locate(function) else { return Some("it is unknown") };
     let function = &binary.functions[index];
     match () {
-        () if binary.choices[index] == Choice::Named || binary.orders.needs(index, function) => {
-            Some("you asked for it")
-        }
+        () if binary.choices[index] == Choice::Named || binary.orders.needs(index) => Some("you asked for it"),
         () if function.wait.is_some() || function.role.is_some() => Some("it can block; --skip leaves it out"),
         () => None,
     }

@@ -124,6 +124,7 @@ impl Keeping {
         }
         let is_restored = tracer.stop();
         let summary = tracer.summary();
+        tracer.tell_excess(&summary, "was");
         let mut outcome = Outcome {
             status: 0,
             summary,

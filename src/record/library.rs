@@ -34,6 +34,8 @@ pub struct Binary {
     pub choices: Vec<Choice>,
     pub orders: Orders,
     pub imports: Vec<Import>,
+    /// The functions of other modules that it calls where a thread can be cancelled asynchronously.
+    pub cancellable_imports: Vec<Box<str>>,
     /// The names by which other modules can call its traced functions.
     pub exports: HashSet<Box<str>>,
     file: File,
@@ -165,7 +167,7 @@ impl Library {
             can_load_code,
             may_lock_memory,
         } = draft;
-        let Planned { segments, extent, code, mut functions, imports, shortfall, .. } = planned;
+        let Planned { segments, extent, code, mut functions, imports, cancellable_imports, shortfall, .. } = planned;
         if self.functions as usize + functions.len() + tracepoints.len() > MAX_FUNCTIONS as usize {
             return Err(Unsupported::TooManyFunctions);
         }
@@ -193,6 +195,7 @@ impl Library {
             first,
             choices,
             imports,
+            cancellable_imports,
             exports,
             shortfall,
             is_runtime,

@@ -95,7 +95,7 @@ impl Rounds {
         signals: &Signals,
     ) {
         let began = Instant::now();
-        (self.sleep, self.last_switch) = (MIN_SLEEP, began);
+        (self.sleep, self.last_switch, self.sweep) = (MIN_SLEEP, began, Chore::after(MAX_SLEEP));
         let end = tracer.lock().options.duration.and_then(|duration| began.checked_add(duration.into()));
         let (mut was_asked, mut is_outliving) = (false, false);
         while end.is_none_or(|end| Instant::now() < end) {
@@ -120,7 +120,8 @@ impl Rounds {
                 if was_asked || (child.is_some() && !tracer.options.children) || !tracer.is_any_left() {
                     return;
                 }
-                if child.is_some() && !std::mem::replace(&mut is_outliving, true) {
+                if child.is_some() && !is_outliving && !tracer.live_processes().is_empty() {
+                    is_outliving = true;
                     note("the command has ended; still tracing the processes that it left, until they end or Ctrl-C");
                 }
             }

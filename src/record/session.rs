@@ -16,7 +16,7 @@ use super::causes::Causes;
 use super::clock::Clock;
 use super::drafting::Abandoned;
 use super::keeping::Keeping;
-use super::library::Library;
+use super::library::{Library, Loaded};
 use super::live::Live;
 use super::patcher::{First, Patcher, Untraced};
 use super::rounds::Rounds;
@@ -32,7 +32,7 @@ use crate::process::command::{self, Resolved};
 use crate::process::launch::Child;
 use crate::process::procfs::{self, Status};
 use crate::process::signals::Signals;
-use crate::process::{Control, Process, refusal};
+use crate::process::{Control, Process, modules, refusal};
 use crate::resident::{self, Cleared};
 
 /// How often the loop goes round while the first processes are being patched.
@@ -66,7 +66,9 @@ pub fn record(options: Options, target: &Target, on_start: impl FnOnce(Live)) ->
     let mut library = Library::new(options.selection.clone(), options.debug.clone());
     let (clock, resolved) = Clock::calibrate(options.clock, || match target {
         Target::Command(command) => check_command(command, &mut library, &signals).map(Some),
-        Target::Process(pid) => check_process(*pid).map(|_| None),
+        Target::Process(pid) => {
+            check_process(*pid).and_then(|pid| plan_ahead(pid, &mut library, &signals)).map(|()| None)
+        }
     })?;
     let resolved = resolved?;
 
@@ -215,16 +217,31 @@ fn describe(options: &Options, clock: &Clock) -> Start {
     }
 }
 
+/// Plans a binary, unless the user has had enough by then.
+fn plan(library: &mut Library, file: File, (root, path): (&Path, &Path), signals: &Signals) -> Result<Loaded> {
+    match library.look_up(file, root, path) {
+        Ok(loaded) => Ok(loaded),
+        Err(order) => Ok(library.add(order.plan(|| signals.sleep(Duration::ZERO).is_some())?)),
+    }
+}
+
+/// Plans a running process's modules while BPF is being loaded. The patcher tells of those that can't be traced.
+fn plan_ahead(pid: u32, library: &mut Library, signals: &Signals) -> Result<()> {
+    let Ok(process) = Process::open(pid) else { return Ok(()) };
+    for mapping in modules::first_mappings(&process.maps().unwrap_or_default()) {
+        if let Ok(file) = modules::open(&process, mapping) {
+            let _ = plan(library, file, (&process.dir().join("root"), &mapping.path), signals)?;
+        }
+    }
+    Ok(())
+}
+
 /// Finds and plans the command's program.
 fn check_command(command: &[OsString], library: &mut Library, signals: &Signals) -> Result<Resolved> {
     let resolved = command::resolve(command.first().context("there is no command to run")?)?;
     let (shown, real) = (resolved.binary.display(), resolved.binary.canonicalize()?);
     let file = File::open(&real).with_context(|| format!("can't read {shown}"))?;
-    let loaded = match library.look_up(file, Path::new("/"), &real) {
-        Ok(loaded) => loaded,
-        Err(order) => library.add(order.plan(|| signals.sleep(Duration::ZERO).is_some())?),
-    };
-    loaded.map_err(|why| match *why {
+    plan(library, file, (Path::new("/"), &real), signals)?.map_err(|why| match *why {
         crate::binary::Unsupported::NotElf => {
             anyhow!("{shown} is neither an ELF program nor a script that starts with #!")
         }

@@ -12,11 +12,11 @@ use crate::process::{Control, Process};
 use crate::resident::{self, Cleared};
 use crate::shm::gates;
 
-/// Restoring a process is mostly waiting for it, so more are restored at once than there may be CPUs.
+/// The most processes that are restored at once. More than there are CPUs would only make each one's pause longer.
 const AT_ONCE: usize = 8;
 
 fn clear_all(processes: &[Arc<Process>]) -> Vec<(&Process, Result<Cleared>)> {
-    let next = AtomicUsize::new(0);
+    let (next, cpus) = (AtomicUsize::new(0), std::thread::available_parallelism().map_or(1, usize::from));
     let work = || {
         let taken = std::iter::from_fn(|| processes.get(next.fetch_add(1, Relaxed)));
         let clear = |process| Control::running(process).and_then(|mut control| resident::clear(&mut control));
@@ -24,7 +24,7 @@ fn clear_all(processes: &[Arc<Process>]) -> Vec<(&Process, Result<Cleared>)> {
     };
     std::thread::scope(|scope| {
         let spawn = |_| std::thread::Builder::new().spawn_scoped(scope, work).ok();
-        let others: Vec<_> = (1..AT_ONCE.min(processes.len())).filter_map(spawn).collect();
+        let others: Vec<_> = (1..AT_ONCE.min(cpus).min(processes.len())).filter_map(spawn).collect();
         let mut results = work();
         results.extend(
             others.into_iter().flat_map(|other| other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))),
@@ -63,9 +63,6 @@ impl Tracer {
             // No probe runs any more, so a process that has had to keep the memory needs none of its pages.
             let _ = shared.release();
         }
-        let cpu = self.take_stock();
-        let totals = self.totals_so_far(cpu);
-        self.tell_excess(&totals, "was");
         is_clean
     }
 

@@ -17,7 +17,7 @@ use super::sink::Sink;
 use super::sources::Sources;
 use super::triggers::Triggers;
 use crate::base::text::note;
-use crate::base::units::Nanos;
+use crate::base::units::{Nanos, Ticks};
 use crate::format::{self, Call, FunctionId, Start, Summary, Tally};
 use crate::patch::Skip;
 use crate::process::launch::Ending;
@@ -29,6 +29,7 @@ use crate::shm::stacks::{self, Untimed};
 const GRACE: Nanos = Nanos(300_000_000);
 /// A process that does strange things must not flood the terminal.
 const MAX_NOTES: usize = 100;
+const LARGE_CODE: u64 = 16 << 20;
 const MAX_MOURNED: usize = 256;
 
 pub struct Tracer {
@@ -47,6 +48,7 @@ pub struct Tracer {
     mourned: VecDeque<u32>,
     pub images: Vec<Image>,
     pub backlog: Backlog,
+    pub gates_read_at: Ticks,
     /// Whether a process has ended or become another program since the last sweep.
     has_departures: bool,
     /// The processes that were there before any was patched, and so can't have been forked from one.
@@ -72,6 +74,7 @@ impl Tracer {
             deaths: Vec::new(),
             mourned: VecDeque::new(),
             backlog: Backlog::default(),
+            gates_read_at: clock.now(),
             has_departures: false,
             elders: procfs::processes().into_iter().collect(),
             known_binaries: 0,
@@ -112,6 +115,13 @@ impl Tracer {
     pub fn learn_binaries(&mut self) {
         self.triggers.learn(&self.library);
         let known = std::mem::replace(&mut self.known_binaries, self.library.binaries.len());
+        // Reading a large binary's unwind tables at its first sample would keep the loop from the rings.
+        let is_large =
+            |binary: &&Arc<Binary>| self.causes.is_some() && binary.code.end - binary.code.start > LARGE_CODE;
+        for binary in self.library.binaries[known..].iter().filter(is_large) {
+            let binary = binary.clone();
+            let _ = std::thread::Builder::new().spawn(move || binary.atlas().is_some());
+        }
         let told = |binary: &Arc<Binary>| Some(format!("{} {}", binary.name, binary.shortfall.as_ref()?));
         let messages: Vec<String> = self.library.binaries[known..].iter().filter_map(told).collect();
         messages.into_iter().for_each(|message| self.fall_short(message));

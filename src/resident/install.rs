@@ -4,6 +4,7 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Result, bail};
 
@@ -18,6 +19,11 @@ use crate::process::{Control, Mapping, Paused, Process};
 use crate::shm::layout::ProbeId;
 use crate::x86_64::probe::Settings;
 use crate::x86_64::stub;
+
+/// How many pages one pause patches. The kernel has to copy each.
+const BATCH: usize = 128;
+/// How long the process runs between two such pauses.
+const RESPITE: Duration = Duration::from_millis(2);
 
 /// A module that a process has loaded, and its stubs.
 pub struct Load<'a> {
@@ -113,17 +119,23 @@ impl Resident {
         }
         memory::vet(control)?;
         let touched = |&(index, number): &Pending| loads[index].touched(&loads[index].stubs.built[number]).into_iter();
-        let mut batches = pages::batches(&pending, touched).into_iter();
+        let mut batches = pages::batches(&pending, BATCH, touched).into_iter();
         let mut skipped = Vec::new();
         control.hold(|control| {
             enter.map_or(Ok(()), |enter| enter(control))?;
-            if Module::find(process, &process.maps()?).iter().all(|module| module.header.base != self.base) {
-                control.pause(|paused| self.mark_shared_tls(process, paused, settings.tid_offset))?;
+            let maps = process.maps()?;
+            if Module::find(process, &maps).iter().all(|module| module.header.base != self.base) {
+                self.describe_threads(control, settings.tid_offset)?;
             }
-            self.arrange(control, loads)?;
-            batches.next().map_or(Ok(()), |(batch, pages)| patch(control, loads, batch, &pages, &mut skipped))
+            self.arrange(control, loads, &maps)?;
+            batches.next().map_or(Ok(()), |(batch, pages)| patch(control, loads, (batch, &pages), &maps, &mut skipped))
         })?;
-        batches.try_for_each(|(batch, pages)| patch(control, loads, batch, &pages, &mut skipped))?;
+        for (batch, pages) in batches {
+            if !control.is_starting() {
+                std::thread::sleep(RESPITE);
+            }
+            control.hold(|control| patch(control, loads, (batch, &pages), &process.maps()?, &mut skipped))?;
+        }
         Ok(skipped)
     }
 
@@ -141,17 +153,18 @@ impl Resident {
     }
 
     /// Maps and unmaps stubs, and writes the directory. The process must be held.
-    fn arrange(&self, control: &mut Control<'_>, loads: &[Load<'_>]) -> Result<()> {
+    fn arrange(&self, control: &mut Control<'_>, loads: &[Load<'_>], maps: &[Mapping]) -> Result<()> {
         let process = control.process;
-        let maps = process.maps()?;
-        let gone: Vec<_> = self.leftovers(process, &maps, loads).into_iter().map(|module| module.stubs).collect();
+        let gone: Vec<_> = self.leftovers(process, maps, loads).into_iter().map(|module| module.stubs).collect();
         let mut unmapped: Vec<&Stubs> = loads.iter().map(|load| &*load.stubs).collect();
-        unmapped.retain(|stubs| !stubs.is_mapped(&maps));
+        unmapped.retain(|stubs| !stubs.is_mapped(maps));
         unmapped.sort_by_key(|stubs| Arc::as_ptr(&stubs.file));
         unmapped.chunk_by(|a, b| Arc::ptr_eq(&a.file, &b.file)).try_for_each(|group| map_stubs(control, group))?;
 
-        let mut modules = Module::find(process, &process.maps()?);
+        let mut modules = Module::find(process, maps);
         modules.retain(|module| module.header.base == self.base);
+        modules
+            .extend(unmapped.iter().map(|stubs| Module { stubs: stubs.range.clone(), header: stubs.header.clone() }));
         let kept = modules.iter().filter(|module| !gone.contains(&module.stubs)).map(|module| &module.header);
         self.write_directory(process, &kept.collect::<Vec<_>>())?;
         // Any module's probe may just have looked up the bitmap of one that is gone.
@@ -191,21 +204,21 @@ fn map_stubs(control: &mut Control<'_>, group: &[&Stubs]) -> Result<()> {
     result
 }
 
-/// Puts in one batch of jumps, in one pause.
+/// Puts in one batch of jumps. The process must have been held since `maps` were read.
 fn patch(
     control: &mut Control<'_>,
     loads: &mut [Load<'_>],
-    batch: &[Pending],
-    pages: &BTreeSet<LiveAddress>,
+    (batch, pages): (&[Pending], &BTreeSet<LiveAddress>),
+    maps: &[Mapping],
     skipped: &mut Vec<(ProbeId, Skip)>,
 ) -> Result<()> {
     let process = control.process;
     control.pause(|paused| {
-        let (maps, mut pages, mut patched) = (process.maps()?, Pages::read(process, pages), Vec::new());
+        let (mut pages, mut patched) = (Pages::read(process, pages), Vec::new());
         for run in batch.chunk_by(|a, b| a.0 == b.0) {
             let load = &mut loads[run[0].0];
             // It may have been unloaded since it was seen, and its addresses be anything by now.
-            if !load.stubs.header.has_file(&maps) {
+            if !load.stubs.header.has_file(maps) {
                 continue;
             }
             let skips_before = skipped.len();

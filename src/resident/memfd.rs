@@ -13,7 +13,6 @@ use std::os::unix::fs::MetadataExt;
 use anyhow::{Context, Result};
 use libc::*;
 use nix::sys::memfd::{MFdFlags, memfd_create};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 
 use super::memory::failure;
@@ -36,18 +35,6 @@ const DESCRIPTOR: usize = 4;
 
 pub(super) fn create(name: &str) -> io::Result<File> {
     Ok(memfd_create(name, MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?.into())
-}
-
-/// The recorder's limit of file size is meant for the recording, so it is lifted for this, as far as it can be.
-pub(super) fn resize(file: &File, size: u64) -> io::Result<()> {
-    let (soft, hard) = getrlimit(Resource::RLIMIT_FSIZE)?;
-    if size <= soft {
-        return file.set_len(size);
-    }
-    let _ = setrlimit(Resource::RLIMIT_FSIZE, hard.max(size), hard.max(size));
-    let sized = file.set_len(size);
-    setrlimit(Resource::RLIMIT_FSIZE, soft, hard)?;
-    sized
 }
 
 pub(super) fn create_call() -> Syscall {

@@ -135,7 +135,7 @@ impl Mapping {
         &self,
         control: &mut Control<'_>,
         outcomes: Outcomes,
-        finish: impl FnOnce(&mut Control<'_>, LiveAddress) -> Result<T>,
+        finish: impl FnOnce(&Control<'_>, LiveAddress) -> Result<T>,
     ) -> Result<T> {
         let failed = |error| failure(&format!("mapping {}", Bytes(self.size())), error);
         let start = LiveAddress(*outcomes[0].as_ref().map_err(failed)?);
@@ -166,9 +166,8 @@ impl Resident {
         mapping.conclude(control, outcomes, |control, base| {
             let file = file?;
             let resident = Self { base, end: base + mapping.shared_size, inode: file.metadata()?.ino(), is_shareable };
-            let shared = memfd::resize(&file, mapping.shared_size)
-                .and_then(|()| Shared::create(file, layout, to_nanos))
-                .map_err(|error| failure("sizing the shared memory", &error))?;
+            let shared =
+                Shared::create(file, layout, to_nanos).map_err(|error| failure("sizing the shared memory", &error))?;
             resident.settle_in(control).map(|()| (resident, shared))
         })
     }
@@ -187,10 +186,9 @@ impl Resident {
         })
     }
 
-    fn settle_in(&self, control: &mut Control<'_>) -> Result<()> {
+    fn settle_in(&self, control: &Control<'_>) -> Result<()> {
         let process = control.process;
         self.claim(process)?;
-        self.allow_asking(control)?;
         process.write_words(self.at(OWN_PID), &[Status::read(&procfs::process_dir(process.pid))?.inner_id().into()])
     }
 

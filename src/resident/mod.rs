@@ -27,7 +27,7 @@ pub use stubs::{Blueprint, Capacity, Stubs, Switches};
 
 use crate::base::address::LiveAddress;
 use crate::process::Process;
-use crate::shm::layout::{MAY_READ, NAME, OWN_PID, PRIVATE_SIZE};
+use crate::shm::layout::{NAME, OWN_PID, PRIVATE_SIZE};
 
 /// The probes' memory in one process.
 #[derive(Clone, Copy, Debug)]
@@ -72,11 +72,6 @@ impl Resident {
     /// The process's id as its probes know it. A `vfork` child shows its parent's.
     pub fn own_pid(&self, process: &Process) -> Result<u32> {
         process.read_words(self.at(OWN_PID)).map(|[pid]| pid as u32)
-    }
-
-    /// Lets the probes make the system call that reads through the program's pointers.
-    pub fn allow_reading(&self, process: &Process) -> Result<()> {
-        process.write_words(self.at(MAY_READ), &[1])
     }
 
     fn at(&self, offset: i32) -> LiveAddress {

@@ -9,17 +9,14 @@ use anyhow::Result;
 use crate::base::address::{LiveAddress, PAGE};
 use crate::process::Process;
 
-/// How many pages one pause takes on: a few milliseconds' worth.
-const BATCH: usize = 512;
-
 pub struct Pages {
     /// By address.
     runs: Vec<(LiveAddress, Vec<u8>)>,
     changed: BTreeSet<LiveAddress>,
 }
 
-/// Splits `items` into runs that touch about [`BATCH`] pages, each with its pages.
-pub fn batches<T, I>(items: &[T], touched: impl Fn(&T) -> I) -> Vec<(&[T], BTreeSet<LiveAddress>)>
+/// Splits `items` into runs that touch about `size` pages, each with its pages.
+pub fn batches<T, I>(items: &[T], size: usize, touched: impl Fn(&T) -> I) -> Vec<(&[T], BTreeSet<LiveAddress>)>
 where
     I: Iterator<Item = Range<LiveAddress>>,
 {
@@ -27,7 +24,7 @@ where
     let (mut first, mut pages) = (0, BTreeSet::new());
     for (index, item) in items.iter().enumerate() {
         pages.extend(touched(item).flat_map(|range| [range.start.page(), (range.end + u64::MAX).page()]));
-        if pages.len() >= BATCH || index + 1 == items.len() {
+        if pages.len() >= size || index + 1 == items.len() {
             batches.push((&items[first..=index], std::mem::take(&mut pages)));
             first = index + 1;
         }

@@ -18,6 +18,8 @@ use crate::shm::layout::ProbeId;
 /// A busy thread is in a probe much of the time, and leaves as soon as it runs again.
 const TRIES: u32 = 6;
 const FIRST_WAIT: Duration = Duration::from_micros(500);
+/// How many pages one pause restores.
+const BATCH: usize = 256;
 /// How many words of stack the vDSO's clock uses.
 const CLOCK_STACK: usize = 32;
 
@@ -109,7 +111,7 @@ fn undo<T: Send>(
         .flat_map(|(module, table)| table.chunk_by(|a, b| a.probe == b.probe).map(|undos| (*module, undos)))
         .filter(|(_, undos)| is_chosen(undos[0].probe))
         .collect();
-    let mut batches = pages::batches(&functions, |(_, undos)| undos.iter().map(|undo| undo.patch.range()));
+    let mut batches = pages::batches(&functions, BATCH, |(_, undos)| undos.iter().map(|undo| undo.patch.range()));
     let (last, last_pages) = batches.pop().unwrap_or_default();
     let may_call = memory::vet(control).is_ok();
     let of_files = |pages: &BTreeSet<LiveAddress>| may_call.then(|| FilePages::read(process, &maps, pages));

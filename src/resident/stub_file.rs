@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 
 use super::memfd;
 use crate::base::address::PAGE;
+use crate::shm;
 
 /// The name by which a later slowcall finds the stubs in a process's memory map.
 pub(super) const NAME: &str = "slowcall-stubs";
@@ -34,7 +35,7 @@ pub struct StubFile {
 
 impl Replica {
     fn new(file: File, size: u64, is_allocated: bool) -> io::Result<Self> {
-        memfd::resize(&file, size)?;
+        shm::resize(&file, size)?;
         if is_allocated {
             fallocate(&file, FallocateFlags::empty(), 0, size as i64)?;
         }

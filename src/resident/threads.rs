@@ -7,19 +7,32 @@ use anyhow::{Context, Result};
 use super::Resident;
 use crate::base::address::LiveAddress;
 use crate::process::{Control, Paused, Process};
-use crate::shm::layout::{HAS_CLONED, MAY_ASK, SHARERS, TID_MASK, TOPS, slot};
-use crate::x86_64::injector::Syscall;
+use crate::shm::layout::{HAS_CLONED, MAY_ASK, MAY_READ, NO_TSC, SHARERS, TID_MASK, TOPS, header, slot};
+use crate::x86_64::injector::{Argument, Syscall};
 
 impl Resident {
-    /// Lets the probes call `gettid` and `getpid` after a raw `clone`, unless a seccomp filter might forbid that.
-    pub(super) fn allow_asking(&self, control: &mut Control<'_>) -> Result<()> {
-        let is_allowed = control.vet_optional(&[libc::SYS_gettid, libc::SYS_getpid].map(|call| Syscall::new(call, [])));
-        control.process.write_words(self.at(MAY_ASK), &[is_allowed.into()])
+    /// This is for the pause in which the first jumps are written, when no probe has run yet.
+    pub(super) fn describe_threads(&self, control: &mut Control<'_>, tid_offset: i32) -> Result<()> {
+        let process = control.process;
+        // The probes make a system call only where no seccomp filter might forbid it.
+        let may_ask = control.vet_optional(&[libc::SYS_gettid, libc::SYS_getpid].map(|call| Syscall::new(call, [])));
+        process.write_words(self.at(MAY_ASK), &[may_ask.into()])?;
+        process.write_words(self.at(MAY_READ), &[control.allows_reading().into()])?;
+
+        let get_tsc =
+            [Syscall::new(libc::SYS_prctl, [libc::PR_GET_TSC as u64]).with(1, Argument::Data(0)), Syscall::load(0)];
+        if control.vet_optional(&get_tsc) {
+            let outcomes = control.syscalls(&get_tsc, &[Argument::Value(0)], |_, _, _| {})?;
+            if matches!(outcomes[1], Ok(mode) if mode == libc::PR_TSC_SIGSEGV as u64) {
+                process.write_words(self.at(NO_TSC), &[1])?;
+                process.write(self.at(header::CLOCKLESS), &[1])?;
+            }
+        }
+        control.pause(|paused| self.mark_shared_tls(process, paused, tid_offset))
     }
 
-    /// Flags the threads that have one thread pointer between them, as a hook on `clone` would have. This is for the
-    /// pause in which the first jumps are written, when no probe has run yet.
-    pub(super) fn mark_shared_tls(&self, process: &Process, paused: &Paused<'_>, tid_offset: i32) -> Result<()> {
+    /// Flags the threads that have one thread pointer between them, as a hook on `clone` would have.
+    fn mark_shared_tls(&self, process: &Process, paused: &Paused<'_>, tid_offset: i32) -> Result<()> {
         let mut seen = HashSet::new();
         let shared: HashSet<u64> = paused.thread_pointers().filter(|&pointer| !seen.insert(pointer)).collect();
         for pointer in shared {

@@ -85,10 +85,8 @@ mod tests {
     use crate::shm::layout::{Layout, Rings, record};
 
     fn memory(rings: Rings) -> Shared {
-        let file: std::fs::File = memfd_create("test", MFdFlags::MFD_ALLOW_SEALING).unwrap().into();
-        let layout = Layout::new(1, 0, 4096, rings, true);
-        file.set_len(layout.shared_size()).unwrap();
-        Shared::create(file, layout, |ticks| Nanos(ticks.0)).unwrap()
+        let file = memfd_create("test", MFdFlags::MFD_ALLOW_SEALING).unwrap().into();
+        Shared::create(file, Layout::new(1, 0, 4096, rings, true), |ticks| Nanos(ticks.0)).unwrap()
     }
 
     /// Writes the first `words` of the record at `position`, as a probe would. The call starts at that time.

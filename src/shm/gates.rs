@@ -39,6 +39,11 @@ impl Gate {
         self.offset / 8
     }
 
+    /// When its thread began to wait, unless that has only just taken it.
+    pub fn since(&self, shared: &Shared) -> Ticks {
+        Ticks(shared.word(self.offset + (header::GATE_TIMES - header::GATES) as u64).load(Relaxed))
+    }
+
     pub fn is_exec(&self) -> bool {
         self.value & gate::EXEC != 0
     }

@@ -94,7 +94,11 @@ impl Layout {
         while self.resident_bound() > memory || self.shared_size() > space {
             let is_touched = self.resident_bound() > memory;
             let size = |layout: &Self| if is_touched { layout.resident_bound() } else { layout.shared_size() };
-            self = self.halvings(functions).filter(|smaller| size(smaller) < size(&self)).min_by_key(size)?;
+            // The rings are used all the time, and most of the other parts never.
+            let worth = |smaller: &Self| {
+                (size(&self) - size(smaller)) / if smaller.ring_records < self.ring_records { 4 } else { 1 }
+            };
+            self = self.halvings(functions).filter(|smaller| size(smaller) < size(&self)).max_by_key(worth)?;
         }
         Some(self)
     }

@@ -121,6 +121,8 @@ pub mod header {
     /// Likewise because it shares a thread control block, and the kernel may not be asked which thread it is.
     pub const INDISTINCT: i32 = 193;
     pub const GATES: i32 = 256;
+    /// For each gate, a `u64`: when a thread last began to wait there, in ticks.
+    pub const GATE_TIMES: i32 = GATES + 8 * super::gate::COUNT as i32;
     /// A `u64`: how many runs of eBPF programs were stopped.
     pub const BPF_FAULTS: i32 = 2368;
     /// A `u64`: how often they have asked for a snapshot.
@@ -132,7 +134,7 @@ pub mod header {
 /// A gate is a `u64` by which a thread asks for the recorder: the thread as in the owners, and these
 /// flags. The recorder clears it to let the thread go on.
 pub mod gate {
-    pub const COUNT: u32 = 256;
+    pub const COUNT: u32 = 128;
     /// The thread is about to `exec`. Without this flag, it has loaded or unloaded a library.
     pub const EXEC: u64 = 1 << 62;
     /// The recorder asks the thread to wait once more.

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use memmap2::MmapRaw;
 use nix::fcntl::{FallocateFlags, FcntlArg, SealFlag, fallocate, fcntl};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use super::layout::{BUCKET_TABLE, Layout, ProbeId, SHORT_TICKS};
 use crate::base::histogram::bucket_of;
@@ -20,9 +21,22 @@ pub struct Shared {
     pub layout: Layout,
 }
 
+/// The recorder's limit of file size is meant for the recording, so it is lifted for this, as far as it can be.
+pub fn resize(file: &File, size: u64) -> io::Result<()> {
+    let (soft, hard) = getrlimit(Resource::RLIMIT_FSIZE)?;
+    if size <= soft {
+        return file.set_len(size);
+    }
+    let _ = setrlimit(Resource::RLIMIT_FSIZE, hard.max(size), hard.max(size));
+    let sized = file.set_len(size);
+    setrlimit(Resource::RLIMIT_FSIZE, soft, hard)?;
+    sized
+}
+
 impl Shared {
-    /// Seals a fresh memfd of the layout's size, so that no process can cut it short under another.
+    /// Sizes and seals a fresh memfd, so that no process can cut it short under another.
     pub fn create(file: File, layout: Layout, to_nanos: impl Fn(Ticks) -> Nanos) -> io::Result<Self> {
+        resize(&file, layout.shared_size())?;
         fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL))?;
         let map = memmap2::MmapOptions::new().len(layout.shared_size() as usize).map_raw(&file)?;
         let shared = Self { file, map, layout };

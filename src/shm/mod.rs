@@ -12,4 +12,4 @@ pub mod notes;
 pub mod rings;
 pub mod stacks;
 
-pub use memory::Shared;
+pub use memory::{Shared, resize};

@@ -129,6 +129,36 @@ fn code_that_can_be_cancelled_asynchronously_is_left_alone() {
 }
 
 #[test]
+fn a_library_that_is_called_while_cancellation_is_asynchronous_is_left_alone() {
+    let work = Work::new();
+    work.write("step.c", "static volatile long sink; long step(long n) { return n * n + sink; }");
+    work.write(
+        "main.cpp",
+        r#"#include <atomic>
+        #include <cstdio>
+        #include <pthread.h>
+        extern "C" long step(long);
+        static std::atomic<int> started, released;
+        struct Lease { ~Lease() { released++; } };
+        static void compute() { pthread_setcanceltype(PTHREAD_CANCEL_ASYNCHRONOUS, nullptr); for (started++;;) step(1); }
+        static void (*volatile job)() = compute;
+        static void *work(void *) { Lease lease; job(); return nullptr; }
+        int main() {
+            for (int round = 1; round <= 30; round++) {
+                pthread_t thread;
+                pthread_create(&thread, nullptr, work, nullptr);
+                while (started < round) sched_yield();
+                pthread_cancel(thread), pthread_join(thread, nullptr);
+            }
+            printf("%d\n", released.load());
+        }"#,
+    );
+    work.ok("gcc -O2 -shared -fPIC step.c -o libstep.so && g++ -O2 -fno-plt -pthread main.cpp ./libstep.so -o program");
+    assert_eq!((behaves_as_untraced(&work, ""), work.report().count("step")), ("30\n".into(), 0));
+    assert!(work.ok("slowcall report").contains("libstep.so is not traced: a thread can be cancelled"));
+}
+
+#[test]
 fn code_that_runs_while_cancellation_is_deferred_is_traced() {
     let work = Work::new();
     build(&work, "g++ -O2 -pthread -DTYPE=PTHREAD_CANCEL_DEFERRED", "cancelled.cpp");

@@ -243,8 +243,9 @@ fn a_rule_that_cannot_fire_is_refused_before_the_program_runs() {
     assert!(!work.path("slowcall.data").exists());
 
     // A shell can start other programs, and a function of the C library is found by its exact name.
-    let log =
-        work.ok("echo slow 30 | slowcall record --when 'doze > 9ms' --when 'malloc > 60s' -- sh -c outliers 2>&1");
+    let log = work.ok(
+        "echo slow 30 | slowcall record --budget off --when 'doze > 9ms' --when 'malloc > 60s' -- sh -c outliers 2>&1",
+    );
     assert!(log.contains("loaded later still counts") && log.contains("doze took") && !log.contains("malloc"), "{log}");
 }
 

@@ -181,3 +181,14 @@ fn code_that_was_moved_to_anonymous_memory_is_traced_and_kept() {
     assert_eq!((work.report().count("request"), code(server.pid())), (100, before));
     server.ask();
 }
+
+#[test]
+fn a_process_that_may_not_read_the_clock_has_its_calls_only_counted() {
+    let work = Work::new();
+    let mut server = work.workload("habits").serve("./habits no-tsc");
+    let mut recorder = work.attach(server.pid(), "");
+    server.ask();
+    recorder.signal(nix::sys::signal::SIGINT);
+    assert_eq!((recorder.finish().0, work.report().count("request")), (0, 100));
+    assert!(shortfalls(&work).contains("counted and not timed"));
+}

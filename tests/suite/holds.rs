@@ -60,6 +60,17 @@ fn a_function_is_retired_in_a_process_that_can_no_longer_be_paused() {
 }
 
 #[test]
+fn a_function_is_retired_in_a_fork_that_was_never_within_reach() {
+    if !has_root() {
+        return;
+    }
+    let work = Work::new();
+    let _recorder =
+        work.workload("habits").serve(&format!("{AS_NOBODY} slowcall record -- ./habits hide child 2>/dev/null"));
+    eventually("it is retired", || is_retired(&work));
+}
+
+#[test]
 fn with_a_budget_no_exec_waits_and_a_child_that_lives_on_is_traced() {
     let work = Work::new();
     let script = "kill -STOP $PPID; for i in $(seq 20); do /bin/true; done; kill -CONT $PPID; ./server; true";

@@ -4,7 +4,8 @@
 //   orphan    leaves a child, which prints who has become its parent and then calls `request` 100 times
 //   hook      overwrites `rate` with a jump until a line comes, puts the saved bytes back, and calls it
 //   move      moves its code to anonymous memory, and calls `request` 100 times for each line
-//   hide      makes itself non-dumpable and calls `tiny` fast until its input ends
+//   no-tsc    forbids itself to read the TSC, and does the same
+//   hide      makes itself non-dumpable and calls `tiny` fast until its input ends; with "child", in a fork
 //   burst     calls `tiny` every 3,000 cycles until a line comes, and then seldom until its input ends
 //   load LIB  loads the library, and calls its `twice` once a millisecond until its input ends
 #define _GNU_SOURCE
@@ -16,6 +17,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/wait.h>
 #include <unistd.h>
 #define KEEP __attribute__((noinline, used))
 #define MUST(ok) do { if (!(ok)) { perror(#ok); exit(2); } } while (0)
@@ -69,8 +71,6 @@ static void move(void) {
     memcpy(copy, (void *)start, size);
     MUST(mprotect(copy, size, PROT_READ | PROT_EXEC) == 0);
     MUST(mremap(copy, size, size, MREMAP_FIXED | MREMAP_MAYMOVE, start) != MAP_FAILED);
-    for (say("ready"); read_line(); say("done"))
-        for (int i = 0; i < 100; i++) sink += request(sink);
 }
 
 // Until there is input. A multiplication takes three cycles.
@@ -89,8 +89,13 @@ int main(int argc, char **argv) {
     if (!strcmp(argv[1], "orphan")) orphan();
     if (!strcmp(argv[1], "hook")) hook();
     if (!strcmp(argv[1], "move")) move();
+    if (!strcmp(argv[1], "no-tsc")) MUST(prctl(PR_SET_TSC, PR_TSC_SIGSEGV) == 0);
+    if (!strcmp(argv[1], "move") || !strcmp(argv[1], "no-tsc"))
+        for (say("ready"); read_line(); say("done"))
+            for (int i = 0; i < 100; i++) sink += request(sink);
     if (!strcmp(argv[1], "hide")) {
         MUST(prctl(PR_SET_DUMPABLE, 0) == 0);
+        if (argc > 2 && fork()) return wait(NULL) < 0;
         for (say("ready"); !has_input(0);)
             for (int i = 0; i < 100000; i++) sink = tiny(i);
     }

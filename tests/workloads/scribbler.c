@@ -28,7 +28,7 @@ static int scribble(uint64_t state) {
     uint64_t *start = NULL, *end = NULL;
     char line[512];
     for (FILE *maps = fopen("/proc/self/maps", "r"); fgets(line, sizeof line, maps);)
-        if (strstr(line, "memfd:slowcall")) {
+        if (strstr(line, "memfd:slowcall") && strstr(line, " rw-s ")) {
             uint64_t *first;
             sscanf(line, "%p-%p", (void **)&first, (void **)&end);
             if (!start) start = first;

@@ -149,21 +149,19 @@ fn add_spans(stalls: &mut Vec<Stall>, survey: &Survey<'_>, is_chosen: &[bool], o
     add_untold(stalls, slow);
 }
 
-/// Adds the long pauses that no stall has a part of. A pause of a whole process is told of one thread, and only if
-/// that was traced before and after it, which leaves out the start and the end of tracing.
+/// Adds the long waits at a gate that no stall has a part of. A pause of a whole process is left out unless it delayed
+/// a call, or each attach would open with one.
 fn add_pauses(stalls: &mut Vec<Stall>, survey: &Survey<'_>) {
-    let long = survey.timeline.pauses.iter().filter(|pause| pause.duration_ns >= MIN_READY);
+    let long = survey.timeline.pauses.iter().filter(|pause| pause.tid.is_some() && pause.duration_ns >= MIN_READY);
     let told = Intervals::new(stalls.iter().map(|stall| (stall.start, stall.ended(), stall.thread)));
     let mut ends: HashMap<ThreadId, Nanos> = HashMap::new();
     for pause in long {
         let (pid, start, end) = (pause.pid, pause.start_ns, pause.start_ns + pause.duration_ns);
         let mut threads = survey.lives.range(ThreadId { pid, tid: 0 }..=ThreadId { pid, tid: u32::MAX });
-        let held = threads.find(|&(&thread, &(first, last))| {
-            pause.holds(thread) && first < start && (last > end || pause.tid.is_some())
-        });
+        let held = threads.find(|&(&thread, &(first, _))| pause.holds(thread) && first < start);
         let is_told = told.overlapping(start, end).any(|&(.., thread)| pause.holds(thread));
         if let Some((&thread, _)) = held.filter(|_| !is_told) {
-            // Pauses can lie within one another, as that of a process does within a thread's wait at a gate.
+            // One pause of a thread can lie within another.
             let told_until = ends.entry(thread).or_default();
             let start = start.max(std::mem::replace(told_until, end.max(*told_until)));
             stalls.extend((end - start >= MIN_READY).then(|| Stall::between(thread, start, end - start)));

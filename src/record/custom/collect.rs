@@ -20,8 +20,6 @@ pub struct Collector {
     /// Whether any of its modules has orders, and any an eBPF program.
     pub has_orders: bool,
     pub has_programs: bool,
-    /// Whether its probes may read through pointers, once any wants to.
-    pub may_read: Option<bool>,
     assembler: Assembler,
     triggers: u64,
 }

@@ -71,20 +71,9 @@ impl Orders {
         orders
     }
 
-    /// For a process in which some module reads: those that see it take on a seccomp filter.
-    pub fn with_guards(&self, functions: &[Function]) -> Vec<Order> {
-        let guard = |(function, index): (&Function, u32)| {
-            Some(Order { function: (index, function.address), point: Point::Entry, action: guard(function)? })
-        };
-        let mut all: Vec<Order> =
-            functions[..self.first_span].iter().zip(0..).filter_map(guard).chain(self.all.iter().cloned()).collect();
-        all.sort_by_key(|order| order.function.0);
-        all
-    }
-
     /// Whether the function must keep its stubs.
-    pub fn needs(&self, index: usize, function: &Function) -> bool {
-        guard(function).is_some() || self.all.binary_search_by_key(&(index as u32), |order| order.function.0).is_ok()
+    pub fn needs(&self, index: usize) -> bool {
+        self.all.binary_search_by_key(&(index as u32), |order| order.function.0).is_ok()
     }
 
     fn for_functions(&mut self, wishes: &Wishes, module: &Module<'_>, channels: &mut Channels) {
@@ -254,14 +243,6 @@ fn out_of_sight(
     }
     (needs_result && !plan.shows_result())
         .then(|| format!("{name} sets its result after the last instruction that can be probed"))
-}
-
-fn guard(function: &Function) -> Option<Action> {
-    match function.symbol.as_deref()? {
-        "prctl" | "__prctl" => Some(Action::Confine { is_prctl: true }),
-        "syscall" => Some(Action::Confine { is_prctl: false }),
-        _ => None,
-    }
 }
 
 /// Marks are traced as functions are, except that `--only` leaves the requests' ids.

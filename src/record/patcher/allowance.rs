@@ -2,7 +2,7 @@
 //!
 //! All images together take no more than an eighth of the room that their processes have left. Within that, `--memory`
 //! is the most that one process is charged, and each further process of an image adds an eighth of it. Half is for the
-//! rings, and half for the code: patching a page gives each process a private copy of it.
+//! code, since patching a page gives each process a private copy of it. The rings take as much, charged to the recorder.
 
 use crate::base::address::PAGE;
 use crate::base::units::Bytes;
@@ -20,7 +20,7 @@ const LEAST_CODE: u64 = 48 * PAGE;
 const FEW_RINGS: u32 = 4;
 const THREAD_RINGS: u32 = 64;
 /// A program that locks its memory makes slowcall's resident too. That may add half to it, or this much.
-const LEAST_LOCKED: u64 = 6 << 20;
+const LEAST_LOCKED: u64 = 7 << 20;
 
 /// There is too little memory or address space to trace a process at all.
 #[derive(Debug, thiserror::Error)]
@@ -71,6 +71,12 @@ pub fn code_ceiling(options: &Options, processes: usize) -> u64 {
     }
 }
 
+/// How many bytes of code a program may have to be patched whole in one process. That is worth a larger part of
+/// `--memory`, because a stall's path is seldom where samples were.
+pub fn whole_program_ceiling(options: &Options) -> u64 {
+    code_ceiling(options, 1).saturating_mul(3) / 2
+}
+
 fn address_space(headroom: &Headroom, may_lock: bool) -> (u64, &'static str) {
     let &Headroom { mapped, locked, address_limit, lock_limit, .. } = headroom;
     // `mlockall` fails if the whole address space is over the limit, so for a larger process the limit means nothing.
@@ -115,7 +121,10 @@ impl Allowance {
         }
         let in_memory = wanted.fitted(needs.functions, share / 4, u64::MAX).ok_or(NoRoom(MEMORY_LIMIT))?;
         let fitting = |part: u64| in_memory.fitted(needs.functions, u64::MAX, part.saturating_sub(PRIVATE_SIZE));
-        let layout = fitting(space.0 / 2).or_else(|| fitting(space.0 / 4 * 3)).ok_or(NoRoom(space.1))?;
+        // The stubs of a program take less than half of its own size.
+        let layout = fitting(space.0 - space.0.min(headroom.mapped) / 2)
+            .or_else(|| fitting(space.0 / 4 * 3))
+            .ok_or(NoRoom(space.1))?;
         let cut_by = match () {
             () if layout.resident_bound() < in_memory.resident_bound() => Some(space.1),
             () => (layout.resident_bound() < wanted.resident_bound()).then_some(MEMORY_LIMIT),

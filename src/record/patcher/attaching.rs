@@ -1,5 +1,5 @@
 //! Brings processes under the tracer: a program that is starting, and processes that run. Those that were forked from
-//! one another share one image, as they would if they had been forked after it was patched.
+//! one another share an image, as they would if they had been forked after it was patched.
 
 use std::io::PipeWriter;
 use std::ops::Range;
@@ -155,19 +155,48 @@ impl Patcher<'_> {
                 self.tracer.lock().fall_short(format!("{count} can't be traced: {}", NoRoom(MEMORY_LIMIT)));
                 left_out.iter().for_each(|process| self.give_up_on(process.pid, lineage.clone()));
             }
-            let group = Group::of(&processes);
-            for process in processes.iter().take_while(|_| !self.is_stopping.load(Relaxed)) {
-                match self.attach(process, lineage.as_ref(), &group) {
-                    Err(error) if needed == Some(process.pid) => return Err(error),
-                    Err(error) => self.retry_later(process.pid, lineage.clone(), &error),
-                    Ok(()) => drop(self.failures.remove(&process.pid)),
-                }
+            let is_parent_apart = self.is_parent_better_apart(&processes);
+            let (parent, workers) = processes.split_at(usize::from(is_parent_apart));
+            self.attach_group(parent, None, &Group::of_one(), needed)?;
+            self.attach_group(workers, lineage.as_ref(), &Group { is_parent_apart, ..Group::of(workers) }, needed)?;
+        }
+        Ok(())
+    }
+
+    /// Whether the program can be patched whole in one of these processes, and not in all. The first then gets an image
+    /// of its own, since the workers that it forks later share its copies of the code.
+    fn is_parent_better_apart(&self, processes: &[Arc<Process>]) -> bool {
+        let [parent, _, ..] = processes else { return false };
+        let each = allowance::code_ceiling(&self.options, processes.len()) / processes.len() as u64;
+        let (whole, dir) = (allowance::whole_program_ceiling(&self.options), parent.dir());
+        let is_between = |program: Arc<Binary>| (each..whole).contains(&(program.code.end - program.code.start));
+        self.check_program(&dir).is_ok_and(is_between) && self.share(&Headroom::of(&dir)) / 4 > whole
+    }
+
+    /// Without a lineage, no other process joins their image later.
+    fn attach_group(
+        &mut self,
+        processes: &[Arc<Process>],
+        lineage: Option<&Lineage>,
+        group: &Group,
+        needed: Option<u32>,
+    ) -> Result<()> {
+        for process in processes.iter().take_while(|_| !self.is_stopping.load(Relaxed)) {
+            match self.attach(process, lineage, group) {
+                Err(error) if needed == Some(process.pid) => return Err(error),
+                Err(error) => self.retry_later(process.pid, Lineage::of(process), &error),
+                Ok(()) => drop(self.failures.remove(&process.pid)),
             }
-            // A process that forked between two steps of its patching has a child with only the first.
-            if let Some(image) = self.image_of(lineage.as_ref()) {
-                self.installations.entry(image).and_modify(|installation| installation.seats = 0);
-                self.update_all(image, processes.iter().map(|process| process.pid).collect());
-            }
+        }
+        // A process that forked between two steps of its patching has a child with only the first.
+        let has_any = |image: &&Image| processes.iter().any(|process| image.family.is_member(process.pid));
+        let images: Vec<ImageId> = self.tracer.lock().images.iter().filter(has_any).map(|image| image.id).collect();
+        for image in images {
+            self.installations.entry(image).and_modify(|installation| {
+                installation.seats = 0;
+                installation.lineage = installation.lineage.take().filter(|_| lineage.is_some());
+            });
+            self.update_all(image, processes.iter().map(|process| process.pid).collect());
         }
         Ok(())
     }

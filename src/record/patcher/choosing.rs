@@ -15,6 +15,7 @@ use crate::base::address::PAGE;
 use crate::base::text::counted;
 use crate::base::units::Bytes;
 use crate::format::FunctionId;
+use crate::patch::Function;
 use crate::process::Process;
 use crate::process::headroom::Headroom;
 use crate::record::image::{ImageId, WIDENINGS};
@@ -28,6 +29,11 @@ struct Pages {
     left: u64,
     /// Within the room alone.
     in_room: u64,
+}
+
+fn is_about_waiting(function: &Function) -> bool {
+    let name = function.symbol.as_deref().unwrap_or_default().to_lowercase().replace("block", "").replace("clock", "");
+    name.contains("lock") && ["wait", "acquire", "sleep"].iter().any(|word| name.contains(word))
 }
 
 impl Installation {
@@ -53,7 +59,11 @@ impl Patcher<'_> {
         installation.copied = installation.copied.min(installation.pages() * PAGE * installation.processes as u64);
         let share = self.share(&Headroom::of(&process.dir()));
         let installation = self.installations.get(&image)?;
-        let ceiling = allowance::code_ceiling(&self.options, installation.processes);
+        let ceiling = |processes| allowance::code_ceiling(&self.options, processes);
+        let ceiling = match installation.is_parent_apart {
+            true => ceiling(installation.processes + 1) - ceiling(1),
+            false => ceiling(installation.processes),
+        };
         let each = |bytes: u64| bytes / PAGE / installation.processes.max(1) as u64;
         let in_room = each(share.saturating_sub(installation.untouched()));
         Some(Pages { left: each(ceiling.saturating_sub(installation.copied)).min(in_room), in_room })
@@ -65,13 +75,13 @@ impl Patcher<'_> {
         let Some(installation) = self.installations.get_mut(&image) else { return };
         let (program, allowed, is_short) = (installation.program, pages.left, pages.left == pages.in_room);
         let ids: Vec<_> = fresh.iter().map(|module| module.binary.id).collect();
-        for ModuleState { binary, coverage, orders, .. } in &mut fresh {
+        for ModuleState { binary, coverage, .. } in &mut fresh {
             let (before, mut unlimited) = (coverage.pages(), u64::MAX);
-            let has_orders = |index: u32| orders.binary_search_by_key(&index, |order| order.function.0).is_ok();
             for index in coverage.rest.clone() {
                 let function = &binary.functions[index as usize];
                 let is_main = function.symbol.as_deref() == Some("main");
-                if function.role.is_some() || function.wait.is_some() || has_orders(index) || is_main {
+                if function.role.is_some() || function.wait.is_some() || binary.orders.needs(index as usize) || is_main
+                {
                     coverage.reserve(&binary.functions, index, &mut unlimited);
                 } else if binary.choices[index as usize] == Choice::Named {
                     coverage.reserve(&binary.functions, index, &mut pages.in_room);
@@ -87,7 +97,13 @@ impl Patcher<'_> {
         let mut missing = 0;
         for module in &mut fresh {
             let cost = cost(module);
-            if cost + kept <= pages.left || !self.has_samples {
+            let is_alone = installation.processes == 1 && !installation.is_parent_apart && module.binary.id == program;
+            let most = (allowance::whole_program_ceiling(&self.options) / PAGE).saturating_sub(allowed - pages.left);
+            let is_worth_more = is_alone && !is_short && cost <= most.min(pages.in_room);
+            if is_worth_more {
+                pages.left = pages.left.max(cost);
+            }
+            if is_worth_more || cost + kept <= pages.left || !self.has_samples {
                 let functions = &module.binary.functions;
                 module
                     .coverage
@@ -97,6 +113,14 @@ impl Patcher<'_> {
                     .for_each(|index| module.coverage.reserve(functions, index, &mut pages.left));
             } else if module.binary.id == program {
                 kept = allowed / 8 * 7;
+                // These seldom run for long enough to be sampled, and they tell a wait for a lock from one for work.
+                let (functions, mut part) = (&module.binary.functions, pages.left / 3);
+                pages.left -= part;
+                let named = module.coverage.rest.iter().filter(|&&index| is_about_waiting(&functions[index as usize]));
+                Vec::from_iter(named.copied())
+                    .into_iter()
+                    .for_each(|index| module.coverage.reserve(functions, index, &mut part));
+                pages.left += part;
             }
             module.coverage.settle(&module.binary.functions);
             missing += module.coverage.cost(&module.binary.functions, module.coverage.rest.clone());
@@ -162,7 +186,7 @@ impl Patcher<'_> {
     }
 
     /// The state of each binary that the image has not met before, with nothing chosen yet.
-    pub(super) fn meet(&self, image: ImageId, placed: &[Placed], is_guarded: bool) -> Vec<ModuleState> {
+    pub(super) fn meet(&self, image: ImageId, placed: &[Placed]) -> Vec<ModuleState> {
         let Some(installation) = self.installations.get(&image) else { return Vec::new() };
         let mut fresh: HashMap<_, &Arc<Binary>> = placed.iter().map(|(binary, _)| (binary.id, binary)).collect();
         fresh.retain(|id, _| !installation.modules.contains_key(id));
@@ -185,9 +209,17 @@ impl Patcher<'_> {
                 first
             };
             let Some(first) = first else { continue };
-            let orders =
-                if is_guarded { binary.orders.with_guards(&binary.functions) } else { binary.orders.all.clone() };
-            let mut state = ModuleState { binary: binary.clone(), first, orders, coverage: Coverage::default() };
+            let mut imports = placed
+                .iter()
+                .filter(|(other, _)| other.id != binary.id)
+                .flat_map(|(other, _)| &other.cancellable_imports);
+            let cancellable = imports.find(|&name| binary.exports.contains(name));
+            if let Some(name) = cancellable {
+                let why = format!("a thread can be cancelled asynchronously while it runs {name}");
+                self.tracer.lock().fall_short(format!("{} is not traced: {why}", binary.name));
+            }
+            let (is_cancellable, coverage) = (cancellable.is_some(), Coverage::default());
+            let mut state = ModuleState { binary: binary.clone(), first, is_cancellable, coverage };
             let is_removed = |index: u32| self.removed.contains(&FunctionId(binary.first.0 + index));
             let candidates = (0..binary.orders.first_span as u32).filter(|&index| !is_removed(index));
             state.coverage =

@@ -55,6 +55,7 @@ impl Patcher<'_> {
     /// Attaches to those of these processes and their descendants that aren't traced, and aren't too young.
     pub(super) fn follow(&mut self, mut pids: Vec<u32>) {
         self.failures.retain(|&pid, _| procfs::process_dir(pid).exists());
+        self.tracer.lock().backlog.untraceable.retain(|pid| self.failures.contains_key(pid));
         let (mut seen, mut untraced, mut visited) = (HashSet::new(), Vec::new(), 0);
         let told_of = pids.len();
         while let Some(&pid) = pids.get(visited).filter(|_| !self.is_stopping()) {
@@ -82,7 +83,9 @@ impl Patcher<'_> {
 
     pub(super) fn give_up_on(&mut self, pid: u32, lineage: Option<Lineage>) {
         self.failures.insert(pid, (lineage, TRIES));
-        self.tracer.lock().backlog.follow(pid, WATCH);
+        let backlog = &mut self.tracer.lock().backlog;
+        backlog.untraceable.insert(pid);
+        backlog.follow(pid, WATCH);
     }
 
     /// A failure is reported only when it has come a few times.

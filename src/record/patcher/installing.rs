@@ -22,7 +22,7 @@ use crate::record::space::Space;
 use crate::resident::{Blueprint, Capacity, Enter, Load, PlaceTaken, Resident, Stubs, Switches};
 use crate::shm::Shared;
 use crate::shm::layout::ProbeId;
-use crate::x86_64::probe::{self, Action, Custom, Order, Settings, Surroundings};
+use crate::x86_64::probe::{self, Action, Custom, Settings, Surroundings};
 use crate::x86_64::stub::Purpose;
 
 /// How far below a running process's lowest libraries its stubs lie, so that it doesn't take their place meanwhile.
@@ -36,19 +36,21 @@ const MAX_IDLE_STUBS: usize = 32;
 /// Processes that are patched one after another, with the same stubs.
 pub struct Group {
     pub size: usize,
+    /// Whether they are the workers of a parent that has an image of its own, and with that the first process's budget.
+    pub is_parent_apart: bool,
     /// What any of them has mapped.
     pub taken: Vec<Range<LiveAddress>>,
 }
 
 impl Group {
     pub fn of_one() -> Self {
-        Self { size: 1, taken: Vec::new() }
+        Self { size: 1, is_parent_apart: false, taken: Vec::new() }
     }
 
     pub fn of(processes: &[Arc<Process>]) -> Self {
         let maps = processes.iter().flat_map(|process| process.maps().unwrap_or_default());
         let taken: HashSet<_> = maps.map(|mapping| mapping.range).collect();
-        Self { size: processes.len(), taken: taken.into_iter().collect() }
+        Self { size: processes.len(), is_parent_apart: false, taken: taken.into_iter().collect() }
     }
 }
 
@@ -64,8 +66,8 @@ pub struct Policy {
 pub struct ModuleState {
     pub binary: Arc<Binary>,
     pub first: ProbeId,
-    /// By function.
-    pub orders: Vec<Order>,
+    /// Whether another module calls it where a thread can be cancelled at any instruction. Only its hooks are safe then.
+    pub is_cancellable: bool,
     pub coverage: Coverage,
 }
 
@@ -89,6 +91,7 @@ pub struct Installation {
     /// How many processes it has, counting the `seats` for those of its group that have yet to join.
     pub processes: usize,
     pub seats: usize,
+    pub is_parent_apart: bool,
     /// The bytes of code that they have copied, or will when they join.
     pub copied: u64,
     /// The address space for stubs, and the limit that it comes from.
@@ -102,9 +105,12 @@ pub struct Installation {
 }
 
 impl ModuleState {
-    fn orders_of(&self, index: u32) -> usize {
-        let first = self.orders.partition_point(|order| order.function.0 < index);
-        self.orders[first..].iter().take_while(|order| order.function.0 == index).count()
+    pub fn orders_of(&self, index: u32) -> usize {
+        let orders = &self.binary.orders.all;
+        orders[orders.partition_point(|order| order.function.0 < index)..]
+            .iter()
+            .take_while(|order| order.function.0 == index)
+            .count()
     }
 
     /// None if the function gets no stubs.
@@ -113,7 +119,7 @@ impl ModuleState {
         // A flight recorder tells a crash by there being no such call open.
         let timed = self.binary.choices[index as usize] != Choice::No
             || (policy.is_flight && function.role.is_some_and(Role::is_way_out));
-        let timed = timed && function.plan.is_ok();
+        let timed = timed && function.plan.is_ok() && !self.is_cancellable;
         let role = function.role.filter(|&role| role != Role::Exit && (role != Role::Exec || policy.follows_children));
         // BPF tells all but which futexes are locks.
         let is_noted = |&argument: &Argument| {
@@ -159,6 +165,7 @@ impl Installation {
             instances: Vec::new(),
             processes: group.size,
             seats: group.size - 1,
+            is_parent_apart: group.is_parent_apart,
             copied: 0,
             space: allowance.space,
             is_allocated,
@@ -198,8 +205,12 @@ impl Installation {
         space: u64,
     ) -> Result<Blueprint<'_>> {
         let module = &self.modules[&binary.id];
-        let custom =
-            Custom { orders: &module.orders, first: module.first, bias: *bias, surroundings: &self.surroundings };
+        let custom = Custom {
+            orders: &module.binary.orders.all,
+            first: module.first,
+            bias: *bias,
+            surroundings: &self.surroundings,
+        };
         // The first call of a lazily bound function goes through the loader.
         let is_whole = |other: &Binary| self.modules.get(&other.id).is_some_and(|other| other.coverage.rest.is_empty());
         let is_traced = |name| all.iter().any(|(other, _)| other.exports.contains(name) && is_whole(other));
@@ -315,16 +326,13 @@ impl Patcher<'_> {
         group: &Group,
         mut enter: Option<Enter<'_>>,
     ) -> Result<()> {
-        // The guards go in with the C library, so what reads must be expected by then.
-        let is_guarded = self.options.selection.wishes.all().next().is_some()
-            || placed.iter().any(|(binary, _)| binary.orders.reads);
-        let fresh = self.meet(image, placed, is_guarded);
+        let fresh = self.meet(image, placed);
         if !fresh.is_empty() {
-            self.prepare_custom(image, control, &fresh, is_guarded)?;
+            self.prepare_custom(image, control, &fresh)?;
             self.choose(image, control.process, fresh);
             self.tracer.lock().set_limits();
         }
-        let (is_joining, mut result) = (enter.is_some(), Ok(()));
+        let mut result = Ok(());
         for _ in 0..TRIES {
             result = self.try_installing(image, control, placed, group, enter.take());
             if !result.as_ref().is_err_and(anyhow::Error::is::<PlaceTaken>) {
@@ -332,10 +340,6 @@ impl Patcher<'_> {
             }
         }
         result?;
-        let may_read = self.tracer.lock().image(image).and_then(|image| image.custom.may_read);
-        if is_joining && may_read == Some(true) && control.allows_reading() {
-            self.installations[&image].resident.allow_reading(control.process)?;
-        }
         self.map_space(image, control, placed);
         Ok(())
     }
@@ -392,27 +396,14 @@ impl Patcher<'_> {
         result
     }
 
-    /// Reading through pointers is allowed with a process's first modules or never, and only a guard ends it.
-    fn prepare_custom(
-        &self,
-        id: ImageId,
-        control: &Control<'_>,
-        fresh: &[ModuleState],
-        is_guarded: bool,
-    ) -> Result<()> {
+    fn prepare_custom(&self, id: ImageId, control: &Control<'_>, fresh: &[ModuleState]) -> Result<()> {
         let mut tracer = self.tracer.lock();
         let image = tracer.image(id).context("its image has ended")?;
         let orders = || fresh.iter().flat_map(|module| &module.binary.orders.all);
         image.custom.has_orders |= orders().next().is_some();
         image.custom.has_programs |= orders().any(|order| matches!(order.action, Action::Bpf { .. }));
-        if image.custom.may_read.is_none() && *image.custom.may_read.insert(is_guarded && control.allows_reading()) {
-            image.resident.allow_reading(control.process)?;
-        }
-        if image.custom.may_read == Some(false) && fresh.iter().any(|module| module.binary.orders.reads) {
-            let why = match control.allows_reading() {
-                true => "nothing read any when the process was first patched; add --usdt 'slowcall:*'",
-                false => "its seccomp filter forbids process_vm_readv",
-            };
+        if !control.allows_reading() && fresh.iter().any(|module| module.binary.orders.reads) {
+            let why = "its seccomp filter forbids process_vm_readv";
             tracer.note_once(format!("strings in process {} will be missing: {why}", control.process.pid));
         }
         Ok(())

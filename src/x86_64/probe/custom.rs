@@ -11,7 +11,7 @@ use crate::base::address::{Bias, FileAddress, LiveAddress};
 use crate::base::operand::{Operand, Register};
 use crate::base::units::Ticks;
 use crate::bpf;
-use crate::shm::layout::{MAY_READ, ProbeId, capture};
+use crate::shm::layout::{ProbeId, capture};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Point {
@@ -42,11 +42,6 @@ pub enum Action {
     EndSpan {
         start: Register,
         span: u32,
-    },
-    /// The function can install a seccomp filter, which might kill the program for our reading. It is
-    /// `prctl`, or else `syscall`.
-    Confine {
-        is_prctl: bool,
     },
     Bpf {
         program: usize,
@@ -150,7 +145,6 @@ impl Generator<'_> {
                     self.find_stack(adopt)?;
                     self.end_span(*start, ProbeId(custom.first.0 + span))?;
                 }
-                Action::Confine { is_prctl } => self.confine(*is_prctl)?,
                 Action::Bpf { program, arguments } => {
                     self.find_stack(adopt)?;
                     self.run_program(&programs[program], order, arguments)?;
@@ -195,23 +189,6 @@ impl Generator<'_> {
         self.a.mov(r9, rsp)?;
         self.a.call(self.routines.finish)?;
         self.a.pop(r9)
-    }
-
-    /// ```text
-    /// if it is prctl(PR_SET_SECCOMP), syscall(SYS_prctl, PR_SET_SECCOMP) or syscall(SYS_seccomp): may_read = false
-    /// ```
-    fn confine(&mut self, is_prctl: bool) -> Emitted {
-        let ([confined], done) = (self.labels(), self.routines.leave_exit);
-        if !is_prctl {
-            self.a.cmp(edi, libc::SYS_seccomp as i32)?;
-            self.a.je(confined)?;
-            self.a.cmp(edi, libc::SYS_prctl as i32)?;
-            self.a.jne(done)?;
-        }
-        self.a.cmp(if is_prctl { edi } else { esi }, libc::PR_SET_SECCOMP)?;
-        self.a.jne(done)?;
-        self.place(confined)?;
-        self.a.mov(dword_ptr(rbx + MAY_READ), 0)
     }
 
     /// For the frames that a return ends: a function that jumped to the one that returns has no return of its own,

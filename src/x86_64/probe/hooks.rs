@@ -241,6 +241,7 @@ impl Generator<'_> {
         self.place(begin)?;
         self.read_clock()?;
         self.a.mov(rdi, rax)?;
+        self.a.mov(qword_ptr(rbx + rcx * 8 + (header::GATE_TIMES - 8)), rax)?;
         self.place(spin)?;
         self.a.pause()?;
         self.read_clock()?;

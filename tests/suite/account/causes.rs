@@ -52,12 +52,14 @@ fn a_hold_in_a_call_that_has_no_typical_time_is_listed() {
 }
 
 #[test]
-fn a_pause_outside_any_slow_call_is_listed_once_unless_it_begins_or_ends_the_tracing() {
+fn a_pause_outside_any_slow_call_is_listed_only_if_one_thread_was_held() {
     let mut sketch = Sketch::new(Some(BPF));
     for thread in [MAIN, worker(0), worker(1)] {
         sketch.call(thread, &["serve"], 100 * MS, 1000 * MS);
     }
     [0, 500, 1100].into_iter().for_each(|start| sketch.pause(MAIN.pid, None, start * MS, 50 * MS));
+    assert!(sketch.stalls().is_empty());
+    sketch.pause(MAIN.pid, Some(MAIN.tid), 700 * MS, 50 * MS);
     let stalls = sketch.stalls();
     assert_eq!((stalls.len(), int(&stalls[0]["count"]), milliseconds(&stalls[0], "tracer")), (1, 1, 50), "{stalls:?}");
 }

@@ -12,7 +12,7 @@ fn with_sample() -> Work {
 
 /// Each file's name, kind, target and checksum.
 fn listing(work: &Work) -> String {
-    work.ok("find . -printf '%p %y %l\\n' | sort; find . -type f ! -name slowcall | sort | xargs cksum")
+    work.ok("rm -rf .cache; find . -printf '%p %y %l\\n' | sort; find . -type f ! -name slowcall | sort | xargs cksum")
 }
 
 #[test]

@@ -36,10 +36,7 @@ impl Work {
     /// Starts a recorder on a process, and waits until it traces.
     pub fn attach(&self, pid: u32, options: &str) -> Running {
         let mut recorder = self.start(&format!("slowcall record {options} -p {pid} 2>&1"));
-        let mut line = recorder.line();
-        while line.contains("traced in part") || line.contains("to stay within") {
-            line = recorder.line();
-        }
+        let line = recorder.line();
         assert!(line.starts_with("slowcall: tracing"), "{line}");
         recorder
     }
@@ -62,12 +59,9 @@ impl Running {
     pub fn line(&mut self) -> String {
         let mut line = String::new();
         self.output.read_line(&mut line).unwrap();
-        // What an ordinary user is told, and what a busy machine can cause.
-        if line.contains("BPF is not allowed") || line.contains("over the budget of") {
-            self.line()
-        } else {
-            line.trim_end().into()
-        }
+        // What an ordinary user is told, what a busy machine can cause, and what the memory budget has left out.
+        let asides = ["BPF is not allowed", "over the budget of", "traced in part", "to stay within"];
+        if asides.iter().any(|aside| line.contains(aside)) { self.line() } else { line.trim_end().into() }
     }
 
     pub fn tell(&mut self, line: &str) {

@@ -71,7 +71,11 @@ impl Scribe<LimitedFile> {
             out_of_room => {
                 let lines = self.await_lines(library, sources, deadline);
                 let (names, context) = (std::mem::take(&mut self.catalog), std::mem::take(&mut self.context));
-                let unwritten = self.write_ending(Ending { names, lines, context, summary: summary.clone() });
+                let mut summary = summary.clone();
+                summary
+                    .shortfalls
+                    .extend(out_of_room.as_ref().map(|_| "tracing stopped early, for want of room".into()));
+                let unwritten = self.write_ending(Ending { names, lines, context, summary });
                 unwritten.map(|unwritten| Ended { out_of_room, unwritten, lacks_lines: self.lacks_lines(library) })
             }
         };

@@ -117,7 +117,7 @@ pub fn shell_loop() {
         "began=$(date +%s%N); for i in $(seq 2000); do /bin/true; done; echo $(($(date +%s%N) - began))",
     );
     for shell in ["dash", "bash"] {
-        let each = |recorder: &str| work.ok(&format!("{recorder} {shell} loop")).trim().parse::<f64>().unwrap() / 2e6;
+        let each = |recorder: &str| work.ok(&format!("{recorder} {shell} loop")).trim().parse::<f64>().unwrap() / 2e9;
         let pairs = Vec::from_iter((0..9).map(|_| (each(""), each("slowcall record --"))));
         let (plain, ratio) =
             (median(pairs.iter().map(|pair| pair.0)), median(pairs.iter().map(|pair| pair.1 / pair.0)));

@@ -10,6 +10,7 @@ use nix::sys::wait::{WaitPidFlag, waitpid};
 
 use super::{alarm, interrupted};
 
+const HOLDING_NICENESS: i32 = -10;
 const PTRACE_SECCOMP_GET_FILTER: c_uint = 0x420c;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,6 +37,12 @@ pub struct Tracee {
 /// Runs `work` on a thread of its own. A tracee can only be let go while it is stopped, but when its
 /// tracer ends, the kernel lets it go in any state.
 pub fn on_tracer_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    let work = || {
+        // A process stays held for as long as this thread waits for a CPU. Only a privileged recorder may do this.
+        // SAFETY: the call takes no pointer. On Linux it concerns the calling thread alone.
+        unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, HOLDING_NICENESS) };
+        work()
+    };
     std::thread::scope(|scope| scope.spawn(work).join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 

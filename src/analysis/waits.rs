@@ -44,6 +44,8 @@ struct Trail {
     siblings: Vec<(u32, u64)>,
     /// For a function and a wait: the time of the function's calls that have the wait within them.
     times: foldhash::HashMap<(RowId, RowId), Nanos>,
+    /// When the earliest of them began.
+    began: Option<Nanos>,
 }
 
 /// Which functions usually make which waits.
@@ -54,9 +56,9 @@ pub struct Habits<'a> {
     readers: Vec<bool>,
     /// Whether the C library's helper for conditions is told from its wait for a mutex. Early recordings don't.
     knows_helper: bool,
-    /// For each function: how many of its kept calls have each wait within them, and the most time that one
-    /// thread has spent in those.
-    containing: Vec<Vec<(RowId, u64, Nanos)>>,
+    /// For each function: how many of its kept calls have each wait within them, and whether some thread spends
+    /// its life in those.
+    containing: Vec<Vec<(RowId, u64, bool)>>,
     /// How long the recording is.
     span: Nanos,
     /// For each wait, how many of its calls were kept.
@@ -94,12 +96,16 @@ impl<'a> Habits<'a> {
             for call in run {
                 let function = self.rows.id(call.function);
                 let counts = &mut self.containing[function.0 as usize];
+                let began = *trail.began.insert(trail.began.map_or(call.start, |began| began.min(call.start)));
+                // A thread that came late is judged by its own life, unless that is too short to tell by.
+                let life = (call.ended() - began).max(Nanos(self.span.0 / 2));
                 for &(_, wait) in trail.waits.iter().rev().take_while(|&&(start, _)| start >= call.start) {
                     let own = trail.times.entry((function, wait)).or_default();
                     *own += call.duration;
+                    let is_its_life = own.0 >= life.0 / 5 * 4 && self.span.0 > 0;
                     match counts.iter_mut().find(|(other, ..)| *other == wait) {
-                        Some((_, count, time)) => (*count, *time) = (*count + 1, *own.max(time)),
-                        None => counts.push((wait, 1, call.duration)),
+                        Some((_, count, is_any)) => (*count, *is_any) = (*count + 1, *is_any || is_its_life),
+                        None => counts.push((wait, 1, is_its_life)),
                     }
                 }
                 if self.waits[function.0 as usize].is_some_and(Wait::is_for_event) {
@@ -158,9 +164,8 @@ impl<'a> Habits<'a> {
         let Some(wait) = wait else { return fewest_calls >= calls.div_ceil(2) };
         let unkept = self.rows[wait].tally.calls().saturating_sub(self.kept[wait.0 as usize]);
         let containing = self.containing[function.0 as usize].iter().find(|(other, ..)| *other == wait);
-        let (count, time) = containing.map_or((0, Nanos(0)), |&(_, count, time)| (count, time));
         // A background thread may go round a few times between two sleeps, and yet do little but sleep.
-        let is_its_life = time.0 >= self.span.0 / 5 * 4 && self.span.0 > 0;
+        let (count, is_its_life) = containing.map_or((0, false), |&(_, count, is_its_life)| (count, is_its_life));
         wait == function
             || count.saturating_add(unkept).min(fewest_calls) >= calls.div_ceil(if is_its_life { 8 } else { 2 })
     }

@@ -310,12 +310,12 @@ fn postgresql_waiting_for_a_row_lock_names_the_process_that_holds_it() {
         assert_eq!(waiter.finish().0, 0);
         recorder.interrupt();
 
-        let stall = &work.json("explain")["stalls"][0];
-        let (part, told) = (chief_part(stall), work.ok("slowcall explain"));
-        assert!(
-            part["cause"] == "lock" && path_of(part).contains(&"XactLockTableWait") && part["other"]["pid"] == pid,
-            "{means:?}: {told}"
-        );
+        // The holder's wait for its client lasts as long, and can rank first if earlier queries happened not to wait.
+        let names_holder = |part: &Value| {
+            part["cause"] == "lock" && path_of(part).contains(&"XactLockTableWait") && part["other"]["pid"] == pid
+        };
+        let (stalls, told) = (work.json("explain")["stalls"].clone(), work.ok("slowcall explain"));
+        assert!(stalls.as_array().unwrap().iter().map(chief_part).any(names_holder), "{means:?}: {told}");
     }
 }
 

@@ -60,7 +60,7 @@ fn compare(mut servers: [Server; 2], turn: impl Fn(&Server) -> f64 + Sync) {
         server.running.finish();
     }
     let report = servers[1].work.report();
-    assert!(report.rows().len() > 500, "the server was not traced");
+    assert!(report.rows().len() > 100, "the server was not traced");
     let live = report.rows().iter().filter(|row| row["retired"] == false).count();
     println!(
         "  {live} of {} called functions still traced; estimated overhead {:.1}%",

@@ -9,6 +9,7 @@ mod footprint;
 mod peers;
 mod probes;
 mod reading;
+mod score;
 mod servers;
 mod showing;
 mod soak;
@@ -17,7 +18,7 @@ mod support;
 
 use std::time::{Duration, Instant};
 
-const BENCHMARKS: [(&str, fn()); 29] = [
+const BENCHMARKS: [(&str, fn()); 30] = [
     ("probe", probes::cycles),
     ("peers", peers::run),
     ("bpf", custom::bpf),
@@ -39,6 +40,7 @@ const BENCHMARKS: [(&str, fn()); 29] = [
     ("storm", flight::storm),
     ("sleeps", probes::sleeps),
     ("explain", reading::explain),
+    ("score", score::run),
     ("view", showing::view),
     ("export", showing::exports),
     ("merge", fleet::merge),

@@ -42,7 +42,7 @@ pub fn run(arguments: Arguments, debug: DebugSearch) -> Result<()> {
     let outcome = slowcall_recorder::record(options, &TraceTarget::Command(command), drop)?;
     ensure!(outcome.status == 0, "the service ended with status {}", outcome.status);
     info!("{}", record::describe(&outcome));
-    explain::run(&explain::Arguments { files: vec![file], function: None, all: false, json: false }, &debug)?;
+    explain::run(&explain::Arguments { files: vec![file], ..Default::default() }, &debug)?;
     info!("for your own program: `slowcall record -- COMMAND`, then `slowcall explain`");
     Ok(())
 }

@@ -8,17 +8,21 @@ use anyhow::{Result, bail};
 use slowcall_analysis::explain::grouping::Grouping;
 use slowcall_analysis::explain::{self, Explanation};
 use slowcall_analysis::index::functions::{FunctionInfo, FunctionKey, FunctionTable};
-use slowcall_analysis::stalls::Focus;
-use slowcall_format::Call;
+use slowcall_analysis::index::recording::RecordingIndex;
+use slowcall_analysis::units::{Focus, Search};
+use slowcall_format::base::interval::Interval;
 use slowcall_format::base::pattern::Pattern;
+use slowcall_format::base::units::Nanos;
+use slowcall_format::{Call, ThreadId};
 use slowcall_instrument::elf::debug::DebugSearch;
 use slowcall_recorder::shortfall;
 
+use super::common::moment::Moment;
 use super::common::{explain_text, recordings};
 use super::{DEFAULT_RECORDING, print, print_json};
 
 /// Find the requests and calls that ran far longer than usual, and say why
-#[derive(clap::Args)]
+#[derive(Default, clap::Args)]
 #[command(after_help = "Example:\n  slowcall explain --function 'handle_*'")]
 pub struct Arguments {
     /// Recordings, or flight recorders' folders
@@ -27,6 +31,15 @@ pub struct Arguments {
     /// Look for stalls only among the calls of functions that match GLOB or GLOB@MODULE
     #[arg(long, value_name = "GLOB")]
     pub function: Option<Pattern>,
+    /// List the stalls of at least this long, in place of those that are long beside their like
+    #[arg(long, value_name = "TIME")]
+    pub over: Option<Nanos>,
+    /// List the stalls of this thread
+    #[arg(long, value_name = "ID")]
+    pub thread: Option<u32>,
+    /// List the stalls at this time: 16:04:12, a date and a time, or 90s after the start
+    #[arg(long, value_name = "TIME")]
+    pub at: Option<Moment>,
     /// In a server, also list the stalls that delayed no request
     #[arg(long)]
     pub all: bool,
@@ -38,6 +51,7 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments, debug: &DebugSearch) -> Result<()> {
     let (mut grouping, mut called) = (Grouping::default(), BTreeSet::new());
     let mut is_any_selected = arguments.function.is_none();
+    let (mut has_thread, mut has_moment) = (false, false);
     let hosts = recordings::Hosts::among(recordings::files(&arguments.files).iter().flatten());
     let complete = recordings::each(&arguments.files, debug, |file, recording, previous| {
         let functions = FunctionTable::new(recording);
@@ -51,17 +65,31 @@ pub fn run(arguments: &Arguments, debug: &DebugSearch) -> Result<()> {
         );
         let selects: &dyn Fn(FunctionKey) -> bool = &|id| is_selected(&functions[id]);
         let is_selected = arguments.function.as_ref().map(|_| selects);
-        let focus =
-            Focus::Functions { is_selected, is_repeat: &|time| previous.covers(time), lists_all: arguments.all };
-        let host = hosts.name(file, &recording.start);
-        grouping.add(
-            &host,
-            &file.display().to_string(),
-            previous.exists(),
-            explain::explain(recording, &functions, focus),
-        );
+        let timeline = recording.timeline();
+        let index = RecordingIndex::new(recording, &functions, &timeline);
+        let has_id = |thread: ThreadId| arguments.thread.is_none_or(|id| thread.tid == id);
+        let is_at = |time| arguments.at.as_ref().is_none_or(|at| at.is_during(time, &recording.start, &timeline));
+        has_thread |= index.lifetimes.keys().any(|&thread| has_id(thread));
+        has_moment |= is_at(index.recorded_time());
+        let is_chosen = &|thread, time: Interval| has_id(thread) && is_at(time);
+        let search = Search {
+            is_selected,
+            is_repeat: &|time| previous.covers(time),
+            is_chosen,
+            over: arguments.over,
+            lists_all: arguments.all,
+        };
+        let (host, explanation) =
+            (hosts.name(file, &recording.start), explain::explain_indexed(&index, Focus::Search(search)));
+        grouping.add(&host, &file.display().to_string(), previous.exists(), explanation);
         Ok(())
     })?;
+    if let Some(id) = arguments.thread.filter(|_| !has_thread) {
+        bail!("no thread with the id {id} was recorded");
+    }
+    if let Some(at) = arguments.at.as_ref().filter(|_| !has_moment) {
+        bail!("nothing was recorded at {at}; without a zone, a time is in this machine's");
+    }
     if let Some(pattern) = arguments.function.as_ref().filter(|_| !is_any_selected) {
         bail!("of those that were called, {}", pattern.no_match(called.iter()));
     }
@@ -69,7 +97,14 @@ pub fn run(arguments: &Arguments, debug: &DebugSearch) -> Result<()> {
     if !complete && explanation.blind_spots.is_empty() {
         explanation.blind_spots.push("a recording can't be read".into());
     }
-    if arguments.json { print_json(&explanation) } else { print(|out| explain_text::write(out, &explanation)) }
+    let is_narrowed = arguments.over.is_some() || arguments.thread.is_some() || arguments.at.is_some();
+    match arguments.json {
+        true => print_json(&explanation),
+        false if is_narrowed && explanation.stalls.is_empty() => {
+            print(|out| explain_text::write_none_chosen(out, &explanation))
+        }
+        false => print(|out| explain_text::write(out, &explanation)),
+    }
 }
 
 /// The text that explains one call, whether or not it is a stall.

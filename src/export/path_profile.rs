@@ -43,12 +43,13 @@ impl PathProfile {
     }
 
     fn number(&mut self, info: &FunctionInfo) -> u32 {
-        *self.numbers.entry(QualifiedName { function: info.name.clone(), module: info.module.clone() }).or_insert_with(
-            || {
+        *self
+            .numbers
+            .entry(QualifiedName { function: info.name.clone(), module: info.module.clone(), origin: info.origin })
+            .or_insert_with(|| {
                 self.functions.push(FunctionInfo { stats: CallStats::default(), ..info.clone() });
                 self.functions.len() as u32 - 1
-            },
-        )
+            })
     }
 }
 

@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use slowcall_analysis::explain::{self, Stall, text};
 use slowcall_analysis::index::functions::FunctionTable;
 use slowcall_analysis::index::recording::RecordingIndex;
-use slowcall_analysis::stalls::Focus;
+use slowcall_analysis::units::Focus;
 use slowcall_analysis::views::heatmap;
 use slowcall_analysis::views::level_of_detail::Overview;
 use slowcall_format::base::interval::Interval;

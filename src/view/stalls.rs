@@ -1,8 +1,8 @@
 //! The answers about one slow call: its explanation, and how it differs from a typical one.
 
 use serde_json::{Value, json};
-use slowcall_analysis::explain::{self, CausePart, SourceFrame, Stall, WaitLink, text};
-use slowcall_analysis::stalls::Focus;
+use slowcall_analysis::explain::{self, CausePart, SourceFrame, Stall, text};
+use slowcall_analysis::units::Focus;
 use slowcall_analysis::views::diff::{self, PathTimes};
 use slowcall_format::base::text::local_time;
 use slowcall_format::{Call, ThreadId};
@@ -19,7 +19,7 @@ fn names(path: &[SourceFrame]) -> Vec<(String, String)> {
 
 /// The stall's own thread, and then the threads that its causes lead to.
 pub fn involved_threads(stall: &Stall) -> Vec<ThreadId> {
-    let others = stall.causes.iter().flat_map(CausePart::wait_chain).map(|link| link.other);
+    let others = stall.causes.iter().flat_map(CausePart::wait_chain);
     let mut threads = vec![stall.thread_id];
     for other in others {
         if !threads.contains(&other.thread_id) {
@@ -30,12 +30,12 @@ pub fn involved_threads(stall: &Stall) -> Vec<ThreadId> {
 }
 
 fn part_json(part: &CausePart) -> Value {
-    let others = part.wait_chain().map(|WaitLink { cause, path, other }| {
+    let others = part.wait_chain().chain(&part.others).map(|other| {
         json!({
-            "verb": text::verb(cause, path),
+            "verb": other.relation.words(),
             "thread": {"pid": other.thread_id.pid, "tid": other.thread_id.tid, "name": plain(&other.thread)},
             "cause": other.cause,
-            "label": other.cause.label(),
+            "label": if other.idle { "waiting for work" } else { other.cause.label() },
             "resource": other.resource.as_deref().map(plain),
             "path": names(&other.path),
             "place": text::source_location(&other.path).as_deref().map(plain),

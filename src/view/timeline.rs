@@ -215,7 +215,7 @@ fn drawn_state(indexed: &IndexedFile<'_>, state: &StateInterval) -> DrawnState {
         end: indexed.relative(state.time.end),
         kind: match state.kind {
             StateKind::Known(cause) => json!(cause),
-            StateKind::Condition => json!("condition"),
+            StateKind::Idle => json!("idle"),
             StateKind::Ready => json!("ready"),
             StateKind::Asleep => json!("asleep"),
         },

@@ -106,7 +106,13 @@ impl Script {
             skipped: None,
             span: false,
         });
-        let module = Module { id: ModuleId(0), name: "server".into(), path: "/server".into(), build_id: String::new() };
+        let module = Module {
+            id: ModuleId(0),
+            name: "server".into(),
+            path: "/server".into(),
+            build_id: String::new(),
+            origin: Origin::Native,
+        };
         let mut writer = Writer::new(Vec::new(), &Start { pid: RECORDER.pid, ..Start::default() }).unwrap();
         writer
             .catalog(&Catalog { modules: vec![module], functions: functions.collect(), frame_symbols: Vec::new() })
@@ -117,6 +123,7 @@ impl Script {
                 threads: vec![ThreadName { id: THREAD, name: "worker".into() }],
                 clock,
                 pauses: self.pauses,
+                ..Context::default()
             })
             .unwrap();
         let mut stats: BTreeMap<FunctionId, CallStats> = BTreeMap::new();

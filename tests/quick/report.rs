@@ -7,7 +7,13 @@ use crate::support::Work;
 
 /// Each function comes with how many calls took how many microseconds. One without a name has only its address.
 fn write(work: &Work, file: &str, functions: &[(&str, &[(u64, u64)])]) {
-    let module = Module { id: ModuleId(0), name: format!("{file}-server"), path: String::new(), build_id: file.into() };
+    let module = Module {
+        id: ModuleId(0),
+        name: format!("{file}-server"),
+        path: String::new(),
+        build_id: file.into(),
+        origin: Default::default(),
+    };
     let (mut catalog, mut summary) = (Catalog { modules: vec![module], ..Catalog::default() }, Summary::default());
     for (id, &(name, calls)) in (0..).map(FunctionId).zip(functions) {
         let name = Some(name.to_owned()).filter(|name| !name.is_empty());

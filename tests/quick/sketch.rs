@@ -67,7 +67,13 @@ impl Sketch {
         let frame = |name: &&str| {
             let frame = StackFrame { module: ModuleId::KERNEL, address: self.frame_symbols.len() as u64 };
             let name = Some(name.to_string());
-            self.frame_symbols.push(FrameSymbol { frame, function: frame.address, name, lines: Vec::new() });
+            self.frame_symbols.push(FrameSymbol {
+                frame,
+                function: frame.address,
+                name,
+                lines: Vec::new(),
+                spins: false,
+            });
             frame
         };
         names.iter().map(frame).collect()
@@ -91,7 +97,8 @@ impl Sketch {
             file: None,
             line: None,
             wait: match name {
-                "wait4" | "epoll_wait" | "clock_nanosleep" | "recv" | "syscall" => Some(WaitKind::Event),
+                "wait4" | "clock_nanosleep" | "recv" | "syscall" => Some(WaitKind::Event),
+                "epoll_wait" => Some(WaitKind::Poll),
                 "futex" => Some(WaitKind::Lock),
                 "fsync" => Some(WaitKind::Io),
                 _ => None,
@@ -99,7 +106,13 @@ impl Sketch {
             skipped: None,
             span: false,
         });
-        let module = Module { id: ModuleId(0), name: "server".into(), path: "/server".into(), build_id: String::new() };
+        let module = Module {
+            id: ModuleId(0),
+            name: "server".into(),
+            path: "/server".into(),
+            build_id: String::new(),
+            origin: Origin::Native,
+        };
         let mut writer = Writer::new(Vec::new(), &self.start).unwrap();
         writer
             .catalog(&Catalog {
@@ -109,7 +122,7 @@ impl Sketch {
             })
             .unwrap();
         let threads = self.calls.iter().map(|call| ThreadName { id: call.thread, name: "worker".into() }).collect();
-        writer.context(&Context { threads, clock: Vec::new(), pauses: self.pauses.clone() }).unwrap();
+        writer.context(&Context { threads, pauses: self.pauses.clone(), ..Context::default() }).unwrap();
         self.calls.sort_by_key(Call::ended);
         self.calls.iter().filter(|call| call.duration >= self.start.min_duration_ns).for_each(|call| writer.push(call));
         self.events.iter().for_each(|event| writer.push_event(event));

@@ -21,7 +21,7 @@ pub fn rewrite(from: &Path, to: &Path, skew: i64, edit: impl FnOnce(&mut Recordi
     };
     writer.catalog(&catalog).unwrap();
     let threads = timeline.threads.iter().map(|(&id, name)| ThreadName { id, name: name.clone() }).collect();
-    writer.context(&Context { threads, clock, pauses: timeline.pauses.clone() }).unwrap();
+    writer.context(&Context { threads, clock, pauses: timeline.pauses.clone(), ..Context::default() }).unwrap();
     for chunk in 0..timeline.event_chunks() {
         recording.read_events(&timeline, chunk, |_| true).iter().for_each(|event| writer.push_event(event));
         writer.flush_calls().unwrap();

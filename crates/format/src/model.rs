@@ -47,6 +47,10 @@ pub struct ThreadId {
     pub tid: u32,
 }
 
+/// The number that a runtime has for a task: a goroutine, a future or a coroutine. It is unique within a process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct TaskId(pub u64);
+
 /// How a call ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -190,6 +194,9 @@ pub struct FrameSymbol {
     /// function.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub lines: Vec<SourceLine>,
+    /// Whether the frame is at the instruction by which a loop tells the processor that it is spinning.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub spins: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -198,6 +205,29 @@ pub struct Module {
     pub name: String,
     pub path: String,
     pub build_id: String,
+    /// What kind of code the module's functions and frames are.
+    #[serde(default, skip_serializing_if = "Origin::is_native")]
+    pub origin: Origin,
+}
+
+/// Where a module's code comes from. Unless it is native, an address in it is only a number for a function or a line.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Origin {
+    /// An ELF file.
+    #[default]
+    Native,
+    Interpreted,
+    Jit,
+    /// An origin that a later release added.
+    #[serde(other)]
+    Other,
+}
+
+impl Origin {
+    pub fn is_native(&self) -> bool {
+        *self == Self::Native
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -224,11 +254,13 @@ pub struct Function {
     pub span: bool,
 }
 
-/// A chunk with the threads' names, readings of the clocks, and the recorder's pauses.
+/// A chunk with the names of threads and tasks, readings of the clocks, and the recorder's pauses.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Context {
     pub threads: Vec<ThreadName>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub tasks: Vec<TaskName>,
     pub clock: Vec<ClockPoint>,
     pub pauses: Vec<Pause>,
 }
@@ -237,6 +269,13 @@ pub struct Context {
 pub struct ThreadName {
     #[serde(flatten)]
     pub id: ThreadId,
+    pub name: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TaskName {
+    pub pid: u32,
+    pub id: TaskId,
     pub name: String,
 }
 
@@ -292,6 +331,9 @@ pub struct Summary {
     /// The requests that the program served, by listener and label.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub requests: Vec<ExchangeStats>,
+    /// Whether the kernel told when the requests arrived, so that every long wait to be read is in their times.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub has_arrivals: bool,
     /// The requests that the program sent, by peer.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub dependencies: Vec<ExchangeStats>,

@@ -19,7 +19,7 @@ use crate::base::units::Nanos;
 use crate::chunk::{self, ChunkHeader, ChunkKind};
 use crate::{
     Call, Catalog, ClockPoint, Context, Event, EventHeader, FrameSymbol, Function, FunctionId, Index, MAX_FUNCTIONS,
-    Module, ModuleId, Pause, StackFrame, Start, Summary, ThreadId, calls, events,
+    Module, ModuleId, Pause, StackFrame, Start, Summary, TaskId, ThreadId, calls, events,
 };
 
 /// Why a file can't be opened as a recording. Each message is worded to follow the file's name.
@@ -71,6 +71,8 @@ pub struct Recording {
 #[derive(Default)]
 pub struct Timeline {
     pub threads: HashMap<ThreadId, String>,
+    /// The tasks' names, by process and id.
+    pub tasks: HashMap<(u32, TaskId), String>,
     /// In order of time.
     pub pauses: Vec<Pause>,
     clock: Vec<ClockPoint>,
@@ -213,6 +215,7 @@ impl Recording {
                 ChunkKind::CONTEXT => {
                     let context: Context = self.json(chunk).unwrap_or_default();
                     timeline.threads.extend(context.threads.into_iter().map(|thread| (thread.id, thread.name)));
+                    timeline.tasks.extend(context.tasks.into_iter().map(|task| ((task.pid, task.id), task.name)));
                     timeline.clock.extend(context.clock);
                     timeline.pauses.extend(context.pauses);
                 }
@@ -247,8 +250,9 @@ impl Recording {
         is_wanted: impl FnMut(EventHeader) -> bool,
     ) -> Vec<Event> {
         let mut events = Vec::new();
-        let read =
-            self.payload(timeline.events[chunk]).and_then(|bytes| events::decode(&bytes, is_wanted, &mut events));
+        let read = self
+            .payload(timeline.events[chunk])
+            .and_then(|bytes| events::encoding::decode(&bytes, is_wanted, &mut events));
         self.or_mark_damaged(read).map(|()| events).unwrap_or_default()
     }
 

@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use crate::calls::{CHUNK_CALLS, CallEncoder};
 use crate::chunk::{self, ChunkHeader, ChunkKind};
-use crate::events::{CHUNK_EVENTS, EventEncoder};
+use crate::events::encoding::{CHUNK_EVENTS, EventEncoder};
 use crate::{Call, Catalog, Context, Event, Index, Start, Summary};
 
 const ZSTD_LEVEL: i32 = 1;
@@ -276,7 +276,13 @@ mod tests {
         for _ in 0..50 {
             let (mut writer, mut pushed) = (Writer::new(Cursor::new(Vec::new()), &Start::default()).unwrap(), 0);
             for id in (0..20).map(ModuleId) {
-                let module = Module { id, name: String::new(), path: String::new(), build_id: String::new() };
+                let module = Module {
+                    id,
+                    name: String::new(),
+                    path: String::new(),
+                    build_id: String::new(),
+                    origin: Default::default(),
+                };
                 writer.catalog(&Catalog { modules: vec![module], ..Catalog::default() }).unwrap();
                 for _ in 0..random.u32(..100) {
                     let (thread, start, duration) = (ThreadId::default(), Nanos(pushed), Nanos(random.u64(..9999)));

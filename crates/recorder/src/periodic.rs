@@ -1,4 +1,4 @@
-//! The timer of a task that the event loop repeats. A task that is slow is repeated less often.
+//! Bounds the time that the event loop gives to a task. One that is slow is repeated less often.
 
 use std::time::{Duration, Instant};
 
@@ -33,5 +33,35 @@ impl Periodic {
     /// Makes the task due again after `period`, or later if it would take more than 0.5% of the time.
     pub fn repeat_often(&mut self, began: Instant, period: Duration) {
         *self = Self::after((began.elapsed() * IDLE_FACTOR / 5).clamp(period, period * MAX_BACKOFF));
+    }
+}
+
+/// Holds a task that runs on demand to one part in `divisor` of the time, after a first burst.
+pub struct TimeAllowance {
+    divisor: u32,
+    burst: Duration,
+    /// When the runs so far will have been paid for.
+    paid_at: Instant,
+}
+
+impl TimeAllowance {
+    pub fn new(divisor: u32, burst: Duration) -> Self {
+        Self { divisor, burst, paid_at: Instant::now() }
+    }
+
+    pub fn has_time(&self) -> bool {
+        self.has_time_within(1)
+    }
+
+    /// Whether there would be time if the first burst were this many times as long.
+    pub fn has_time_within(&self, bursts: u32) -> bool {
+        self.paid_at <= Instant::now() + self.burst * self.divisor * bursts
+    }
+
+    /// Runs the task, whether or not there is time for it.
+    pub fn spend<T>(&mut self, task: impl FnOnce() -> T) -> T {
+        let (began, result) = (Instant::now(), task());
+        self.paid_at = self.paid_at.max(began) + began.elapsed() * self.divisor;
+        result
     }
 }

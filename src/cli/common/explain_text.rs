@@ -4,10 +4,10 @@ use std::cmp::Reverse;
 use std::collections::HashSet;
 use std::io::{self, Write};
 
-use slowcall_analysis::explain::grouping::{HostLoss, StallOrigin};
-use slowcall_analysis::explain::{Cause, CausePart, Explanation, SlowFunction, SourceFrame, Stall, WaitLink, text};
-use slowcall_analysis::index::functions::MIN_CALLS;
-use slowcall_analysis::stalls::thresholds::{FACTOR, MIN_EXCESS};
+use slowcall_analysis::explain::{
+    Cause, CausePart, Explanation, HostLoss, OtherThread, Relation, SlowFunction, SourceFrame, Stall, StallOrigin, text,
+};
+use slowcall_analysis::thresholds::MIN_CALLS;
 use slowcall_format::ThreadId;
 use slowcall_format::base::text::{Escaped, counted, grouped, local_time};
 use slowcall_format::base::units::Nanos;
@@ -19,8 +19,14 @@ const STALLS_SHOWN: usize = 3;
 const LINES_FOR_OTHERS: usize = 8;
 /// The most parts of a stall that get lines of their own.
 const PARTS_SHOWN: usize = 5;
+/// About how many lines their details get.
+const DETAIL_LINES: usize = 20;
 /// A path with more functions loses its middle.
 const MAX_PATH: usize = 12;
+/// A longer first sentence is wrapped.
+const HEADLINE_WIDTH: usize = 156;
+/// The most threads of one chain, and the most lesser holders of one lock, that are told of.
+const OTHERS_SHOWN: usize = 4;
 /// A longer path is wrapped.
 const PATH_WIDTH: usize = 72;
 /// Of the callers, of another thread's path and of the kernel's stack, only this many innermost functions are shown.
@@ -35,10 +41,22 @@ pub fn write(out: &mut impl Write, explanation: &Explanation) -> io::Result<()> 
     } else {
         write_stalls(&mut text, explanation)
     }?;
-    if let more @ 1.. = explanation.unlisted.len() {
-        writeln!(text, "--all adds {} of stall that delayed no request.", counted(more as u64, "kind"))?;
-    }
+    write_unlisted(&mut text, explanation)?;
     out.write_all(&text)
+}
+
+/// For a search by duration, thread or time that has found nothing.
+pub fn write_none_chosen(out: &mut impl Write, explanation: &Explanation) -> io::Result<()> {
+    writeln!(out, "No stall fits these options.")?;
+    explanation.blind_spot_warning().iter().try_for_each(|warning| writeln!(out, "{warning}"))?;
+    write_unlisted(out, explanation)
+}
+
+fn write_unlisted(out: &mut impl Write, explanation: &Explanation) -> io::Result<()> {
+    match explanation.unlisted.len() {
+        0 => Ok(()),
+        more => writeln!(out, "--all adds {} of stall that delayed no request.", counted(more as u64, "kind")),
+    }
 }
 
 fn write_no_stall(out: &mut impl Write, explanation: &Explanation) -> io::Result<()> {
@@ -53,9 +71,8 @@ fn write_no_stall(out: &mut impl Write, explanation: &Explanation) -> io::Result
     } else {
         writeln!(
             out,
-            "No stall: of the functions with {MIN_CALLS} calls or more, none had a call that took {FACTOR} times its"
+            "No stall: no call took far longer than is usual for its function, other than by waiting for work."
         )?;
-        writeln!(out, "median and {MIN_EXCESS} more, other than by waiting for work.")?;
     }
     if explanation.has_retired {
         writeln!(out, "A retired function was timed only until then; `record --only` or `--when` keeps one traced.")?;
@@ -68,16 +85,26 @@ fn write_no_stall(out: &mut impl Write, explanation: &Explanation) -> io::Result
     })
 }
 
+fn line_count(text: &[u8]) -> usize {
+    text.iter().filter(|&&byte| byte == b'\n').count()
+}
+
 fn write_stalls(out: &mut Vec<u8>, explanation: &Explanation) -> io::Result<()> {
-    let lines = |text: &[u8]| text.iter().filter(|&&byte| byte == b'\n').count();
     write_outlier_hosts(out, &explanation.hosts)?;
     let mut in_full = 0;
     for stall in explanation.stalls.iter().take(STALLS_SHOWN) {
         let mut text = if in_full == 0 { Vec::new() } else { b"\n".into() };
-        writeln!(text, "{}", Escaped(stall.headline()))?;
+        writeln!(
+            text,
+            "{}",
+            textwrap::fill(
+                &Escaped(stall.headline()).to_string(),
+                textwrap::Options::new(HEADLINE_WIDTH).word_splitter(textwrap::WordSplitter::NoHyphenation)
+            )
+        )?;
         write_context(&mut text, stall, explanation.stalls.len() > 1)?;
         write_causes(&mut text, stall)?;
-        if in_full > 0 && lines(out) + lines(&text) > SCREEN - LINES_FOR_OTHERS {
+        if in_full > 0 && line_count(out) + line_count(&text) > SCREEN - LINES_FOR_OTHERS {
             break;
         }
         out.extend(text);
@@ -89,10 +116,12 @@ fn write_stalls(out: &mut Vec<u8>, explanation: &Explanation) -> io::Result<()> 
     }
     let (listed, rest) = others.split_at(others.len().min(LINES_FOR_OTHERS - 3));
     for stall in listed {
-        let request =
-            stall.request.as_ref().map(|request| request.identity.label.as_deref().unwrap_or("a request").into());
-        let subject = stall.function.as_deref().map(text::short_name).or(request).unwrap_or_else(|| "a thread".into());
-        writeln!(out, "Also {} in {}: {}", stall.duration_ns, Escaped(subject), stall.signature.cause.label())?;
+        let times = stall
+            .period
+            .as_ref()
+            .map(|period| format!(", {} times over {}", grouped(period.count), period.duration_ns))
+            .unwrap_or_default();
+        writeln!(out, "Also {} in {}{times}: {}", stall.duration_ns, Escaped(stall.subject()), stall.cause.label())?;
     }
     if !rest.is_empty() {
         writeln!(out, "--json also lists {} of stall.", counted(rest.len() as u64, "lesser kind"))?;
@@ -121,10 +150,15 @@ pub fn write_causes(out: &mut impl Write, stall: &Stall) -> io::Result<()> {
     let (shown, rest) = parts.split_at(count);
     let causes = shown.iter().map(|folded| folded.part.cause);
     let width = causes.filter(|&cause| cause != Cause::Tracer).map(|cause| cause.label().len()).max().unwrap_or(0);
+    let mut lines_left = DETAIL_LINES;
     for (index, folded) in shown.iter().enumerate() {
         write_part(out, folded, width, &shown[..index])?;
         if folded.time.0 >= stall.duration_ns.0 / 20 {
-            write_details(out, stall, folded.part)?;
+            let mut details = Vec::new();
+            write_details(&mut details, stall, folded.part)?;
+            // Only the first part always gets its details, so that a stall with many long chains still fits the screen.
+            lines_left = lines_left.saturating_sub(line_count(&details));
+            out.write_all(if index == 0 || lines_left > 0 { &details } else { &[] })?;
         }
     }
     if !rest.is_empty() {
@@ -168,6 +202,9 @@ pub fn write_context(out: &mut impl Write, stall: &Stall, has_other_stalls: bool
     write!(out, "  thread {}", stall.thread_id.tid)?;
     if !stall.thread.is_empty() {
         write!(out, " ({})", Escaped(&stall.thread))?;
+    }
+    if let Some(task) = &stall.task {
+        write!(out, ", task {} {}", task.id.0, Escaped(&task.name))?;
     }
     if let Some(time) = stall.unix_ns {
         write!(out, ", {}", local_time(time))?;
@@ -249,16 +286,32 @@ fn write_details(out: &mut impl Write, stall: &Stall, part: &CausePart) -> io::R
     if let Some(resource) = &part.resource {
         writeln!(out, "{INDENT}{} {}", text::preposition(part.cause), Escaped(resource))?;
     }
-    if let Some(detail) = part.detail {
-        writeln!(out, "{INDENT}{detail}")?;
-    } else if matches!(part.cause, Cause::Kernel | Cause::Disk | Cause::Blocked) && !part.kernel_path.is_empty() {
+    if let Some(detail) = &part.detail {
+        writeln!(out, "{INDENT}{}", Escaped(detail))?;
+    }
+    if matches!(part.cause, Cause::Kernel | Cause::Disk | Cause::Blocked) && !part.kernel_path.is_empty() {
         let names = tail(part.kernel_path.iter(), part.kernel_path.len().saturating_sub(INNERMOST));
         writeln!(out, "{INDENT}kernel: {}", wrapped(names, INDENT.len() + 2))?;
     }
-    let mut chain = vec![stall.thread_id];
-    for link in part.wait_chain() {
-        write_other_thread(out, link, &chain)?;
-        chain.push(link.other.thread_id);
+    let (mut chain, all) = (vec![stall.thread_id], Vec::from_iter(part.wait_chain()));
+    for (position, other) in all.iter().enumerate() {
+        if position < OTHERS_SHOWN - 1 || position + 1 == all.len() {
+            write_other_thread(out, other, &chain, (position == 0 && !part.others.is_empty()).then_some(other.ns))?;
+        } else if position == OTHERS_SHOWN - 1 {
+            writeln!(out, "{INDENT}and so on, through {}", counted((all.len() - OTHERS_SHOWN) as u64, "more thread"))?;
+        }
+        chain.push(other.thread_id);
+    }
+    for other in part.others.iter().take(OTHERS_SHOWN) {
+        let activity = other.activity().map(|activity| format!(", which was {activity}")).unwrap_or_default();
+        writeln!(
+            out,
+            "{INDENT}for {} {} {}{}",
+            other.ns,
+            other.relation.words(),
+            Escaped(other.who(stall.thread_id)),
+            Escaped(activity)
+        )?;
     }
     if part.inferred && !matches!(part.cause, Cause::Cpu | Cause::Kernel | Cause::PageFaults) {
         writeln!(out, "{INDENT}(inferred)")?;
@@ -266,27 +319,25 @@ fn write_details(out: &mut impl Write, stall: &Stall, part: &CausePart) -> io::R
     Ok(())
 }
 
-/// `chain` has the threads that have been named so far, beginning with the stalled one.
-fn write_other_thread(out: &mut impl Write, link: WaitLink<'_>, chain: &[ThreadId]) -> io::Result<()> {
-    let WaitLink { cause, path, other } = link;
-    let verb = text::verb(cause, path);
-    let kind = if other.thread_id.pid == chain[0].pid { "thread" } else { "process" };
-    write!(
-        out,
-        "{INDENT}{verb} by {kind} {}",
-        if other.thread_id.pid == chain[0].pid { other.thread_id.tid } else { other.thread_id.pid }
-    )?;
-    if !other.thread.is_empty() {
-        write!(out, " ({})", Escaped(&other.thread))?;
+/// `chain` has the threads that have been named so far, beginning with the stalled one. `time` is for how long this one
+/// kept it waiting, if others did too.
+fn write_other_thread(
+    out: &mut impl Write,
+    other: &OtherThread,
+    chain: &[ThreadId],
+    time: Option<Nanos>,
+) -> io::Result<()> {
+    let time = time.map(|time| format!("for {time} ")).unwrap_or_default();
+    write!(out, "{INDENT}{time}{} {}", other.relation.words(), Escaped(other.who(chain[0])))?;
+    if chain.contains(&other.thread_id) && other.task.is_none() && other.relation != Relation::Ahead {
+        return writeln!(
+            out,
+            "{}",
+            if other.relation == Relation::Held { ", so they wait for each other" } else { "" }
+        );
     }
-    if chain.contains(&other.thread_id) {
-        return writeln!(out, "{}", if cause == Cause::Lock { ", so they wait for each other" } else { "" });
-    }
-    if other.cause != Cause::Unknown && !other.path.is_empty() {
-        write!(out, ", which was {}", other.cause.label())?;
-        other.resource.iter().try_for_each(|resource| write!(out, " ({})", Escaped(resource)))?;
-    }
-    if !other.path.is_empty() {
+    other.activity().iter().try_for_each(|activity| write!(out, ", which was {}", Escaped(activity)))?;
+    if !other.path.is_empty() && !other.idle {
         let own =
             other.path.iter().rposition(|frame| frame.module == other.path[other.path.len() / 2].module).unwrap_or(0);
         let first = (own + 1).saturating_sub(INNERMOST);

@@ -3,6 +3,7 @@
 
 pub mod explain_text;
 pub mod logging;
+pub mod moment;
 pub mod output;
 pub mod recordings;
 mod symbolize;

@@ -11,7 +11,7 @@ use slowcall_analysis::index::functions::FunctionTable;
 use slowcall_analysis::marks::legs::LegMark;
 use slowcall_analysis::marks::request_id::RequestId;
 use slowcall_analysis::requests::{AlignedRequests, LegStore, MAX_LEGS, RequestTrace, SlowestRequests};
-use slowcall_analysis::stalls::Focus;
+use slowcall_analysis::units::Focus;
 use slowcall_format::base::text::grouped;
 use slowcall_instrument::elf::debug::DebugSearch;
 

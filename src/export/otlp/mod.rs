@@ -15,7 +15,7 @@ use opentelemetry_proto::tonic::trace::v1::span::SpanKind;
 use opentelemetry_proto::tonic::trace::v1::{ResourceSpans, ScopeSpans, Span};
 use slowcall_analysis::explain::{self, SourceFrame, Stall};
 use slowcall_analysis::index::recording::RecordingIndex;
-use slowcall_analysis::stalls::Focus;
+use slowcall_analysis::units::{Focus, Search};
 use slowcall_format::base::units::Nanos;
 use slowcall_format::{CallEnd, ThreadId};
 use tracing::warn;
@@ -128,7 +128,7 @@ impl Exporter for Otlp<'_> {
             return Ok(());
         }
         let mut result = Ok(());
-        explain::for_each_stall(index, Focus::Functions { is_selected: None, is_repeat, lists_all: false }, |stall| {
+        explain::for_each_stall(index, Focus::Search(Search { is_repeat, ..Search::DEFAULT }), |stall| {
             result = std::mem::replace(&mut result, Ok(())).and_then(|()| self.push(index, &stall));
         });
         result.and_then(|()| self.flush(index))
@@ -169,7 +169,12 @@ fn spans(index: &RecordingIndex<'_>, stall: &Stall) -> Vec<Span> {
     let mut spans = vec![Span {
         parent_span_id: stall.marked_request.as_ref().and_then(|id| id.parent_id()).map(Into::into).unwrap_or_default(),
         attributes: attributes(stall),
-        ..span(stall.function.as_deref().unwrap_or("between calls"), 0, stall.start_ns, stall.duration_ns)
+        ..span(
+            stall.function.as_deref().or(stall.request.as_ref().map(|_| "request")).unwrap_or("between calls"),
+            0,
+            stall.start_ns,
+            stall.duration_ns,
+        )
     }];
     for (position, call) in stall.long_calls.iter().enumerate() {
         let caller =
@@ -188,7 +193,7 @@ fn attributes(stall: &Stall) -> Vec<KeyValue> {
     let mut all = vec![
         number("thread.id", stall.thread_id.tid),
         text("thread.name", &stall.thread),
-        text("slowcall.cause", stall.signature.cause.name()),
+        text("slowcall.cause", stall.cause.name()),
         attribute("slowcall.causes", Value::ArrayValue(ArrayValue { values })),
     ];
     let mut times: BTreeMap<_, Nanos> = BTreeMap::new();
@@ -196,6 +201,8 @@ fn attributes(stall: &Stall) -> Vec<KeyValue> {
     all.extend(times.into_iter().map(|(cause, time)| number(format!("slowcall.{}_ns", cause.name()), time.0)));
     all.extend((stall.typical_ns.0 > 0).then(|| number("slowcall.typical_ns", stall.typical_ns.0)));
     all.extend((stall.end != CallEnd::Return).then(|| text("slowcall.end", stall.end.name())));
+    all.extend((stall.victims > 0).then(|| number("slowcall.victims", stall.victims)));
+    all.extend(stall.request.iter().map(|request| number("slowcall.queued_ns", request.queued_ns.0)));
     all.extend(stall.marked_request.iter().map(|id| text("slowcall.request", id.request())));
     if let Some(request) = stall.request.as_ref().map(|request| &request.identity) {
         all.push(text("slowcall.listener", &request.listener));

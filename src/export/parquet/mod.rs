@@ -14,7 +14,7 @@ use slowcall_analysis::explain::{self, Stall};
 use slowcall_analysis::index::call_index::CallVisitor;
 use slowcall_analysis::index::probe_events::CaptureReader;
 use slowcall_analysis::index::recording::RecordingIndex;
-use slowcall_analysis::stalls::Focus;
+use slowcall_analysis::units::{Focus, Search};
 use slowcall_format::base::histogram::{bounds, middle};
 use slowcall_format::base::interval::Interval;
 use slowcall_format::base::units::Nanos;
@@ -207,8 +207,8 @@ fn stalls(
             number(stall.typical_ns.0),
             number(stall.lost_ns.0),
             table.text(stall.end.name()),
-            table.text(&stall.signature.cause.name()),
-            table.text(&stall.signature.path.join(" > ")),
+            table.text(&stall.cause.name()),
+            table.text(&stall.cause_path.join(" > ")),
             table.text_or_null(stall.dominant_part().and_then(|part| part.resource.as_deref())),
             table.text_or_null(stall.dominant_part().and_then(|part| Some(&*part.other.as_ref()?.thread))),
             table.text_or_null(stall.marked_request.as_ref().map(|id| id.request())),
@@ -216,7 +216,7 @@ fn stalls(
         table.push(row)
     };
     let (focus, mut result) =
-        (Focus::Functions { is_selected: None, is_repeat: &|time| is_exported(time.end), lists_all: false }, Ok(()));
+        (Focus::Search(Search { is_repeat: &|time| is_exported(time.end), ..Search::DEFAULT }), Ok(()));
     explain::for_each_stall(index, focus, |stall| {
         result = std::mem::replace(&mut result, Ok(())).and_then(|()| push(stall))
     });

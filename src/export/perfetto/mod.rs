@@ -12,7 +12,7 @@ use prost::Message;
 use slowcall_analysis::explain::{self, Cause};
 use slowcall_analysis::index::probe_events::CapturedValues;
 use slowcall_analysis::marks::legs;
-use slowcall_analysis::stalls::Focus;
+use slowcall_analysis::units::Focus;
 use slowcall_analysis::views::state_track::{self, StateInterval, StateKind};
 use slowcall_format::base::interval::Interval;
 use slowcall_format::base::units::Nanos;

@@ -171,7 +171,7 @@ export class Painter {
       this.pen.globalAlpha = isRough ? 0.7 : 1;
       const width = this.box(start, end, top, STATES - 1, this.colour(kind));
       this.pen.globalAlpha = 1;
-      const isPale = ["condition", "blocked", "asleep", "unknown"].includes(kind);
+      const isPale = ["idle", "blocked", "asleep", "unknown"].includes(kind);
       if (width > 30) this.label(label, start, end, top + STATES / 2 - 0.5, isPale ? "faint" : "on-state");
     }
   }

@@ -32,9 +32,9 @@ function otherView(page, stall, other, isCycle, timeline) {
   return h(
     "div",
     { class: "other" },
-    `${other.verb} by `,
+    `${other.verb} `,
     isKnown ? button({ class: "link" }, show, name) : name,
-    isCycle && other.verb === "held" && ", so they wait for each other",
+    isCycle && other.verb === "held by" && ", so they wait for each other",
     isKnown && other.cause !== "unknown" && `, which was ${other.label}${other.resource ? ` (${other.resource})` : ""}`,
     isKnown && " in ",
     isKnown && pathLinks(page, elided(other.path, other.path.length - INNERMOST)),

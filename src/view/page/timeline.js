@@ -242,7 +242,7 @@ export class Timeline {
       .map(([name]) => longest(bars.filter(({ bar }) => picture.names[bar[2]] === name)))
       .findLast(Boolean);
     const spot =
-      (cause !== "cpu" && longest(states.filter(({ state }) => state.kind.replace("condition", "lock") === cause))) ||
+      (cause !== "cpu" && longest(states.filter(({ state }) => state.kind === cause))) ||
       onPath;
     this.choose(spot ?? null);
     this.show(spot ? padded(within(spot), 0.15) : this.home);

@@ -1,4 +1,4 @@
-//! Sums a thread's time slices into a few parts, each with one cause and one path of calls.
+//! Sums time slices into a few parts, each with one cause and one path of calls.
 //!
 //! The slices of each cause form a tree of paths. A path with too little time is then folded into its caller's.
 
@@ -8,11 +8,11 @@ use std::collections::{BTreeMap, HashMap};
 use slowcall_format::Call;
 use slowcall_format::base::units::Nanos;
 
-use super::attribution::{Cause, TimeSlice};
 use crate::index::frames::{NameId, PathFrame};
 use crate::index::functions::FunctionKey;
-use crate::index::recording::RecordingIndex;
-use crate::timeline::window::ThreadTrack;
+use crate::index::intervals::HasInterval;
+use crate::timeline::Timelines;
+use crate::timeline::slice::{Cause, TimeSlice};
 
 /// A path with less than the whole time divided by this is counted with its caller.
 const MIN_PART_DIVISOR: u64 = 20;
@@ -56,31 +56,36 @@ struct PathNode<'a> {
     time: Nanos,
 }
 
-/// Returns the parts, the longest first. Paths begin at `head`, or without one at the thread's outermost call.
+/// Returns the parts, the longest first. A path begins at the first of `heads` that it leads through, or else at its
+/// thread's outermost call.
 /// `with_stacks` says whether to merge the sampled stacks into the paths of kept calls.
 pub fn by_cause_and_path<'a>(
-    index: &RecordingIndex<'_>,
-    track: &ThreadTrack,
-    head: Option<&Call>,
+    Timelines { index, window }: Timelines<'_>,
+    heads: &[Call],
     slices: &[TimeSlice<'a>],
     with_stacks: bool,
 ) -> Vec<CausePath<'a>> {
     let mut nodes: Vec<PathNode<'a>> = Vec::new();
     let mut callees: HashMap<(Cause, Option<usize>, Option<NameId>), usize> = HashMap::new();
     for slice in slices {
-        let chain: Vec<&Call> = track.call_stack(slice.call).map(|(_, call)| call).collect();
-        let head_position = head.and_then(|head| chain.iter().position(|call| call.key() == head.key()));
+        let chain: Vec<&Call> = window.track(slice.thread).call_stack(slice.call).map(|(_, call)| call).collect();
+        let head_position = heads.iter().find_map(|head| chain.iter().position(|call| call.key() == head.key()));
         let mut functions: Vec<FunctionKey> = chain.iter().map(|call| index.functions.key(call.function)).collect();
         // If the rings lost the head's record, the call is known only from its alarm, and is then the whole path.
-        let head_position =
-            head_position.or_else(|| head.map(|head| functions = vec![index.functions.key(head.function)]).map(|()| 0));
+        let lost = || {
+            heads.iter().rfind(|head| {
+                head.thread == slice.thread && head.interval().covers(slice.bounds) && slice.cause != Cause::Queued
+            })
+        };
+        let head_position = head_position
+            .or_else(|| lost().map(|head| functions = vec![index.functions.key(head.function)]).map(|()| 0));
         let mut path =
             index.frame_table.merge_stack(&functions, head_position, if with_stacks { slice.stack } else { &[] });
         path.truncate(if slice.cause == Cause::Tracer { 1 } else { MAX_PATH });
 
         // Without a head, paths can begin with any function, so they hang from a root that has no frame.
         let mut node = None;
-        for frame in head.is_none().then_some(None).into_iter().chain(path.into_iter().map(Some)) {
+        for frame in head_position.is_none().then_some(None).into_iter().chain(path.into_iter().map(Some)) {
             let index =
                 *callees.entry((slice.cause, node, frame.as_ref().map(|frame| frame.name))).or_insert(nodes.len());
             if index == nodes.len() {

@@ -1,15 +1,16 @@
 //! Loads the calls and events around stalls, for a batch of stalls at a time. The longer a stall, the more of its short
 //! calls are left out, so that the memory stays bounded.
 
-use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 
+use slowcall_format::base::units::Nanos;
 use slowcall_format::{Call, ThreadId};
 
 use crate::index::intervals::{HasInterval, IntervalSet};
 use crate::index::recording::RecordingIndex;
-use crate::stalls::StallCandidate;
+use crate::timeline::Timelines;
 use crate::timeline::window::TraceWindow;
+use crate::units::Unit;
 
 /// On the stalled thread, a call is left out if the stall is more than about this many times as long.
 const DETAIL_ON_STALLED_THREAD: u64 = 2048;
@@ -25,8 +26,8 @@ struct DetailFilter(BTreeMap<u32, IntervalSet>);
 
 impl DetailFilter {
     /// Stalls must be added in the order of their starts.
-    fn add(&mut self, stall: &StallCandidate) {
-        self.0.entry((stall.duration.0 | 1).ilog2()).or_default().push(stall.interval());
+    fn add(&mut self, stall: &Unit) {
+        self.0.entry((stall.time.duration().0 | 1).ilog2()).or_default().push(stall.time);
     }
 
     /// Whether the call touches a stall that is at most about `detail` times as long.
@@ -36,35 +37,39 @@ impl DetailFilter {
     }
 }
 
-/// Visits each stall, with a window that has the calls and events around it.
-pub fn for_each_stall(
+/// Visits each item, with the timelines around its unit.
+pub(super) fn for_each<T>(
     index: &RecordingIndex<'_>,
-    mut stalls: Vec<StallCandidate>,
-    mut visit: impl FnMut(&TraceWindow<'_>, &StallCandidate),
+    mut items: Vec<T>,
+    unit_of: impl Fn(&T) -> &Unit,
+    mut visit: impl FnMut(Timelines<'_>, &T),
 ) {
     let shortest_call = index.recording.start.min_duration_ns.0.max(50);
-    stalls.sort_by_key(|stall| stall.start);
-    let mut rest = stalls.as_mut_slice();
+    items.sort_by_key(|item| unit_of(item).time.start);
+    let mut rest = items.as_slice();
     while !rest.is_empty() {
-        let mut calls = 0;
-        let fits = |stall: &&StallCandidate| {
-            calls += (stall.duration.0 / shortest_call).clamp(16, DETAIL_ON_STALLED_THREAD);
+        let (mut calls, mut reached) = (0, Nanos(0));
+        // The victims of one event need the same calls.
+        let fits = |item: &&T| {
+            let time = unit_of(item).time;
+            let new_time = time.end - time.start.max(reached);
+            reached = reached.max(time.end);
+            calls += (new_time.0 / shortest_call).clamp(16, DETAIL_ON_STALLED_THREAD);
             calls <= MAX_BATCH_CALLS
         };
         let batch;
-        (batch, rest) = rest.split_at_mut(rest.iter().take_while(fits).count());
-        let window = load(index, batch);
-        batch.sort_by_key(|stall| Reverse(stall.excess));
-        batch.iter().for_each(|stall| visit(&window, stall));
+        (batch, rest) = rest.split_at(rest.iter().take_while(fits).count());
+        let window = load(index, batch.iter().map(&unit_of));
+        batch.iter().for_each(|item| visit(Timelines { index, window: &window }, item));
     }
 }
 
-/// Loads the window for a batch, whose stalls are in the order of their starts.
-fn load<'a>(index: &'a RecordingIndex<'_>, batch: &[StallCandidate]) -> TraceWindow<'a> {
+/// Loads the window for some units, which come in the order of their starts.
+pub(super) fn load<'a, 'b>(index: &'a RecordingIndex<'_>, batch: impl Iterator<Item = &'b Unit>) -> TraceWindow<'a> {
     let (mut times, mut of_all, mut by_thread) =
         (IntervalSet::default(), DetailFilter::default(), HashMap::<ThreadId, DetailFilter>::new());
     for stall in batch {
-        times.push(stall.interval());
+        times.push(stall.time);
         of_all.add(stall);
         by_thread.entry(stall.thread).or_default().add(stall);
     }

@@ -1,168 +1,180 @@
-//! Builds the explanation of one stall: its causes, the other threads that they lead to, and the signature by which it
-//! is grouped with others.
+//! Builds the explanation of one stall: its causes with their paths, and the other threads that they lead to.
 
-use std::collections::BTreeMap;
-
+use slowcall_format::base::interval::Interval;
 use slowcall_format::base::units::Nanos;
-use slowcall_format::{Call, CallEnd, ModuleId, ThreadId};
+use slowcall_format::{Call, CallEnd, Interleaving, ModuleId};
 
 use super::aggregate::{self, CausePath};
-use super::attribution::{Cause, Classifier, InvolvedThread, TimeSlice};
-use super::detail;
-use super::request::{self, RequestIdentity, StalledRequest};
-use super::{CausePart, OtherThread, SourceFrame, Stall, StallSignature};
+use super::critical_path::{self, Blame, chief_cause};
+use super::events::actor_of;
+use super::{CausePart, OtherThread, RequestIdentity, SourceFrame, Stall, StallSignature, StalledRequest, Task};
 use crate::index::call_index;
 use crate::index::frames::{PathFrame, QualifiedName};
 use crate::index::functions::FunctionKey;
+use crate::index::intervals::{HasInterval, has_half_of};
 use crate::index::probe_events::CapturedValues;
-use crate::index::recording::RecordingIndex;
-use crate::stalls::StallCandidate;
-use crate::stalls::thresholds::FACTOR;
-use crate::timeline::window::TraceWindow;
+use crate::timeline::Timelines;
+use crate::timeline::slice::{Actor, Cause, Relation, TimeSlice, total_time};
+use crate::timeline::window::overlapping;
+use crate::units::{Unit, UnitKind};
 
 const MAX_CALLERS: usize = 64;
-/// A chain of threads that wait for one another is followed through at most this many.
-const MAX_CHAIN: usize = 16;
 /// A call is among a stall's long calls if it lasts at least the stall's duration divided by this.
 const LONG_CALL_DIVISOR: u64 = 20;
 const MAX_LONG_CALLS: usize = 64;
+/// Besides the one that kept it waiting longest, a part names this many others that each have a twentieth of its time.
+const MAX_OTHERS: usize = 7;
 
 /// The longest part of the cause that has the most time.
 fn dominant<'a, 'b>(parts: &'b [CausePath<'a>]) -> Option<&'b CausePath<'a>> {
-    let mut totals: BTreeMap<Cause, Nanos> = BTreeMap::new();
-    parts.iter().for_each(|part| *totals.entry(part.cause).or_default() += part.time);
-    let (cause, _) = totals.into_iter().max_by_key(|&(_, time)| time)?;
+    let cause = chief_cause(parts.iter().map(|part| (part.cause, part.time)))?;
     parts.iter().find(|part| part.cause == cause)
 }
 
-pub struct StallBuilder<'a> {
-    index: &'a RecordingIndex<'a>,
-    window: &'a TraceWindow<'a>,
-    /// Its excess leaves out the time that slowcall itself took.
-    stall: StallCandidate,
-    slices: Vec<TimeSlice<'a>>,
+/// Scales the times by `to / from`, so that they add up to `to` exactly.
+fn scale(parts: &mut [CausePart], from: Nanos, to: Nanos) {
+    let scaled = |time: Nanos| Nanos((u128::from(time.0) * u128::from(to.0) / u128::from(from.0.max(1))) as u64);
+    for part in parts.iter_mut() {
+        part.ns = scaled(part.ns);
+        for first in part.other.as_deref_mut().into_iter().chain(&mut part.others) {
+            let mut next = Some(first);
+            while let Some(other) = next {
+                other.ns = scaled(other.ns);
+                next = other.other.as_deref_mut();
+            }
+        }
+    }
+    let rounded_off = to - parts.iter().map(|part| part.ns).sum();
+    parts.iter_mut().take(1).for_each(|longest| longest.ns += rounded_off);
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct StallBuilder<'a> {
+    pub timelines: Timelines<'a>,
 }
 
 impl<'a> StallBuilder<'a> {
-    /// Attributes the stall's time to causes.
-    pub fn new(index: &'a RecordingIndex<'a>, window: &'a TraceWindow<'a>, stall: &StallCandidate) -> Self {
-        let heading_request = stall.request.filter(|_| stall.call.is_none() && stall.span.is_none());
-        let mut slices = match heading_request.and_then(|request| request.event(index)) {
-            Some(request) => request::slices(index, window, stall.thread, request),
-            None => Classifier::new(index, window).slices(stall.thread, stall.interval()),
-        };
-        detail::refine(&mut slices, &index.frame_table);
-        // The time that slowcall took is shown, but it must not outrank the stalls that the program would have had
-        // anyway.
-        let tracer: Nanos = slices.iter().filter(|slice| slice.cause == Cause::Tracer).map(|slice| slice.time).sum();
-        Self { index, window, stall: StallCandidate { excess: stall.excess - tracer, ..*stall }, slices }
-    }
+    /// The stall of `head`, as the only one of its signature, and without what the user's own probes add. Its causes are
+    /// the mean of those of `units`, which is just the head unless the stall stands for a period.
+    pub fn build(self, head: &'a Unit, units: &[&'a Unit], signature: StallSignature) -> Stall {
+        let (index, functions) = (self.timelines.index, self.timelines.index.functions);
+        let (mut slices, mut heads, mut call) = (Vec::new(), Vec::new(), None);
+        for &unit in units {
+            let own = Vec::from_iter(
+                critical_path::slices_of(self.timelines, unit).into_iter().map(|slice| self.timelines.labelled(slice)),
+            );
+            let named = self.named_call(unit, &own);
+            call = if std::ptr::eq(unit, head) { named } else { call };
+            heads.extend(named.iter().chain(unit.call()));
+            slices.extend(own);
+        }
+        let parts = aggregate::by_cause_and_path(self.timelines, &heads, &slices, true);
+        let kept_parts = aggregate::by_cause_and_path(self.timelines, &heads, &slices, false);
+        let chief = dominant(&kept_parts);
+        let cause_path = chief.filter(|part| !part.cause.strikes_anywhere()).into_iter().flat_map(|part| &part.path);
+        let mut causes =
+            Vec::from_iter(parts.iter().map(|part| self.cause_part(part, &mut vec![actor_of(head)], true)));
+        scale(&mut causes, total_time(&slices), head.time.duration());
 
-    pub fn excess(&self) -> Nanos {
-        self.stall.excess
-    }
-
-    /// Whether the stall is to be listed for a program that serves requests.
-    pub fn concerns_requests(&self) -> bool {
-        let stall = &self.stall;
-        stall.request.is_some()
-            || stall.span.is_some()
-            || stall.is_requested
-            || request::may_have_delayed_one(self.index, self.window, stall, &self.slices)
-    }
-
-    fn parts(&self, with_stacks: bool) -> Vec<CausePath<'a>> {
-        let (track, head) = (self.window.track(self.stall.thread), self.stall.call.as_ref());
-        aggregate::by_cause_and_path(self.index, track, head, &self.slices, with_stacks)
-    }
-
-    pub fn signature(&self) -> StallSignature {
-        let parts = self.parts(false);
-        let Some(part) = dominant(&parts) else { return StallSignature { cause: Cause::Unknown, path: Vec::new() } };
-        let strikes_anywhere =
-            matches!(part.cause, Cause::Preempted | Cause::Throttled | Cause::Frozen | Cause::Tracer);
-        let path = if strikes_anywhere { &[][..] } else { &part.path };
-        let name = |frame: &PathFrame| self.index.frame_table.name(frame.name).function.clone();
-        StallSignature { cause: part.cause, path: path.iter().map(name).collect() }
-    }
-
-    /// Whether the stall is a system call that had much to do for a rare function, which returned soon after.
-    ///
-    /// A system call's median is that of all its callers. So such a call is no outlier: the rare function simply gave
-    /// it more work than the others do. That doesn't excuse it if requests or events had to wait meanwhile.
-    pub fn is_work_for_rare_caller(&self) -> bool {
-        let (functions, stall) = (self.index.functions, &self.stall);
-        let (Some(head), Some(slice), Some(typical_of)) = (stall.call, self.slices.first(), stall.typical_of) else {
-            return false;
-        };
-        let calls = self.window.track(stall.thread).call_stack(slice.call).map(|(_, call)| call);
-        let mut outwards = calls.skip_while(|call| call.key() != head.key());
-        let is_rare_and_short = |caller: &Call| {
-            functions.of(caller).is_rare()
-                && caller.end != CallEnd::Open
-                && caller.duration.0 / FACTOR < head.duration.0
-        };
-        let caller = if functions.key(head.function) == typical_of { outwards.nth(1) } else { outwards.next() };
-        functions[typical_of].wait.is_some()
-            && stall.typical.0 > 0
-            && !stall.is_requested
-            && !stall.holds_up_loop
-            && stall.request.is_none()
-            && caller.is_some_and(is_rare_and_short)
-    }
-
-    /// The explained stall, as the only one of its signature, and without what the user's own probes add.
-    pub fn build(&self, signature: StallSignature) -> Stall {
-        let (functions, stall, parts) = (self.index.functions, &self.stall, self.parts(true));
         let name = |function: FunctionKey| functions[function].name.clone();
+        let (span, own_function) = match head.kind {
+            UnitKind::Span(span) => (Some(span), Some(span)),
+            _ => (None, head.call().map(|call| functions.key(call.function))),
+        };
+        let is_unanswered = head.request().is_some_and(|request| request.exchange.ended_by.is_none());
+        let task = actor_of(head).task.or_else(|| self.timelines.task_on(head.thread, head.time));
         Stall {
-            function: stall.call.map(|call| functions.key(call.function)).or(stall.span).map(name),
-            thread_id: stall.thread,
-            thread: self.index.thread_name(stall.thread).into(),
+            function: span.or(call.map(|call| functions.key(call.function))).map(name),
+            thread_id: head.thread,
+            thread: index.thread_name(head.thread).into(),
+            task: self.task(Actor { thread: head.thread, task }),
             count: 1,
             share: 0.0,
-            start_ns: stall.start,
-            unix_ns: self.index.timeline.unix_ns(stall.start),
-            duration_ns: stall.duration,
-            typical_ns: stall.typical,
-            typical_of: stall.typical_of.map(name).unwrap_or_default(),
-            end: stall.call.map_or(CallEnd::Return, |call| call.end),
-            callers: self.callers(&parts).iter().map(|frame| self.source_frame(frame)).collect(),
-            causes: parts.iter().map(|part| self.cause_part(part, &mut vec![stall.thread])).collect(),
+            start_ns: head.time.start,
+            unix_ns: index.timeline.unix_ns(head.time.start),
+            duration_ns: head.time.duration(),
+            typical_ns: head.typical,
+            typical_of: own_function.map(name).unwrap_or_default(),
+            end: if is_unanswered { CallEnd::Open } else { head.call().map_or(CallEnd::Return, |call| call.end) },
+            callers: call
+                .map(|call| self.callers(&call, &slices))
+                .unwrap_or_default()
+                .iter()
+                .map(|frame| self.source_frame(frame))
+                .collect(),
+            causes,
+            request: head.request().map(|request| StalledRequest {
+                identity: RequestIdentity::of(&request.exchange),
+                queued_ns: request.served().start - request.time.start,
+            }),
+            victims: 0,
+            period: None,
             values: CapturedValues::default(),
             captured: Vec::new(),
             events: Vec::new(),
             origin: None,
-            call: stall.call,
-            long_calls: self.long_calls(),
-            request: stall.request.and_then(|request| StalledRequest::of(request, self.index)),
-            victims: stall.request.map_or(0, |request| request.victims),
+            call,
+            call_typical: call.and_then(|call| functions.of(&call).typical()).unwrap_or_default(),
+            long_calls: self.long_calls(head, call),
             marked_request: None,
+            cause: chief.map_or(Cause::Unknown, |part| part.cause),
+            cause_path: cause_path.map(|frame| index.frame_table.name(frame.name).function.clone()).collect(),
             signature,
-            excess_ns: stall.excess,
-            lost_ns: stall.excess,
+            excess_ns: Nanos(0),
+            rank: Nanos(0),
+            lost_ns: Nanos(0),
         }
     }
 
-    fn long_calls(&self) -> Vec<Call> {
-        let (stall, end) = (&self.stall, self.stall.interval().end);
-        let calls = &self.window.track(stall.thread).calls;
-        let later =
-            calls[calls.partition_point(|nested| nested.call.start < stall.start)..].iter().map(|nested| nested.call);
-        let is_long = |call: &Call| {
-            call.duration.0 >= stall.duration.0 / LONG_CALL_DIVISOR
-                && stall.call.map_or(call.ended() <= end, |head| call_index::contains(&head, call))
+    /// The outermost call with a name that took most of the unit's time. It only labels the stall.
+    fn named_call(self, unit: &Unit, slices: &[TimeSlice<'a>]) -> Option<Call> {
+        let (index, functions) = (self.timelines.index, self.timelines.index.functions);
+        let in_calls = slices.iter().filter(|slice| slice.call.is_some() && !matches!(unit.kind, UnitKind::Span(_)));
+        let longest = in_calls.max_by_key(|slice| slice.bounds.duration());
+        let chain =
+            longest.into_iter().flat_map(|slice| self.timelines.window.track(slice.thread).call_stack(slice.call));
+        let chain = Vec::from_iter(chain.map(|(_, call)| *call));
+        let fits = |call: &&Call| match unit.call() {
+            Some(own) if call.key() == own.key() => true,
+            // A rare caller that did nothing else says what the call was for. One that made the function's other calls too
+            // would have taken longer.
+            Some(own) if call.depth < own.depth => {
+                let (slack, others) = (call.duration - own.duration, unit.typical.0.saturating_mul(unit.population));
+                !unit.is_requested && functions.of(call).is_rare() && slack.0 <= (own.duration.0 / 100).min(others / 2)
+            }
+            _ => {
+                has_half_of(call.interval(), unit.time)
+                    && has_half_of(unit.time, call.interval())
+                    && !index.idle_waits().is_loop(functions.key(call.function))
+            }
         };
-        later.take_while(|call| call.start < end).filter(is_long).take(MAX_LONG_CALLS).collect()
+        let fitting = || chain.iter().rev().filter(fits);
+        let named = fitting().find(|call| functions.of(call).has_name && functions.of(call).wait.is_none());
+        named.or(unit.call()).or_else(|| fitting().next()).copied()
     }
 
-    /// The callers of the stall's head, the outermost first. They come from the longest slice that has a usable stack.
-    fn callers(&self, parts: &[CausePath<'a>]) -> Vec<PathFrame> {
-        let RecordingIndex { functions, frame_table, .. } = self.index;
-        let slices = parts.iter().flat_map(|part| &part.slices);
-        let best = slices.max_by_key(|slice| (slice.stack.len().min(4), slice.time));
-        let (Some(head), Some(slice)) = (self.stall.call, best) else { return Vec::new() };
-        let chain: Vec<_> = self.window.track(self.stall.thread).call_stack(slice.call).map(|(_, call)| call).collect();
+    fn long_calls(self, unit: &Unit, head: Option<Call>) -> Vec<Call> {
+        let (time, calls) = (unit.time, &self.timelines.window.track(unit.thread).calls);
+        let later =
+            calls[calls.partition_point(|nested| nested.call.start < time.start)..].iter().map(|nested| nested.call);
+        let is_long = |call: &Call| {
+            call.duration.0 >= time.duration().0 / LONG_CALL_DIVISOR
+                && head
+                    .filter(|_| unit.call().is_some())
+                    .map_or(call.ended() <= time.end, |head| call_index::contains(&head, call))
+        };
+        later.take_while(|call| call.start < time.end).filter(is_long).take(MAX_LONG_CALLS).collect()
+    }
+
+    /// The callers of a call, the outermost first. They come from the longest slice within it that has a usable stack.
+    fn callers(self, head: &Call, slices: &[TimeSlice<'a>]) -> Vec<PathFrame> {
+        let (functions, frame_table) = (self.timelines.index.functions, &self.timelines.index.frame_table);
+        let within = slices.iter().filter(|slice| {
+            slice.thread == head.thread && slice.call.is_some() && head.interval().covers(slice.bounds)
+        });
+        let Some(slice) = within.max_by_key(|slice| (slice.stack.len().min(4), slice.time)) else { return Vec::new() };
+        let chain: Vec<_> =
+            self.timelines.window.track(head.thread).call_stack(slice.call).map(|(_, call)| call).collect();
         let Some(head_position) = chain.iter().position(|call| call.key() == head.key()) else { return Vec::new() };
         let calls: Vec<FunctionKey> = chain.iter().map(|call| functions.key(call.function)).collect();
         let within = frame_table.merge_stack(&calls, Some(head_position), slice.stack);
@@ -173,69 +185,122 @@ impl<'a> StallBuilder<'a> {
         all
     }
 
-    /// `chain` has the threads that were followed to get here, so that a circle of waits ends.
-    fn cause_part(&self, part: &CausePath<'a>, chain: &mut Vec<ThreadId>) -> CausePart {
-        // A resource or a thread stands for the part only if it has a quarter of the part's time.
+    /// `chain` has the actors that were followed to get here, so that a circle of waits ends. `names_all` says whether to
+    /// name more of those that it waited for than the one with the most time.
+    fn cause_part(self, part: &CausePath<'a>, chain: &mut Vec<Actor>, names_all: bool) -> CausePart {
+        // A resource or a detail stands for the part only if it has a quarter of the part's time.
         let representative = |slices: Vec<&TimeSlice<'a>>| {
-            let time: Nanos = slices.iter().map(|slice| slice.time).sum();
-            slices.first().map(|&&slice| slice).filter(|_| time.0 >= part.time.0 / 4)
+            slices.first().map(|&&slice| slice).filter(|_| total_time(slices.iter().copied()).0 >= part.time.0 / 4)
         };
         let in_kernel = |slice: &TimeSlice<'a>| {
             let stack = if slice.sleep_stack.is_empty() { slice.stack } else { slice.sleep_stack };
             &stack[..stack.iter().take_while(|frame| frame.module == ModuleId::KERNEL).count()]
         };
         let kernel = part.largest_group(|slice| in_kernel(slice).first().map(|frame| frame.address));
-        let kernel_names = kernel.first().into_iter().flat_map(|slice| self.index.frame_table.names(in_kernel(slice)));
+        let kernel_names =
+            kernel.first().into_iter().flat_map(|slice| self.timelines.index.frame_table.names(in_kernel(slice)));
         let mut kernel_path: Vec<String> = kernel_names.map(Into::into).collect();
         kernel_path.reverse();
-        // The threads of a pool take turns, so they are grouped by name.
-        let other = representative(part.largest_group(|slice| slice.other.map(|other| other.name_in(self.index))));
-        let resource = representative(part.largest_group(|slice| slice.resource));
-        let inferred: Nanos = part.slices.iter().filter(|slice| slice.is_inferred).map(|slice| slice.time).sum();
+
+        let mut blames = Blame::all_of(&part.slices);
+        let is_blamed = blames.iter().map(|blame| blame.time).sum::<Nanos>().0 >= part.time.0 / 4;
+        let lesser = blames
+            .iter()
+            .skip(1)
+            .take_while(|blame| names_all && blame.time.0 >= part.time.0 / 20)
+            .take(MAX_OTHERS)
+            .count();
+        blames.truncate(if is_blamed { 1 + lesser } else { 0 });
+        let mut others = blames.iter().map(|blame| self.other_thread(blame, chain)).collect::<Vec<_>>().into_iter();
+        let other = others.next().map(Box::new);
+        let inferred = total_time(part.slices.iter().filter(|slice| slice.is_inferred));
         CausePart {
             cause: part.cause,
             ns: part.time,
-            detail: representative(part.largest_group(|slice| slice.detail)).and_then(|slice| slice.detail),
-            resource: resource.and_then(|slice| slice.resource).map(Into::into),
-            inferred: inferred.0 > part.time.0 / 2,
+            detail: representative(part.largest_group(|slice| slice.detail))
+                .and_then(|slice| slice.detail)
+                .map(Into::into),
+            resource: representative(part.largest_group(|slice| slice.resource))
+                .and_then(|slice| slice.resource)
+                .map(Into::into),
+            inferred: inferred.0 > part.time.0 / 2 || other.as_ref().is_some_and(|other| other.inferred),
             path: part.path.iter().map(|frame| self.source_frame(frame)).collect(),
             kernel_path,
-            other: other.and_then(|slice| slice.other).map(|other| self.other_thread(&other, part.cause, chain).into()),
+            other,
+            others: others.collect(),
         }
     }
 
-    /// What another thread mostly did while it kept the last thread of `chain` waiting, for the reason `cause`.
-    fn other_thread(&self, other: &InvolvedThread<'a>, cause: Cause, chain: &mut Vec<ThreadId>) -> OtherThread {
-        let (thread_id, thread) = (other.thread, other.name_in(self.index).into());
-        let mut parts = Vec::new();
-        if self.index.timeline.threads.contains_key(&thread_id)
-            && !chain.contains(&thread_id)
-            && chain.len() < MAX_CHAIN
-        {
-            let mut slices = Classifier::new(self.index, self.window).slices(thread_id, other.time);
-            detail::refine(&mut slices, &self.index.frame_table);
-            // Of a thread that took the CPU, only its running matters.
-            slices.retain(|slice| {
-                cause != Cause::Preempted
-                    || matches!(slice.cause, Cause::Cpu | Cause::Kernel | Cause::PageFaults | Cause::Reclaim)
-            });
-            parts = aggregate::by_cause_and_path(self.index, self.window.track(thread_id), None, &slices, true);
-        }
-        chain.push(thread_id);
-        let request = RequestIdentity::served_by(thread_id, other.time.start, self.index);
-        match dominant(&parts).map(|part| self.cause_part(part, chain)) {
-            Some(CausePart { cause, resource, path, other, .. }) => {
-                OtherThread { thread_id, thread, request, cause, resource, path, other }
+    /// What another actor mostly did while it kept the last of `chain` waiting.
+    fn other_thread(self, blame: &Blame<'a>, chain: &mut Vec<Actor>) -> OtherThread {
+        let (edge, time) = (blame.edge, blame.times.iter().max_by_key(|time| time.duration()).unwrap_or_default());
+        let slices =
+            Vec::from_iter(blame.slices(self.timelines, chain).into_iter().map(|slice| self.timelines.labelled(slice)));
+        let parts = aggregate::by_cause_and_path(self.timelines, &[], &slices, true);
+        chain.push(edge.actor);
+        let part = dominant(&parts).map(|part| self.cause_part(part, chain, false));
+        chain.pop();
+        let task = edge.actor.task.or_else(|| self.timelines.task_on(edge.actor.thread, time));
+        let unknown = OtherThread {
+            thread_id: edge.actor.thread,
+            thread: edge.name_in(self.timelines.index).into(),
+            task: self.task(Actor { task, ..edge.actor }),
+            relation: edge.relation,
+            ns: blame.time,
+            inferred: edge.is_inferred,
+            request: self.request_of(edge.actor, edge.relation, time),
+            idle: total_time(slices.iter().filter(|slice| slice.is_idle)).0 > total_time(&slices).0 / 2,
+            cause: if edge.relation == Relation::Preempted { Cause::Cpu } else { Cause::Unknown },
+            detail: None,
+            resource: None,
+            path: Vec::new(),
+            other: None,
+        };
+        match part {
+            Some(CausePart { cause, detail, resource, path, other, .. }) => {
+                OtherThread { cause, detail, resource, path, other, ..unknown }
             }
+            None => unknown,
+        }
+    }
+
+    /// The request that an actor was serving, or had served last, when it began to keep another waiting. None if it had
+    /// several at once.
+    fn request_of(self, actor: Actor, relation: Relation, time: Interval) -> Option<RequestIdentity> {
+        // Work that was ahead, or was asked for, can have begun after the wait did.
+        let moment = time.start
+            + if matches!(relation, Relation::Ahead | Relation::Served) {
+                Nanos(time.duration().0 / 2)
+            } else {
+                Nanos(0)
+            };
+        let (events, now) = (&self.timelines.index.event_index, Interval::new(moment, moment));
+        let gaps = overlapping(
+            &self.timelines.window.track(actor.thread).service_gaps,
+            Interval::starting_at(moment, Nanos(1)),
+        );
+        let serving = events.requests.touching(now).filter(|request| request.served().touches(now));
+        let mut all = serving.chain(events.last_served.touching(now).map(|(_, last)| last));
+        let own = all.find(|request| match actor.task {
+            Some(_) => request.thread.pid == actor.thread.pid && request.exchange.task == actor.task,
             None => {
-                let cause = if cause == Cause::Preempted { Cause::Cpu } else { Cause::Unknown };
-                OtherThread { thread_id, thread, request, cause, resource: None, path: Vec::new(), other: None }
+                let was_last_read = gaps.iter().any(|gap| gap.start == request.served().start);
+                request.thread == actor.thread
+                    && (request.exchange.interleaving == Interleaving::Alone || was_last_read)
             }
-        }
+        });
+        own.map(|request| RequestIdentity::of(&request.exchange))
     }
 
-    fn source_frame(&self, frame: &PathFrame) -> SourceFrame {
-        let QualifiedName { function, module } = self.index.frame_table.name(frame.name).clone();
-        SourceFrame { function, module, file: frame.file.as_deref().map(Into::into), line: frame.line }
+    fn task(self, Actor { thread, task }: Actor) -> Option<Task> {
+        task.map(|id| Task {
+            id,
+            name: self.timelines.index.timeline.tasks.get(&(thread.pid, id)).cloned().unwrap_or_default(),
+        })
+    }
+
+    fn source_frame(self, frame: &PathFrame) -> SourceFrame {
+        let QualifiedName { function, module, origin } = self.timelines.index.frame_table.name(frame.name).clone();
+        SourceFrame { function, module, origin, file: frame.file.as_deref().map(Into::into), line: frame.line }
     }
 }

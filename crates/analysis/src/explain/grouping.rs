@@ -3,34 +3,14 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use serde::Serialize;
 use slowcall_format::base::units::Nanos;
 use slowcall_format::{CallStats, ThreadId};
 
-use super::{Explanation, SLOWEST_SHOWN, SlowFunction, Stall, StallSignature};
+use super::{Explanation, HostLoss, SLOWEST_SHOWN, SlowFunction, Stall, StallOrigin, StallSignature};
 use crate::stats::host_outliers::{FACTOR, MIN_HOSTS};
 
 /// A host that lost less than this is no outlier, however little the others lost.
 const MIN_LOSS: Nanos = Nanos(10_000_000);
-
-/// The host and the file of a signature's worst stall, and all the hosts that have stalls of that signature.
-#[derive(Debug, Serialize)]
-pub struct StallOrigin {
-    pub host: String,
-    pub file: String,
-    /// The host that lost the most time is first.
-    pub hosts: Vec<HostLoss>,
-}
-
-/// The number of one host's stalls, and the time that they lost.
-#[derive(Debug, Serialize)]
-pub struct HostLoss {
-    pub host: String,
-    pub count: u64,
-    pub lost_ns: Nanos,
-    /// Whether the host lost several times as much as the median host.
-    pub odd: bool,
-}
 
 #[derive(Clone, Copy, Default)]
 struct LostTime {
@@ -96,7 +76,11 @@ impl Grouping {
                 .insert(key, CountedStall { signature: stall.signature.clone(), excess: stall.excess_ns, host });
             let losses = self.losses.entry(stall.signature.clone()).or_default();
             losses.entry(host).or_default().add(LostTime { count: stall.count, time: stall.lost_ns });
-            if self.worst.get(&stall.signature).is_none_or(|worst| stall.excess_ns >= worst.stall.excess_ns) {
+            if self
+                .worst
+                .get(&stall.signature)
+                .is_none_or(|worst| (stall.rank, stall.duration_ns) >= (worst.stall.rank, worst.stall.duration_ns))
+            {
                 self.worst.insert(stall.signature.clone(), WorstStall { stall, host, file: file.into() });
             }
         }

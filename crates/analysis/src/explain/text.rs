@@ -4,16 +4,16 @@ use std::path::Path;
 
 use slowcall_format::base::text::{Escaped, counted, grouped, percent};
 use slowcall_format::base::units::Nanos;
-use slowcall_format::{CallEnd, Summary};
+use slowcall_format::{CallEnd, Summary, ThreadId};
 
-use super::{Cause, CausePart, Explanation, RequestIdentity, SourceFrame, Stall, StalledRequest, context};
-use crate::index::functions::MIN_CALLS;
-use crate::index::name_hints::suggests_condition;
+use super::{Cause, CausePart, Explanation, OtherThread, Relation, RequestIdentity, SourceFrame, Stall, context};
 use crate::index::probe_events::Hit;
-use crate::stalls::requests::is_slow;
+use crate::thresholds::Usual;
 
-/// How many of a path's innermost functions are searched for a name that suggests a condition variable.
-const CONDITION_CALLERS: usize = 4;
+/// Where the sources of the languages' own libraries, and of Rust's crates, lie.
+const LIBRARY_ROOTS: [&str; 6] =
+    ["/usr/include/", "/usr/lib/gcc/", "/rustc/", "library/std/", "library/core/", "library/alloc/"];
+const LIBRARY_FOLDERS: [&str; 3] = ["/.cargo/registry/", "/.cargo/git/", "/lib/rustlib/"];
 const MAX_HITS_SHOWN: usize = 4;
 /// A longer name loses its middle.
 const MAX_NAME: usize = 60;
@@ -39,9 +39,24 @@ impl Cause {
             Self::Sleep => "sleeping",
             Self::Reclaim => "reclaiming memory",
             Self::Frozen => "frozen",
+            Self::Queued => "queued",
+            Self::Gc => "collecting garbage",
             Self::Blocked => "blocked",
             Self::Unknown => "cause unknown",
             Self::Tracer => "paused by slowcall",
+        }
+    }
+}
+
+impl Relation {
+    /// What stands before the name of the other thread.
+    pub fn words(self) -> &'static str {
+        match self {
+            Self::Held => "held by",
+            Self::Woke => "woken by",
+            Self::Preempted => "taken by",
+            Self::Ahead => "behind other work of",
+            Self::Served => "served by",
         }
     }
 }
@@ -109,10 +124,8 @@ impl Explanation {
     /// A sentence on the requests of a run without stalls. None if it served none.
     pub fn healthy_requests(&self) -> Option<String> {
         let (requests, slowest) = (&self.requests, self.requests.max()?);
-        let is_plain = requests.calls() >= MIN_CALLS
-            && requests.open == 0
-            && !requests.has_gaps
-            && !is_slow(slowest, requests.quantile(0.5));
+        let is_plain =
+            requests.open == 0 && !requests.has_gaps && Usual::of(requests).is_some() && self.blind_spots.is_empty();
         let verdict = if is_plain { " Nothing stood out." } else { "" };
         Some(format!("{}, the slowest {slowest}.{verdict}", counted(requests.calls(), "request")))
     }
@@ -142,8 +155,8 @@ impl RequestIdentity {
 }
 
 impl Stall {
-    /// Lines with a request's text, on the slow call under it, and with the captured values and the hits that tell which work the stall
-    /// was a part of. They are safe to print to a terminal.
+    /// Lines with a request's text, on the slow call under it, and with the captured values and the hits that tell which
+    /// work the stall was a part of. They are safe to print to a terminal.
     pub fn circumstances(&self) -> Vec<String> {
         let own =
             self.function.iter().map(|function| (function, &self.values)).filter(|(_, values)| !values.is_empty());
@@ -154,7 +167,7 @@ impl Stall {
             true => format!("{} before it: {hit}", self.start_ns - hit.time_ns),
             false => format!("{} into it: {hit}", hit.time_ns - self.start_ns),
         };
-        let call = self.request.as_ref().and_then(|_| self.call_headline()).map(|line| Escaped(line).to_string());
+        let call = self.call_under_head().map(|line| Escaped(line).to_string());
         let text = self.request.as_ref().and_then(|request| request.identity.short_text());
         text.into_iter()
             .chain(call)
@@ -165,55 +178,169 @@ impl Stall {
 
     /// The longest part of the cause that has the most time.
     pub fn dominant_part(&self) -> Option<&CausePart> {
-        self.causes.iter().find(|part| part.cause == self.signature.cause)
+        self.causes.iter().find(|part| part.cause == self.cause)
     }
 
-    /// A sentence on what was slow, and by how much: the request, if the stall has one.
+    /// The answer: a sentence on what was slow, by how much and why, and one on who else suffered.
     pub fn headline(&self) -> String {
-        let held_up = || format!("A thread was held up for {}, outside any slow call", self.duration_ns);
-        self.request_headline().or_else(|| self.call_headline()).unwrap_or_else(held_up)
+        let mut text = self.what_was_slow();
+        if let Some(why) = self.why() {
+            text += &format!(": {why}");
+        }
+        let noun = if self.request.is_some() { "more request" } else { "more thread" };
+        match (self.victims, &self.period) {
+            (0, _) | (_, Some(_)) => text + ".",
+            (victims, None) => format!("{text}. {} waited too.", counted(victims, noun)),
+        }
     }
 
-    fn request_headline(&self) -> Option<String> {
-        let StalledRequest { identity, duration_ns, typical_ns, open, .. } = self.request.as_ref()?;
-        let mut text =
-            format!("{} {} {duration_ns}", identity.phrase(), if *open { "had no reply after" } else { "took" });
-        text[..1].make_ascii_uppercase();
-        if typical_ns.0 > 0 {
-            text += &format!(", not its usual {typical_ns}");
+    /// What the stall is of, in a word or two.
+    pub fn subject(&self) -> String {
+        let request =
+            self.request.as_ref().map(|request| request.identity.label.as_deref().unwrap_or("a request").into());
+        self.function.as_deref().map(short_name).or(request).unwrap_or_else(|| "a thread".into())
+    }
+
+    fn what_was_slow(&self) -> String {
+        let (duration, typical) = (self.duration_ns, self.typical_ns);
+        let usual = |whose| if typical.0 > 0 { format!(", not {whose} usual {typical}") } else { String::new() };
+        match (&self.period, &self.request, &self.function) {
+            (Some(period), request, _) => {
+                let label = request.as_ref().map(|request| {
+                    request.identity.label.as_ref().map_or("requests".into(), |label| format!("{label} requests"))
+                });
+                let units = label.unwrap_or_else(|| format!("calls of {}", self.subject()));
+                format!(
+                    "For {}, {} {units} took about {duration}{}",
+                    period.duration_ns,
+                    grouped(period.count),
+                    usual("their")
+                )
+            }
+            (None, Some(request), _) => {
+                let took = if self.end == CallEnd::Open { "had no reply after" } else { "took" };
+                let mut text = format!("{} {took} {duration}{}", request.identity.phrase(), usual("its"));
+                text[..1].make_ascii_uppercase();
+                text
+            }
+            (None, None, Some(function)) if !self.typical_of.is_empty() => self.slow_call(function),
+            (None, None, _) if typical.0 > 0 => format!("A turn of a thread's loop took {duration}{}", usual("its")),
+            (None, None, _) => format!("A thread was held up for {duration}"),
         }
-        let cause = self.signature.cause;
-        let time: Nanos = self.causes.iter().filter(|part| part.cause == cause).map(|part| part.ns).sum();
-        if cause != Cause::Unknown && time.0 > duration_ns.0 / 2 {
-            text += &format!(", mostly {}", cause.label());
+    }
+
+    /// What a stall of a call or a span took.
+    fn slow_call(&self, function: &str) -> String {
+        let (duration, typical) = (self.duration_ns, self.typical_ns);
+        let (name, own) = (short_name(function), self.call.map_or(duration, |call| call.duration));
+        match function == self.typical_of {
+            true if own > duration => {
+                format!("{} without its waits for work", took(&name, self.end, duration, typical))
+            }
+            true => took(&name, self.end, duration, typical),
+            false if typical.0 == 0 => took(&name, self.end, own, self.call_typical),
+            false => {
+                let place = if own >= duration { "nearly all in" } else { "within" };
+                format!(
+                    "{name} {} {own}, {place} {}, which typically takes {typical}",
+                    verb(self.end),
+                    short_name(&self.typical_of)
+                )
+            }
         }
-        if self.victims > 0 {
-            text += &format!(". {} waited too", counted(self.victims, "more request"));
+    }
+
+    /// A sentence on the call that took the time of a request or a turn.
+    fn call_under_head(&self) -> Option<String> {
+        let (function, call) =
+            self.function.as_ref().zip(self.call).filter(|_| self.typical_of.is_empty() && self.period.is_none())?;
+        Some(took(&short_name(function), call.end, call.duration, self.call_typical))
+    }
+
+    /// The chief cause and where it struck, and then what lay at the end of its chain. None if little is known.
+    fn why(&self) -> Option<String> {
+        let part = self.dominant_part().filter(|part| part.cause != Cause::Unknown)?;
+        let time: Nanos = self.causes.iter().filter(|other| other.cause == part.cause).map(|other| other.ns).sum();
+        let share = if time.0 > self.duration_ns.0 / 2 { "mostly" } else { "for the longest part" };
+        let mut text = format!("{share} {}", part.cause.label());
+        text.extend(part.resource.iter().map(|resource| format!(" {} {resource}", preposition(part.cause))));
+        // Parts of one cause differ in their innermost calls, so the place is what they have in common.
+        let alike = self.causes.iter().filter(|other| other.cause == part.cause && other.ns.0 >= time.0 / 5);
+        let shared = alike
+            .map(|other| other.path.iter().zip(&part.path).take_while(|(a, b)| a.function == b.function).count())
+            .min();
+        let place =
+            place(&part.path[..shared.unwrap_or(0)]).filter(|place| *place != self.subject() || self.request.is_some());
+        text.extend(place.filter(|_| !part.cause.strikes_anywhere()).map(|place| format!(" in {place}")));
+        text.extend(part.detail.iter().filter(|_| part.other.is_none()).map(|detail| format!(" ({detail})")));
+        let chain = Vec::from_iter(part.wait_chain());
+        let (Some(first), Some(last)) = (chain.first(), chain.last()) else { return Some(text) };
+        let separator = if first.relation == Relation::Ahead { "" } else { "," };
+        text += &format!("{separator} {} {}", first.relation.words(), first.who(self.thread_id));
+        if chain.len() > 1 && last.thread_id == self.thread_id && last.relation == Relation::Held {
+            return Some(text + ", in a deadlock");
         }
+        if chain.len() > 1 {
+            text += &format!(", which waited in the end for {}", last.who(self.thread_id));
+        }
+        text.extend(last.activity().map(|activity| format!(", which was {activity}")));
+        text.extend(
+            last.activity()
+                .and_then(|_| self::place(&last.path).filter(|_| !last.idle))
+                .map(|place| format!(" in {place}")),
+        );
         Some(text)
     }
+}
 
-    /// A sentence on the slow call or span, if the stall has one.
-    fn call_headline(&self) -> Option<String> {
-        let (function, duration, typical) = (self.function.as_ref()?, self.duration_ns, self.typical_ns);
-        let took = match self.end {
-            CallEnd::Return | CallEnd::Tail => "took",
-            CallEnd::Unwound => "was unwound within",
-            CallEnd::Open => "had not ended after",
-        };
-        let measure = if typical.0 == 0 {
-            "and has too few calls to have a typical time".into()
-        } else if duration.0 < typical.0.saturating_mul(2) {
-            format!("and typically takes {typical}")
-        } else if *function == self.typical_of {
-            // The typical time is known to a few percent, so the ratio gets two digits.
-            let ratio = duration.0 / typical.0;
+fn verb(end: CallEnd) -> &'static str {
+    match end {
+        CallEnd::Return | CallEnd::Tail => "took",
+        CallEnd::Unwound => "was unwound within",
+        CallEnd::Open => "had not ended after",
+    }
+}
+
+/// How long a call took, beside its function's typical time, which is zero if there is none.
+fn took(name: &str, end: CallEnd, duration: Nanos, typical: Nanos) -> String {
+    let measure = match duration.0.checked_div(typical.0) {
+        None => String::new(),
+        Some(0 | 1) => format!(", and typically takes {typical}"),
+        // The typical time is known to a few percent, so the ratio gets two digits.
+        Some(ratio) => {
             let unit = 10u64.pow(ratio.max(10).ilog10() - 1);
-            format!("{} times its typical {typical}", grouped(ratio.saturating_add(unit / 2) / unit * unit))
-        } else {
-            format!("nearly all in {}, which typically takes {typical}", short_name(&self.typical_of))
+            format!(", {} times its typical {typical}", grouped(ratio.saturating_add(unit / 2) / unit * unit))
+        }
+    };
+    format!("{name} {} {duration}{measure}", verb(end))
+}
+
+impl OtherThread {
+    /// Such as "thread 17 (compactor)", as seen from the thread that waited.
+    pub fn who(&self, waiter: ThreadId) -> String {
+        let (kind, id, name) = match &self.task {
+            Some(task) => ("task", task.id.0, &task.name),
+            None if self.thread_id == waiter => return "its own thread".into(),
+            None if self.thread_id.pid == waiter.pid => ("thread", self.thread_id.tid.into(), &self.thread),
+            None => ("process", self.thread_id.pid.into(), &self.thread),
         };
-        Some(format!("{} {took} {duration}, {measure}", short_name(function)))
+        if name.is_empty() { format!("{kind} {id}") } else { format!("{kind} {id} ({name})") }
+    }
+
+    /// What it mostly did, to follow "which was". None if that isn't known.
+    pub fn activity(&self) -> Option<String> {
+        match (&self.request, self.resource.as_ref().or(self.detail.as_ref())) {
+            (Some(request), _) if self.idle => Some(
+                request
+                    .peer
+                    .as_ref()
+                    .map_or("waiting for its client".into(), |client| format!("waiting for its client, {client}")),
+            ),
+            _ if self.idle => Some("waiting for work".into()),
+            _ if self.cause == Cause::Unknown || (self.path.is_empty() && self.relation == Relation::Preempted) => None,
+            (_, Some(what)) => Some(format!("{} ({what})", self.cause.label())),
+            (_, None) => Some(self.cause.label().into()),
+        }
     }
 }
 
@@ -224,7 +351,7 @@ impl CausePart {
         if let Some(resource) = &self.resource {
             text += &format!(" {} {resource}", preposition(self.cause));
         }
-        if let Some(detail) = self.detail {
+        if let Some(detail) = &self.detail {
             text += &format!(" ({detail})");
         }
         if !self.path.is_empty() {
@@ -232,29 +359,31 @@ impl CausePart {
                 &format!(" in {}", Vec::from_iter(self.path.iter().map(|frame| frame.function.as_str())).join(" > "));
         }
         if let Some(other) = &self.other {
-            text += &format!(", {} by {} ({})", verb(self.cause, &self.path), other.thread_id.tid, other.thread);
+            text += &format!(", {} {} ({})", other.relation.words(), other.thread_id.tid, other.thread);
         }
         text + if self.inferred { " (inferred)" } else { "" }
     }
 }
 
-/// The `file:line` of the path's innermost frame in the user's own code, which is what they can look up.
-pub fn source_location(path: &[SourceFrame]) -> Option<String> {
-    let is_library =
-        |file: &String| ["/usr/include/", "/rustc/", "library/"].iter().any(|start| file.starts_with(start));
-    let frame =
-        path.iter().rfind(|frame| frame.module == path[0].module && !frame.file.as_ref().is_some_and(is_library))?;
-    Some(format!("{}:{}", Path::new(frame.file.as_ref()?).file_name()?.display(), frame.line?))
+/// The path's innermost frame in the user's own code, which is what they can look up. That is in the module where the
+/// path begins, and in no file of a compiler's or a package manager's.
+fn own_frame(path: &[SourceFrame]) -> Option<&SourceFrame> {
+    let is_library = |file: &String| {
+        LIBRARY_ROOTS.iter().any(|root| file.starts_with(root))
+            || LIBRARY_FOLDERS.iter().any(|folder| file.contains(folder))
+    };
+    path.iter().rfind(|frame| frame.module == path[0].module && !frame.file.as_ref().is_some_and(is_library))
 }
 
-/// What another thread did to a thread that waited on this path, as the word before "by".
-pub fn verb(cause: Cause, path: &[SourceFrame]) -> &'static str {
-    let is_condition = |frame: &SourceFrame| suggests_condition(&frame.function);
-    match cause {
-        Cause::Preempted => "taken",
-        Cause::Lock if !path.iter().rev().take(CONDITION_CALLERS).any(is_condition) => "held",
-        _ => "woken",
-    }
+/// The short name of that frame's function.
+fn place(path: &[SourceFrame]) -> Option<String> {
+    own_frame(path).map(|frame| short_name(&frame.function))
+}
+
+/// The `file:line` of that frame.
+pub fn source_location(path: &[SourceFrame]) -> Option<String> {
+    let frame = own_frame(path)?;
+    Some(format!("{}:{}", Path::new(frame.file.as_ref()?).file_name()?.display(), frame.line?))
 }
 
 /// The words between a cause's label and its resource.

@@ -161,6 +161,13 @@ impl<'a> CallIndex<'a> {
         decode_all(chunks.into_iter().map(|chunk| chunk.number), decode, |calls| into.append(calls));
     }
 
+    /// Visits the wanted calls in the order in which they were written, which is roughly that of their ends.
+    pub(crate) fn for_each_as_written(&self, is_wanted: impl Fn(&Call) -> bool + Sync, mut visit: impl FnMut(&Call)) {
+        let decode =
+            |chunk, calls: &mut Vec<Call>| self.recording.read_wanted_calls(self.timeline, chunk, &is_wanted, calls);
+        decode_all(0..self.chunks.len(), decode, |calls| calls.iter().for_each(&mut visit));
+    }
+
     /// The wanted calls among those that lie in the chunks around this time, and among the late ones that touch it.
     pub(crate) fn calls_near(&self, time: Interval, is_wanted: impl Fn(&Call) -> bool + Sync) -> Vec<Call> {
         let mut calls = self.late_in(time).copied().filter(&is_wanted).collect();

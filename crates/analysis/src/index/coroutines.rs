@@ -5,7 +5,7 @@
 
 use foldhash::HashMap;
 use slowcall_format::base::units::Nanos;
-use slowcall_format::{Call, CallEnd, Event, EventHeader, EventKind, FunctionId, Recording, ThreadId, Timeline};
+use slowcall_format::{Call, CallEnd, Event, EventKind, EventTag, FunctionId, Recording, ThreadId, Timeline};
 
 use super::ordered_events::OrderedEvents;
 
@@ -44,10 +44,10 @@ pub struct Resumptions<'a> {
 impl<'a> Resumptions<'a> {
     pub fn new(recording: &'a Recording, timeline: &'a Timeline) -> Self {
         let events = (0..timeline.event_chunks())
-            .flat_map(|chunk| recording.read_events(timeline, chunk, EventHeader::is_resumed));
+            .flat_map(|chunk| recording.read_events(timeline, chunk, |event| event.tag == EventTag::Resumed));
         let ids = events.filter_map(|event| Some((Resumption::of(&event)?.call, None))).collect();
         Self {
-            events: OrderedEvents::new(recording, timeline, EventHeader::is_resumed),
+            events: OrderedEvents::new(recording, timeline, |event| event.tag == EventTag::Resumed),
             ids,
             running: HashMap::default(),
         }

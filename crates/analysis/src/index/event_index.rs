@@ -6,10 +6,11 @@ use std::collections::{BTreeSet, HashMap};
 
 use slowcall_format::base::interval::Interval;
 use slowcall_format::base::units::Nanos;
-use slowcall_format::{Coverage, Event, EventHeader, EventKind, Recording, ThreadId, Timeline, WaitObject};
+use slowcall_format::{Coverage, Event, EventHeader, EventKind, EventTag, Recording, ThreadId, Timeline, WaitObject};
 
+use super::exchanges::{ExchangeIndex, TimedExchange};
 use super::intervals::{EMPTY_HULL, HasInterval, IntervalIndex, IntervalSet, ThreadLifetimes};
-use super::limits::{MAX_LISTED, MAX_SHORT_EVENT, MIN_DECODED_EVENT, MIN_LISTED_READY, MIN_LONG_CALL};
+use super::limits::{MAX_LISTED, MAX_SHORT_EVENT, MIN_DECODED_EVENT, MIN_LISTED_READY};
 
 /// The intervals in which no event was lost, in order, each with the kinds of event that were being recorded.
 #[derive(Default)]
@@ -52,6 +53,7 @@ impl CoveredTime {
 pub struct ReadyWait {
     pub thread: ThreadId,
     pub time: Interval,
+    pub is_throttled: bool,
 }
 
 /// Finds the events of one class by their time.
@@ -62,34 +64,24 @@ pub struct EventLocator {
     pub long: IntervalIndex<Event>,
 }
 
-/// Which threads have read requests, and which have sent some.
-#[derive(Default)]
-pub struct ThreadRoles {
-    pub serving: BTreeSet<ThreadId>,
-    pub calling: BTreeSet<ThreadId>,
-}
-
 pub struct EventIndex {
     pub coverage: CoveredTime,
     /// The long waits for a CPU, by thread and start.
     pub ready: Vec<ReadyWait>,
     /// When each thread waited long for a file.
     pub file_waits: HashMap<ThreadId, IntervalSet>,
-    /// The events that describe a thread's state: switches, waits, wake-ups and samples.
+    /// The events that describe a thread's or a task's state: switches, waits, wake-ups and samples.
     pub state_events: EventLocator,
     /// The events of the user's own probes: hits, spans and captured values.
     pub probe_events: EventLocator,
-    /// The `Span` events of at least [`MIN_LONG_CALL`].
+    /// The `Span` events of at least [`MIN_DECODED_EVENT`].
     pub long_spans: Vec<Event>,
-    /// The `Request` events of at least that long.
-    pub long_requests: Vec<Event>,
-    /// The time of each of those, with its place in that list.
-    pub request_times: IntervalIndex<usize>,
-    pub roles: ThreadRoles,
-    /// The `Dependency` events of at least [`MIN_DECODED_EVENT`].
-    pub long_dependencies: IntervalIndex<Event>,
+    pub requests: ExchangeIndex,
+    pub dependencies: ExchangeIndex,
     /// The `LastServed` events.
-    pub last_served: IntervalIndex<Event>,
+    pub last_served: IntervalIndex<TimedExchange>,
+    /// The waits for locks that began before the attach, each until it was last seen to go on.
+    pub inherited_lock_waits: Vec<(ThreadId, Interval)>,
 }
 
 impl EventIndex {
@@ -99,7 +91,7 @@ impl EventIndex {
         for chunk in 0..timeline.event_chunks() {
             scan.add_chunk(recording, timeline, chunk);
         }
-        scan.finish()
+        scan.finish(recording)
     }
 }
 
@@ -114,10 +106,12 @@ struct EventScan {
     probe_chunks: Vec<(Interval, usize)>,
     long_probe_events: Vec<(Interval, Event)>,
     long_spans: Vec<Event>,
-    long_requests: Vec<Event>,
-    roles: ThreadRoles,
-    long_dependencies: Vec<Event>,
-    last_served: Vec<Event>,
+    long_requests: Vec<TimedExchange>,
+    long_dependencies: Vec<TimedExchange>,
+    last_served: Vec<TimedExchange>,
+    serving: BTreeSet<ThreadId>,
+    calling: BTreeSet<ThreadId>,
+    inherited_lock_waits: Vec<(ThreadId, Interval)>,
     lifetimes: ThreadLifetimes,
 }
 
@@ -127,7 +121,7 @@ impl EventScan {
         let needs_decoding = |event: EventHeader| {
             let (time, duration) = (event.interval(), event.interval().duration());
             if event.is_exchange() {
-                let threads = if event.is_dependency() { &mut self.roles.calling } else { &mut self.roles.serving };
+                let threads = if event.tag == EventTag::Dependency { &mut self.calling } else { &mut self.serving };
                 threads.insert(event.thread);
                 return duration >= MIN_DECODED_EVENT;
             }
@@ -137,25 +131,32 @@ impl EventScan {
                 if duration <= MAX_SHORT_EVENT {
                     probe_time = probe_time.hull(time);
                 }
-                return duration > MAX_SHORT_EVENT || (event.is_span() && duration >= MIN_LONG_CALL);
+                return duration > MAX_SHORT_EVENT || (event.tag == EventTag::Span && duration >= MIN_DECODED_EVENT);
             }
-            self.lifetimes.widen(event.thread, time);
-            if !event.is_coverage() && duration <= MAX_SHORT_EVENT {
+            // An inherited wait can reach back for days before the recording.
+            let known_from = if event.tag == EventTag::InheritedWait { time.end } else { time.start };
+            self.lifetimes.widen(event.thread, Interval::new(known_from, time.end));
+            if event.tag != EventTag::Covered && duration <= MAX_SHORT_EVENT {
                 state_time = state_time.hull(time);
             }
-            // Keep zero-length events: the `/proc` watchdog records a wait's object with duration 0.
-            event.is_coverage() || duration >= MIN_DECODED_EVENT || (duration.0 == 0 && !event.is_sample())
+            match event.tag {
+                EventTag::Covered | EventTag::InheritedWait => true,
+                // The watchdog records a wait's object with no duration.
+                EventTag::Wait => duration >= MIN_DECODED_EVENT || duration.0 == 0,
+                EventTag::OffCpu | EventTag::SchedStat => duration >= MIN_LISTED_READY,
+                _ => duration > MAX_SHORT_EVENT,
+            }
         };
         for event in recording.read_events(timeline, chunk, needs_decoding) {
             self.add_event(event, timeline);
         }
         self.state_chunks.push((state_time, chunk));
         self.probe_chunks.push((probe_time, chunk));
-        for events in
-            [&mut self.long_spans, &mut self.long_requests, &mut self.long_dependencies, &mut self.last_served]
-        {
-            keep_longest(events, |event| event.duration);
+        for exchanges in [&mut self.long_requests, &mut self.long_dependencies, &mut self.last_served] {
+            keep_longest(exchanges, |exchange| exchange.time.duration());
         }
+        keep_longest(&mut self.long_spans, |span| span.duration);
+        keep_longest(&mut self.file_waits, |(time, _)| time.duration());
         keep_longest(&mut self.ready, |wait| wait.time.duration());
     }
 
@@ -165,40 +166,50 @@ impl EventScan {
             && duration >= MIN_LISTED_READY
             && timeline.threads.contains_key(&thread)
         {
-            self.ready.push(ReadyWait { thread, time: Interval::starting_at(start, duration) });
+            let is_throttled = matches!(&event.kind, EventKind::OffCpu(off) if off.is_throttled);
+            self.ready.push(ReadyWait { thread, time: Interval::starting_at(start, duration), is_throttled });
         }
         match &event.kind {
             EventKind::Covered(coverage) => self.covered.push((time, *coverage)),
             EventKind::Resumed { .. } => {}
-            EventKind::Request(_) => self.long_requests.extend((event.duration >= MIN_LONG_CALL).then_some(event)),
-            EventKind::Dependency(_) => self.long_dependencies.push(event),
-            EventKind::LastServed(_) => self.last_served.push(event),
+            EventKind::Request(exchange) => self.long_requests.push(TimedExchange::new(&event, exchange)),
+            EventKind::Dependency(exchange) => self.long_dependencies.push(TimedExchange::new(&event, exchange)),
+            EventKind::LastServed(exchange) => self.last_served.push(TimedExchange::new(&event, exchange)),
             EventKind::Span { .. } | EventKind::Captured { .. } | EventKind::Hit { .. } => {
                 self.long_spans.extend(matches!(event.kind, EventKind::Span { .. }).then(|| event.clone()));
                 self.long_probe_events.extend(is_long.then_some((time, event)));
             }
             kind => {
-                if matches!(kind, EventKind::Wait(wait) if matches!(wait.object, WaitObject::File(_))) {
-                    self.file_waits.push((time, thread));
+                match kind {
+                    EventKind::Wait(wait) if matches!(wait.object, WaitObject::File(_)) => {
+                        self.file_waits.push((time, thread))
+                    }
+                    EventKind::InheritedWait { wait: Some(wait), .. }
+                        if wait.holder.is_some() || matches!(wait.object, WaitObject::FileLock(_)) =>
+                    {
+                        self.inherited_lock_waits.push((thread, time));
+                    }
+                    // The sleep that goes on after the attach.
+                    EventKind::OffCpu(_) => {
+                        let inherited = self.inherited_lock_waits.iter_mut().filter(|(waiter, _)| *waiter == thread);
+                        inherited.filter(|(_, wait)| wait.touches(time)).for_each(|(_, wait)| *wait = wait.hull(time));
+                    }
+                    _ => {}
                 }
                 self.long_state_events.extend(is_long.then_some((time, event)));
             }
         }
     }
 
-    fn finish(mut self) -> (EventIndex, ThreadLifetimes) {
-        // A snapshot can have a wait or a request twice, unfinished and then whole. The longer one stays.
+    fn finish(mut self, recording: &Recording) -> (EventIndex, ThreadLifetimes) {
+        // A snapshot can have a wait twice, unfinished and then whole. The longer one stays.
         self.ready.sort_by_key(|wait| (wait.thread, wait.time.start, Reverse(wait.time.end)));
         self.ready.dedup_by_key(|wait| (wait.thread, wait.time.start));
-        self.long_requests.sort_by_key(|request| (request.thread, request.start, Reverse(request.duration)));
-        self.long_requests.dedup_by_key(|request| (request.thread, request.start));
         let mut file_waits: HashMap<ThreadId, IntervalSet> = HashMap::new();
         self.file_waits.sort_unstable();
         self.file_waits.into_iter().for_each(|(time, thread)| file_waits.entry(thread).or_default().push(time));
         let locator =
             |chunks, long| EventLocator { chunks: IntervalIndex::new(chunks), long: IntervalIndex::new(long) };
-        let by_time =
-            |events: Vec<Event>| IntervalIndex::new(events.into_iter().map(|event| (event.interval(), event)));
         let index = EventIndex {
             coverage: CoveredTime::new(self.covered),
             ready: self.ready,
@@ -206,11 +217,10 @@ impl EventScan {
             state_events: locator(self.state_chunks, self.long_state_events),
             probe_events: locator(self.probe_chunks, self.long_probe_events),
             long_spans: self.long_spans,
-            request_times: IntervalIndex::new(self.long_requests.iter().map(HasInterval::interval).zip(0..)),
-            roles: self.roles,
-            long_requests: self.long_requests,
-            long_dependencies: by_time(self.long_dependencies),
-            last_served: by_time(self.last_served),
+            requests: ExchangeIndex::new(self.long_requests, self.serving, &recording.summary.requests),
+            dependencies: ExchangeIndex::new(self.long_dependencies, self.calling, &recording.summary.dependencies),
+            last_served: IntervalIndex::new(self.last_served.into_iter().map(|one| (one.time, one))),
+            inherited_lock_waits: self.inherited_lock_waits,
         };
         (index, self.lifetimes)
     }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use slowcall_format::base::text::unnamed_function;
-use slowcall_format::{FrameSymbol, ModuleId, Recording, StackFrame};
+use slowcall_format::{FrameSymbol, ModuleId, Origin, Recording, StackFrame};
 
 use super::functions::{FunctionInfo, FunctionKey, FunctionTable};
 
@@ -17,6 +17,7 @@ pub struct NameId(u32);
 pub struct QualifiedName {
     pub function: String,
     pub module: String,
+    pub origin: Origin,
 }
 
 /// One function on a path of calls, and a source line in it.
@@ -43,8 +44,11 @@ const UNKNOWN: StackFrame = StackFrame { module: ModuleId::UNKNOWN, address: 0 }
 
 impl FrameTable {
     pub fn new(recording: &Recording, functions: &FunctionTable) -> Self {
-        let qualified =
-            |info: &FunctionInfo| QualifiedName { function: info.name.clone(), module: info.module.clone() };
+        let qualified = |info: &FunctionInfo| QualifiedName {
+            function: info.name.clone(),
+            module: info.module.clone(),
+            origin: info.origin,
+        };
         let mut names: Vec<_> = functions.iter().map(qualified).collect();
         let start = |(name, info): (u32, &FunctionInfo)| PathFrame {
             name: NameId(name),
@@ -53,8 +57,8 @@ impl FrameTable {
         };
         let mut ids: HashMap<_, _> =
             names.iter().cloned().zip((0..).map(NameId)).filter(|_| !recording.frame_symbols.is_empty()).collect();
-        let mut intern = |function: String, module: &str| {
-            *ids.entry(QualifiedName { function, module: module.into() }).or_insert_with_key(|name| {
+        let mut intern = |function: String, module: &str, origin| {
+            *ids.entry(QualifiedName { function, module: module.into(), origin }).or_insert_with_key(|name| {
                 names.push(name.clone());
                 NameId(names.len() as u32 - 1)
             })
@@ -67,11 +71,12 @@ impl FrameTable {
         ] {
             symbolized.insert(
                 StackFrame { module, address: 0 },
-                vec![PathFrame { name: intern(name.into(), ""), file: None, line: None }],
+                vec![PathFrame { name: intern(name.into(), "", Origin::Native), file: None, line: None }],
             );
         }
-        for FrameSymbol { frame, function, name, lines } in recording.frame_symbols.values() {
+        for FrameSymbol { frame, function, name, lines, .. } in recording.frame_symbols.values() {
             let module = recording.modules.get(&frame.module).map_or(KERNEL, |module| &module.name);
+            let origin = recording.modules.get(&frame.module).map(|module| module.origin).unwrap_or_default();
             let own = name.clone().unwrap_or_else(|| unnamed_function(module, *function));
             let inlined =
                 lines.iter().rev().skip(1).map(|line| line.function.clone().unwrap_or_else(|| "[inlined]".into()));
@@ -80,7 +85,7 @@ impl FrameTable {
             let all = std::iter::once(own).chain(inlined).zip(lines);
             symbolized.insert(
                 *frame,
-                all.map(|(name, (file, line))| PathFrame { name: intern(name, module), file, line }).collect(),
+                all.map(|(name, (file, line))| PathFrame { name: intern(name, module, origin), file, line }).collect(),
             );
         }
         Self {
@@ -187,7 +192,7 @@ impl FrameTable {
     /// everywhere. A path that has nothing else stays whole.
     fn trim_startup(&self, path: &mut Vec<PathFrame>) {
         let is_startup = |frame: &PathFrame| {
-            let QualifiedName { function, module } = self.name(frame.name);
+            let QualifiedName { function, module, .. } = self.name(frame.name);
             function == "_start"
                 || ["libc.so", "libc-2.", "libpthread", "ld-musl-"].iter().any(|start| module.starts_with(start))
         };
@@ -205,7 +210,9 @@ mod tests {
         let frame = |address| StackFrame { module: ModuleId(0), address };
         let path_frame = |name| PathFrame { name: NameId(name), file: None, line: None };
         let table = FrameTable {
-            names: names.map(|name| QualifiedName { function: name.into(), module: String::new() }).into(),
+            names: names
+                .map(|name| QualifiedName { function: name.into(), module: String::new(), origin: Origin::Native })
+                .into(),
             starts: (0..5).map(path_frame).collect(),
             is_retired: vec![false, true, false, false, true],
             symbolized: (0..5).map(|name| (frame(name.into()), vec![path_frame(name)])).collect(),

@@ -5,7 +5,9 @@ use foldhash::HashMap;
 use slowcall_format::base::text::unnamed_function;
 use slowcall_format::base::units::Nanos;
 use slowcall_format::base::wait::WaitKind;
-use slowcall_format::{Call, CallStats, FunctionId, Recording};
+use slowcall_format::{Call, CallStats, FunctionId, Origin, Recording};
+
+use crate::thresholds::MIN_CALLS;
 
 /// An index into a [`FunctionTable`]. Several `FunctionId`s of the recording can have the same key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -17,6 +19,7 @@ pub struct FunctionInfo {
     pub name: String,
     pub has_name: bool,
     pub module: String,
+    pub origin: Origin,
     pub file: Option<String>,
     pub line: Option<u32>,
     /// What kind of wait the function is known to make.
@@ -27,9 +30,6 @@ pub struct FunctionInfo {
     pub is_span: bool,
     pub stats: CallStats,
 }
-
-/// A function has a typical time once this many of its calls have ended.
-pub const MIN_CALLS: u64 = 20;
 
 impl FunctionInfo {
     pub fn is_rare(&self) -> bool {
@@ -67,6 +67,7 @@ impl FunctionTable {
                     name,
                     has_name: function.name.is_some(),
                     module: module.into(),
+                    origin: recording.modules.get(&function.module).map(|module| module.origin).unwrap_or_default(),
                     ..FunctionInfo::default()
                 });
                 FunctionKey(table.functions.len() as u32 - 1)

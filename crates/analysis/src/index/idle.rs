@@ -1,200 +1,215 @@
-//! Tells idle waits, in which a thread waits for work, from other waits.
+//! Tells a thread's waits for work from the waits within its work. No name plays a part in that.
 //!
-//! A wait is idle if it is for an event, such as input or a timer, and the calling function usually makes it: an event
-//! loop's `epoll_wait`, or a worker's `pthread_cond_wait`. A wait for the disk or a mutex never is. To know what is
-//! usual, the model counts which waits lie within which functions' calls, during the index's pass over the calls.
+//! **Goal.** However long a thread is idle, that is no stall. And a handler that always waits for its database has a stall
+//! when the database is late.
+//!
+//! **Method.** A wait is idle only if no unit of work is open across it. Where there are requests, they tell. Elsewhere
+//! the shape of the thread's loop does. The thread keeps coming back to the site at which it waits for work. If it keeps
+//! coming back to two sites, and one of them lies in a function that does real work, then that function is the unit.
+//!
+//! ```text
+//! worker --+-- next_job --- pthread_cond_wait       recurs, in a function that does nothing else: idle
+//!          `-- run_job --+- query --- recv          recurs, but run_job does the work: not idle
+//!                        `- back_off --- sleep      doesn't recur: not idle
+//! ```
+//!
+//! A wait for the disk or for a lock is never idle.
 
-use std::collections::{HashMap, HashSet};
+use std::cmp::Reverse;
 
+use foldhash::{HashMap, HashSet};
+use slowcall_format::base::interval::Interval;
 use slowcall_format::base::units::Nanos;
 use slowcall_format::base::wait::WaitKind;
-use slowcall_format::{Call, ThreadId};
+use slowcall_format::{Call, Interleaving, ThreadId};
 
-use super::functions::{FunctionInfo, FunctionKey, FunctionTable, MIN_CALLS};
-use super::limits::{MIN_LONG_CALL, MIN_LONG_WAIT};
-use super::name_hints::{suggests_polling, suggests_reading};
+use super::call_index::CallIndex;
+use super::event_index::EventIndex;
+use super::exchanges::TimedExchange;
+use super::functions::{FunctionKey, FunctionTable};
+use super::intervals::{HasInterval, IntervalSet};
+use super::wait_sites::{Site, SiteId, Visits, WaitSites};
 
-/// The slow paths of Rust's locks. They wait through the C library's `syscall`, just as Rust's channels do, so only
-/// the caller's name tells a wait for a lock from a wait for an event.
-const RUST_LOCKS: [&str; 6] = [
-    "::lock_contended",
-    "::read_contended",
-    "::write_contended",
-    "::lock_slow",
-    "::lock_exclusive_slow",
-    "::lock_shared_slow",
-];
+/// A thread keeps coming back to a site if it has waited there this often.
+const MIN_VISITS: u64 = 8;
+/// A site is compared with this many of its thread's others, which are those with the most time.
+const MAX_RIVALS: usize = 16;
+/// A function that spends less than this outside of its waits only wraps them.
+const MIN_WORK: Nanos = Nanos(3_000);
+/// The thread can't be living at a site that has less than the other's time divided by this.
+const RIVAL_TIME_DIVISOR: u64 = 20;
+/// A loop that a timer paces sleeps in at least one of this many calls of its function.
+const MAX_CALLS_PER_SLEEP: u64 = 8;
 
-/// A call is busy if it makes at least this many kept calls itself.
-const MIN_BUSY_CALLEES: u64 = MIN_CALLS / 2;
-
-/// The number of calls that have ended at one depth since the last call at a lesser depth did.
-struct Siblings {
-    depth: u32,
-    count: u64,
-}
-
-/// The state of the scan through one thread's calls. They come as they end, so callees come before their caller.
-#[derive(Default)]
-struct ThreadScan {
-    /// For each function that waits for events, the start of its last call. The latest start is last.
-    last_waits: Vec<(Nanos, FunctionKey)>,
-    /// The deepest is last.
-    siblings: Vec<Siblings>,
-    /// By function and wait: the total time of the function's calls that have the wait within them.
-    time_with_wait: foldhash::HashMap<(FunctionKey, FunctionKey), Nanos>,
-    /// The earliest start of the thread's calls so far.
-    first_start: Option<Nanos>,
-}
-
-/// How often one function's kept calls have one wait within them.
-#[derive(Clone)]
-struct ContainedWait {
-    wait: FunctionKey,
-    calls: u64,
-    /// Whether some thread spends four fifths of its lifetime in those calls.
-    fills_a_lifetime: bool,
-}
-
-/// The direct caller of a call that may be a wait.
+/// A thread that keeps coming back to a wait for work.
 #[derive(Clone, Copy)]
-pub struct WaitCaller {
-    pub function: FunctionKey,
-    /// Whether the caller is itself a wait for an event.
-    pub is_waiting: bool,
+pub struct ThreadLoop {
+    /// From its first such wait to its last. Before and after that it is starting and ending.
+    pub time: Interval,
+    /// Whether it waits for a timer, and not for input.
+    pub is_paced: bool,
+    /// How many times it may have looked for work and found some at once.
+    pub unseen_waits: u64,
 }
 
-/// Which functions usually make which waits. Its vectors are indexed by [`FunctionKey`].
-pub struct IdleWaitModel<'a> {
+/// For each thread, a set of its times.
+#[derive(Default)]
+struct ThreadTimes(HashMap<ThreadId, IntervalSet>);
+
+impl ThreadTimes {
+    fn of<'a>(exchanges: impl Iterator<Item = &'a TimedExchange>, time: impl Fn(&TimedExchange) -> Interval) -> Self {
+        let mut times: HashMap<ThreadId, Vec<Interval>> = HashMap::default();
+        exchanges.for_each(|one| times.entry(one.thread).or_default().push(time(one)));
+        Self(times.into_iter().map(|(thread, times)| (thread, IntervalSet::of(times))).collect())
+    }
+
+    fn has_most_of(&self, call: &Call) -> bool {
+        self.0.get(&call.thread).is_some_and(|times| times.time_within(call.interval()).0 > call.duration.0 / 2)
+    }
+}
+
+#[derive(Default)]
+pub struct IdleWaits {
+    /// Whether each site that recurs on a thread is that thread's wait for work.
+    verdicts: HashMap<(ThreadId, SiteId), bool>,
+    /// The sites that are some thread's. Another thread that has waited there only a few times is idle too.
+    idle_sites: HashSet<SiteId>,
+    /// The functions that have such a site within them.
+    loop_functions: HashSet<FunctionKey>,
+    loops: HashMap<ThreadId, ThreadLoop>,
+    /// When a thread had one long request to itself, when it had any, and when a reply to it was late.
+    own_requests: ThreadTimes,
+    requests: ThreadTimes,
+    late_replies: ThreadTimes,
+}
+
+/// A site at which one thread has waited.
+#[derive(Clone, Copy)]
+struct VisitedSite<'a> {
+    id: SiteId,
+    site: &'a Site,
+    visits: Visits,
+}
+
+struct SiteJudge<'a> {
     functions: &'a FunctionTable,
-    wait_kinds: Vec<Option<WaitKind>>,
-    /// Whether the function's name says that it reads.
-    is_reader: Vec<bool>,
-    /// Whether the recording marks the C library's futex helper for condition variables as `WaitKind::Futex`. Early
-    /// recordings mark it as `WaitKind::Lock`, like the wait for a mutex.
-    marks_futex_helper: bool,
-    contained_waits: Vec<Vec<ContainedWait>>,
-    recording_length: Nanos,
-    /// For a function that waits for events, how many of its calls were kept.
-    kept_waits: Vec<u64>,
-    /// The `Call::key` of each long call of a rare function that made many calls itself.
-    busy_calls: HashSet<(ThreadId, Nanos, u32)>,
-    scans: HashMap<ThreadId, ThreadScan>,
+    sites: &'a WaitSites,
 }
 
-impl<'a> IdleWaitModel<'a> {
-    pub fn new(functions: &'a FunctionTable, recording_length: Nanos) -> Self {
-        let wait_kinds: Vec<_> = functions.iter().map(|info| info.wait).collect();
-        let is_reader =
-            |info: &FunctionInfo| info.wait.is_none() && info.stats.calls() > 0 && suggests_reading(&info.name);
-        Self {
-            functions,
-            is_reader: functions.iter().map(is_reader).collect(),
-            marks_futex_helper: wait_kinds.contains(&Some(WaitKind::Futex)),
-            contained_waits: vec![Vec::new(); wait_kinds.len()],
-            recording_length,
-            kept_waits: vec![0; wait_kinds.len()],
-            wait_kinds,
-            busy_calls: HashSet::new(),
-            scans: HashMap::new(),
-        }
+impl SiteJudge<'_> {
+    /// The site's callers that were timed throughout. A retired one is on the path at some times and not at others.
+    fn steady_callers<'a>(&'a self, site: &'a Site) -> impl Iterator<Item = FunctionKey> + 'a {
+        site.callers
+            .iter()
+            .copied()
+            .filter(|&caller| !self.functions[caller].stats.retired && !self.functions[caller].stats.has_gaps)
     }
 
-    /// Counts these calls, which must come in the order in which they were written.
-    pub fn learn(&mut self, calls: &[Call]) {
-        for run in calls.chunk_by(|a, b| a.thread == b.thread) {
-            let scan = self.scans.entry(run[0].thread).or_default();
-            for call in run {
-                let function = self.functions.key(call.function);
-                let contained = &mut self.contained_waits[function.0 as usize];
-                let first_start =
-                    *scan.first_start.insert(scan.first_start.map_or(call.start, |first| first.min(call.start)));
-                // A thread that started late is judged by its own lifetime, or by half the recording if that is longer.
-                let lifetime = (call.ended() - first_start).max(Nanos(self.recording_length.0 / 2));
-                for &(_, wait) in scan.last_waits.iter().rev().take_while(|&&(start, _)| start >= call.start) {
-                    let time = scan.time_with_wait.entry((function, wait)).or_default();
-                    *time += call.duration;
-                    let fills_a_lifetime = time.0 >= lifetime.0 / 5 * 4 && self.recording_length.0 > 0;
-                    match contained.iter_mut().find(|known| known.wait == wait) {
-                        Some(known) => {
-                            known.calls += 1;
-                            known.fills_a_lifetime |= fills_a_lifetime;
-                        }
-                        None => contained.push(ContainedWait { wait, calls: 1, fills_a_lifetime }),
-                    }
-                }
-                if self.wait_kinds[function.0 as usize].is_some_and(WaitKind::is_for_event) {
-                    self.kept_waits[function.0 as usize] += 1;
-                    scan.last_waits.retain(|&(_, other)| other != function);
-                    let position = scan.last_waits.partition_point(|&(start, _)| start <= call.start);
-                    scan.last_waits.insert(position, (call.start, function));
-                }
+    /// Whether the thread may have come to the site often. A busy thread mostly finds work without waiting for long.
+    fn recurs(&self, VisitedSite { site, visits, .. }: VisitedSite<'_>) -> bool {
+        let calls = |function: FunctionKey| self.functions[function].stats.calls();
+        // The outermost functions of a loop are called once. A rare one further in makes the wait rare.
+        let mut repeated =
+            self.steady_callers(site).skip_while(|&caller| calls(caller) < MIN_VISITS).map(calls).peekable();
+        let of_outermost = repeated.peek().copied().unwrap_or(0);
+        let most =
+            repeated.fold(visits.count.saturating_add(self.sites.unseen_waits(self.functions, site.wait)), u64::min);
+        let is_in_rare_call = of_outermost == 0 && !site.callers.is_empty() && visits.count < MIN_VISITS;
+        let is_timer = self.functions[site.wait].wait == Some(WaitKind::Timer);
+        most.max(visits.count) >= MIN_VISITS
+            && !(is_timer && (is_in_rare_call || most < of_outermost / MAX_CALLS_PER_SLEEP))
+    }
 
-                let callees = std::iter::from_fn(|| scan.siblings.pop_if(|deeper| deeper.depth > call.depth)).last();
-                match scan.siblings.last_mut() {
-                    Some(siblings) if siblings.depth == call.depth => siblings.count += 1,
-                    _ => scan.siblings.push(Siblings { depth: call.depth, count: 1 }),
-                }
-                let is_busy =
-                    call.duration >= MIN_LONG_CALL && callees.is_some_and(|callees| callees.count >= MIN_BUSY_CALLEES);
-                if is_busy && self.functions[function].is_rare() {
-                    self.busy_calls.insert(call.key());
+    /// The work of the outermost repeated function that lies on the path of `own` and not on that of `other`.
+    fn work_apart(&self, own: &Site, other: &Site) -> Nanos {
+        let mut apart = self.steady_callers(own).filter(|caller| !other.callers.contains(caller));
+        apart.find(|&caller| !self.functions[caller].is_rare()).map_or(Nanos(0), |caller| self.sites.work_of(caller))
+    }
+
+    /// Whether `own` lies within the work for which the thread waits at `rival`.
+    fn is_within_work(&self, own: VisitedSite<'_>, rival: VisitedSite<'_>) -> bool {
+        let kinds = [own, rival].map(|visited| self.functions[visited.site.wait].wait);
+        let is_credible = rival.visits.count >= MIN_VISITS.min(own.visits.count)
+            && rival.visits.total.0 >= own.visits.total.0 / RIVAL_TIME_DIVISOR.saturating_mul(1 + MIN_VISITS / own.visits.count)
+            && rival.visits.time.touches(own.visits.time)
+            // An event loop polls, and then reads.
+            && kinds != [Some(WaitKind::Poll), Some(WaitKind::Event)];
+        let work = self.work_apart(own.site, rival.site);
+        is_credible && work >= MIN_WORK && work.0 / 2 >= self.work_apart(rival.site, own.site).0
+    }
+}
+
+impl IdleWaits {
+    pub fn find(functions: &FunctionTable, calls: &CallIndex<'_>, events: &EventIndex) -> Self {
+        let requests = || events.requests.touching(Interval::ALL);
+        let alone = requests().filter(|request| request.exchange.interleaving == Interleaving::Alone);
+        // On a thread that serves requests, a late reply shows in the request that it delays.
+        let is_late =
+            |one: &&TimedExchange| events.dependencies.is_late(one) && !events.requests.threads.contains(&one.thread);
+        let mut idle = Self {
+            own_requests: ThreadTimes::of(alone, TimedExchange::served),
+            requests: ThreadTimes::of(requests(), TimedExchange::served),
+            late_replies: ThreadTimes::of(events.dependencies.touching(Interval::ALL).filter(is_late), |one| one.time),
+            ..Self::default()
+        };
+        let sites = WaitSites::count(functions, calls, |call| !idle.is_within_known_work(call, events));
+        let (judge, mut by_thread) = (SiteJudge { functions, sites: &sites }, HashMap::<_, Vec<_>>::default());
+        for (&(thread, id), &visits) in &sites.visits {
+            let visited = VisitedSite { id, site: &sites.sites[&id], visits };
+            by_thread.entry(thread).or_default().extend(judge.recurs(visited).then_some(visited));
+        }
+        for (thread, mut recurring) in by_thread {
+            recurring.sort_by_key(|visited| (Reverse(visited.visits.total), visited.visits.time));
+            for &own in &recurring {
+                let is_idle = !recurring.iter().take(MAX_RIVALS).any(|&rival| judge.is_within_work(own, rival));
+                idle.verdicts.insert((thread, own.id), is_idle);
+                if is_idle && idle.idle_sites.insert(own.id) {
+                    idle.loop_functions.extend(&own.site.callers);
                 }
             }
+            let waits_for_work =
+                recurring.iter().filter(|own| idle.verdicts[&(thread, own.id)] && own.visits.count >= MIN_VISITS);
+            let found = waits_for_work.max_by_key(|own| own.visits.count).map(|home| {
+                // The same wait has another path before and after a caller is retired.
+                let same = recurring.iter().filter(|own| {
+                    own.site.wait == home.site.wait
+                        && judge.steady_callers(own.site).eq(judge.steady_callers(home.site))
+                });
+                ThreadLoop {
+                    time: same.fold(home.visits.time, |time, own| time.hull(own.visits.time)),
+                    is_paced: functions[home.site.wait].wait == Some(WaitKind::Timer),
+                    unseen_waits: sites.unseen_waits(functions, home.site.wait),
+                }
+            });
+            idle.loops.extend(found.map(|found| (thread, found)));
         }
+        idle
     }
 
-    /// Whether the call is long. The limit is lower for a call that can be a wait, or that can tell what a wait within
-    /// it is for.
-    pub fn is_long(&self, call: &Call) -> bool {
-        let may_wait = || {
-            let kind = self.wait_kinds[self.functions.key(call.function).0 as usize];
-            matches!(kind, Some(WaitKind::Event | WaitKind::Futex | WaitKind::Lock))
+    fn is_within_known_work(&self, wait: &Call, events: &EventIndex) -> bool {
+        self.own_requests.has_most_of(wait)
+            || self.late_replies.has_most_of(wait)
+            || events.file_waits.get(&wait.thread).is_some_and(|waits| waits.touches(wait.interval()))
+    }
+
+    /// Whether a wait for an event, at this site, is a wait for work.
+    pub fn is_idle(&self, wait: &Call, site: SiteId, functions: &FunctionTable, events: &EventIndex) -> bool {
+        let by_site =
+            || self.verdicts.get(&(wait.thread, site)).copied().unwrap_or_else(|| self.idle_sites.contains(&site));
+        let is_between_requests = || {
+            events.requests.threads.contains(&wait.thread)
+                && functions.of(wait).wait != Some(WaitKind::Timer)
+                && !self.requests.has_most_of(wait)
         };
-        call.duration >= MIN_LONG_WAIT && (call.duration >= MIN_LONG_CALL || may_wait())
+        (by_site() || is_between_requests()) && !self.is_within_known_work(wait, events)
     }
 
-    /// Whether it is a long call of a rare function that made many calls itself, as `main` does.
-    pub fn is_busy(&self, call: &Call) -> bool {
-        self.busy_calls.contains(&call.key())
+    /// Whether some of the function's calls have a wait for work within them.
+    pub fn is_loop(&self, function: FunctionKey) -> bool {
+        self.loop_functions.contains(&function)
     }
 
-    /// Whether a call of this function, from this caller, waits for an event.
-    pub fn waits_for_event(&self, function: FunctionKey, caller: Option<WaitCaller>) -> bool {
-        let is_lock = |function: FunctionKey| {
-            let info = &self.functions[function];
-            info.wait == Some(WaitKind::Lock) || RUST_LOCKS.iter().any(|name| info.name.ends_with(name))
-        };
-        match self.wait_kinds[function.0 as usize] {
-            Some(WaitKind::Event | WaitKind::Futex) => {
-                caller.is_none_or(|caller| caller.is_waiting || !is_lock(caller.function))
-            }
-            Some(WaitKind::Lock) => !self.marks_futex_helper && caller.is_some_and(|caller| caller.is_waiting),
-            _ => false,
-        }
-    }
-
-    /// Whether `function` reads, and `wait` polls. A function that reads from a non-blocking descriptor polls it only
-    /// when there is no input yet, which under load is seldom. That is no different from a `read` that sometimes
-    /// blocks.
-    pub fn awaits_input(&self, function: FunctionKey, wait: FunctionKey) -> bool {
-        self.is_reader[function.0 as usize] && suggests_polling(&self.functions[wait].name)
-    }
-
-    /// Whether at least half of `function`'s calls can have made `wait`. Without a `wait`, it is whether half can have
-    /// taken the path that leads to it. `fewest_calls` is the number of calls of the least called function on that
-    /// path.
-    ///
-    /// The waits that were too short to keep are known only by their number, so all of them are assumed to lie within
-    /// `function`.
-    pub fn is_usual(&self, function: FunctionKey, wait: Option<FunctionKey>, fewest_calls: u64) -> bool {
-        let calls = self.functions[function].stats.calls();
-        let Some(wait) = wait else { return fewest_calls >= calls.div_ceil(2) };
-        let unkept = self.functions[wait].stats.calls().saturating_sub(self.kept_waits[wait.0 as usize]);
-        let contained = self.contained_waits[function.0 as usize].iter().find(|known| known.wait == wait);
-        let with_wait = contained.map_or(0, |known| known.calls).saturating_add(unkept).min(fewest_calls);
-        // A background thread may loop a few times between two sleeps, and yet do little but sleep. An eighth will do.
-        let divisor = if contained.is_some_and(|known| known.fills_a_lifetime) { 8 } else { 2 };
-        wait == function || with_wait >= calls.div_ceil(divisor)
+    pub fn loop_of(&self, thread: ThreadId) -> Option<ThreadLoop> {
+        self.loops.get(&thread).copied()
     }
 }

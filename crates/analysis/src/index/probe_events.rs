@@ -7,7 +7,7 @@ use serde::ser::{Serialize, Serializer};
 use slowcall_format::base::interval::Interval;
 use slowcall_format::base::text::Escaped;
 use slowcall_format::base::units::Nanos;
-use slowcall_format::{Call, Event, EventHeader, EventKind, Recording, ThreadId, Timeline, Value};
+use slowcall_format::{Call, Event, EventHeader, EventKind, EventTag, Recording, ThreadId, Timeline, Value};
 
 use super::functions::FunctionTable;
 use super::intervals::{self, HasInterval};
@@ -116,7 +116,8 @@ pub fn hits<'a>(
     timeline: &'a Timeline,
     functions: &'a FunctionTable,
 ) -> impl Iterator<Item = Hit> {
-    let mut ordered = OrderedEvents::new(recording, timeline, |event| event.is_hit() || event.is_span());
+    let mut ordered =
+        OrderedEvents::new(recording, timeline, |event| matches!(event.tag, EventTag::Hit | EventTag::Span));
     std::iter::from_fn(move || ordered.next_until(Nanos(u64::MAX))).filter_map(|event| Hit::of(event, functions))
 }
 
@@ -129,7 +130,10 @@ pub struct CaptureReader<'a> {
 
 impl<'a> CaptureReader<'a> {
     pub fn new(recording: &'a Recording, timeline: &'a Timeline) -> Self {
-        Self { ordered: OrderedEvents::new(recording, timeline, EventHeader::is_captured), current: Vec::new() }
+        Self {
+            ordered: OrderedEvents::new(recording, timeline, |event| event.tag == EventTag::Captured),
+            current: Vec::new(),
+        }
     }
 
     pub fn of(&mut self, call: &Call) -> CapturedValues {

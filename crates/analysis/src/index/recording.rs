@@ -1,6 +1,7 @@
 //! The whole index of a recording. Once it is built, any interval can be loaded without reading the rest.
 
 use std::collections::BTreeMap;
+use std::sync::OnceLock;
 use std::time::Instant;
 
 use slowcall_format::base::interval::Interval;
@@ -12,8 +13,9 @@ use super::call_index::CallIndex;
 use super::event_index::EventIndex;
 use super::frames::FrameTable;
 use super::functions::FunctionTable;
-use super::idle::IdleWaitModel;
+use super::idle::IdleWaits;
 use super::intervals::{HasInterval, IntervalIndex};
+use super::limits::MIN_LONG_CALL;
 
 pub struct RecordingIndex<'a> {
     pub recording: &'a Recording,
@@ -24,7 +26,7 @@ pub struct RecordingIndex<'a> {
     /// The traced threads, each with the time from its first call or event to its last.
     pub lifetimes: BTreeMap<ThreadId, Interval>,
     pub(crate) frame_table: FrameTable,
-    pub(crate) idle_waits: IdleWaitModel<'a>,
+    idle_waits: OnceLock<IdleWaits>,
     pub(crate) event_index: EventIndex,
     pub(crate) pauses: IntervalIndex<Pause>,
 }
@@ -32,11 +34,8 @@ pub struct RecordingIndex<'a> {
 impl<'a> RecordingIndex<'a> {
     pub fn new(recording: &'a Recording, functions: &'a FunctionTable, timeline: &'a Timeline) -> Self {
         let began = Instant::now();
-        let since = recording.start.flight.as_ref().map_or(recording.start.time_ns, |flight| flight.wanted_from_ns);
-        let mut idle_waits = IdleWaitModel::new(functions, recording.summary.time_ns - since);
         let inspect = |calls: &[Call]| {
-            idle_waits.learn(calls);
-            recording.start.flight.is_some() || calls.iter().any(|call| idle_waits.is_long(call))
+            recording.start.flight.is_some() || calls.iter().any(|call| call.duration >= MIN_LONG_CALL)
         };
         let ((call_index, mut lifetimes), (event_index, event_lifetimes)) =
             rayon::join(|| CallIndex::build(recording, timeline, inspect), || EventIndex::build(recording, timeline));
@@ -58,10 +57,15 @@ impl<'a> RecordingIndex<'a> {
             call_index,
             lifetimes: lifetimes.iter().collect(),
             frame_table: FrameTable::new(recording, functions),
-            idle_waits,
+            idle_waits: OnceLock::new(),
             event_index,
             pauses: IntervalIndex::new(timeline.pauses.iter().map(|pause| (pause.interval(), *pause))),
         }
+    }
+
+    /// Which waits are for work. The first call reads all the long calls.
+    pub(crate) fn idle_waits(&self) -> &IdleWaits {
+        self.idle_waits.get_or_init(|| IdleWaits::find(self.functions, &self.call_index, &self.event_index))
     }
 
     /// The time for which the recording has all the calls that were kept. A snapshot can have calls that began earlier,

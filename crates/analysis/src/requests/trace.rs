@@ -11,8 +11,8 @@ use super::clock_sync::{Alignment, NestedPair, RunLinks, Time};
 use super::leg_store::{LegStore, MAX_LEGS, StoredLeg};
 use super::leg_tree::{CriticalStep, LegTree, ParentCandidates};
 use crate::explain::Stall;
-use crate::index::functions::MIN_CALLS;
 use crate::marks::legs::LegKind;
+use crate::thresholds::MIN_CALLS;
 
 /// Other requests than the target are nested only until this many steps have been spent.
 const MAX_NESTING_COST: usize = 20_000_000;

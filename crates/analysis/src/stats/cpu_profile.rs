@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use serde::Serialize;
 use slowcall_format::base::units::Nanos;
-use slowcall_format::{EventHeader, EventKind, Recording};
+use slowcall_format::{EventKind, EventTag, Recording};
 
 use crate::index::frames::{FrameTable, NameId, QualifiedName};
 use crate::index::functions::FunctionTable;
@@ -41,7 +41,7 @@ impl CpuProfile {
             (recording.timeline(), FrameTable::new(recording, &FunctionTable::new(recording)));
         let (mut times, mut names): (HashMap<NameId, SampledTime>, _) = (HashMap::new(), Vec::new());
         for event in (0..timeline.event_chunks())
-            .flat_map(|chunk| recording.read_events(&timeline, chunk, EventHeader::is_sample))
+            .flat_map(|chunk| recording.read_events(&timeline, chunk, |event| event.tag == EventTag::Sample))
         {
             let (EventKind::Sample { weight: weight @ Nanos(1..), stack, .. }, false) =
                 (event.kind, is_repeat(event.start))
@@ -67,7 +67,7 @@ impl CpuProfile {
     /// The sampled functions, the one with the most self time first.
     pub fn functions(self) -> Vec<SampledFunction> {
         let all = self.functions.into_iter().map(
-            |(QualifiedName { function: name, module }, SampledTime { self_ns, total_ns })| SampledFunction {
+            |(QualifiedName { function: name, module, .. }, SampledTime { self_ns, total_ns })| SampledFunction {
                 name,
                 module,
                 self_ns,

@@ -287,7 +287,7 @@ impl ReportMerger {
                 merger.skipped.insert(SkippedFunction { name: info.name.clone(), module: info.module.clone(), reason });
             }
             if info.stats.calls() > 0 {
-                let name = QualifiedName { function: info.name, module: info.module };
+                let name = QualifiedName { function: info.name, module: info.module, origin: info.origin };
                 merger
                     .functions
                     .insert(name, MergedFunction { stats: info.stats, by_host: HostPercentiles::default() });

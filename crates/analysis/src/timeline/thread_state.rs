@@ -2,7 +2,7 @@
 //!
 //! A segment ends wherever the innermost call changes, an off-CPU event begins or ends, the thread is woken, or
 //! slowcall pauses it. Time without an off-CPU event counts as running only if context switches were being recorded and
-//! none was lost. Any other time is unknown.
+//! none was lost, and the thread had been seen by then. Any other time is unknown.
 //!
 //! ```text
 //! calls      [ handle    [ read                     ]                     ]
@@ -20,19 +20,17 @@ use std::cmp::Reverse;
 use slowcall_format::base::interval::Interval;
 use slowcall_format::base::units::Nanos;
 use slowcall_format::base::wait::WaitKind;
-use slowcall_format::{Call, Coverage, Event, EventKind, OffCpu, ThreadId};
+use slowcall_format::{Coverage, Event, EventKind, OffCpu, ThreadId};
 
 use super::window::{ThreadTrack, TraceWindow};
 use crate::index::functions::FunctionTable;
 use crate::index::intervals::HasInterval;
+use crate::index::wait_sites::is_wait_helper;
 
 /// The scheduler updates a running thread's counter only at its ticks, so less sleep than this can be a rounding error.
 const COUNTER_RESOLUTION: Nanos = Nanos(10_000_000);
 /// Without recorded switches, a call that waits and takes this long is inferred to have slept.
 const MIN_INFERRED_SLEEP: Nanos = Nanos(500_000);
-/// The functions in which musl, and glibc from 2.41 on, make every system call that can be cancelled. They are traced
-/// in a static program. Their time counts as their caller's, since only the caller tells what kind of wait it is.
-const SYSCALL_HELPERS: [&str; 3] = ["__syscall_cp", "__syscall_cancel", "__internal_syscall_cancel"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ThreadState {
@@ -61,7 +59,7 @@ impl<'a> OffCpuEvent<'a> {
     }
 
     /// When the thread's sleep ended and its wait for a CPU began.
-    fn woken(self) -> Nanos {
+    pub fn woken(self) -> Nanos {
         self.event.ended() - self.details.ready
     }
 }
@@ -110,8 +108,10 @@ pub fn segments<'a>(
     let pauses = Vec::from_iter(pauses);
     while now < time.end {
         let (in_call, call) = track.innermost_at(now);
-        let is_helper = |call: &Call| SYSCALL_HELPERS.iter().any(|stem| functions.of(call).name.starts_with(stem));
-        let call = track.call_stack(call).find(|(_, call)| !is_helper(call)).map(|(index, _)| index).or(call);
+        let mut callers = track.call_stack(call).zip(track.call_stack(call).skip(1));
+        // Only the function that waits tells what kind of wait it is.
+        let helper = callers.next().filter(|((_, call), (_, caller))| is_wait_helper(functions, call, caller));
+        let call = helper.map(|(_, (caller, _))| caller).or(call);
         let next_off = track.off_cpu.partition_point(|event| event.ended() <= now);
         let pause = pauses.iter().filter(|pause| pause.end > now).min();
         let pause_edge = pause.map_or(time.end, |pause| if pause.start <= now { pause.end } else { pause.start });
@@ -142,9 +142,17 @@ pub fn segments<'a>(
             }
             next => {
                 let end = next.map_or(end, |off_cpu| off_cpu.event.start.min(end));
+                let inherited = track.inherited.as_ref().map(Event::interval).filter(|wait| wait.end > now);
+                let end = inherited.map_or(end, |wait| end.min(if wait.start > now { wait.start } else { wait.end }));
                 let switched_in = next_off.checked_sub(1).map(|index| track.off_cpu[index].ended());
                 let last_seen_running = switched_in.max(call.map(|_| in_call.start)).unwrap_or(now);
-                add_on_cpu(window, track, last_seen_running, segment(end, ThreadState::Running), &mut segments);
+                if inherited.is_some_and(|wait| wait.start <= now) {
+                    segments.push(StateSegment { is_inferred: true, ..segment(end, ThreadState::Asleep) });
+                } else if now < track.first_seen {
+                    segments.push(segment(end.min(track.first_seen), ThreadState::Unknown));
+                } else {
+                    add_on_cpu(window, track, last_seen_running, segment(end, ThreadState::Running), &mut segments);
+                }
             }
         }
         now = segments.last().map_or(time.end, |segment| segment.bounds.end);

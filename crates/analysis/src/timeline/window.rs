@@ -7,7 +7,7 @@ use rayon::prelude::*;
 use slowcall_format::base::interval::Interval;
 use slowcall_format::base::units::Nanos;
 use slowcall_format::base::wait::WaitKind;
-use slowcall_format::{Call, Event, EventHeader, EventKind, Pause, ThreadId};
+use slowcall_format::{Call, Event, EventHeader, EventKind, EventTag, Pause, TaskId, ThreadId};
 
 use crate::index::event_index::CoveredTime;
 use crate::index::functions::FunctionTable;
@@ -46,6 +46,26 @@ pub struct ThreadTrack {
     pub totals: Vec<Event>,
     /// The waits, wake-ups and samples, in the order of their ends.
     pub events: Vec<Event>,
+    /// The `ServiceGap`, `TaskRan` and `Runtime` events. Those of one kind are in order, and don't overlap.
+    pub service_gaps: Vec<Event>,
+    pub tasks_ran: Vec<Event>,
+    pub runtime: Vec<Event>,
+    /// The `InheritedWait` event.
+    pub inherited: Option<Event>,
+    /// When the thread was first seen. What it did before is unknown.
+    pub first_seen: Nanos,
+}
+
+/// Those of some events that have a part of `time`. They must be in order, and not overlap.
+pub fn overlapping(events: &[Event], time: Interval) -> &[Event] {
+    let later = &events[events.partition_point(|event| event.ended() <= time.start)..];
+    &later[..later.partition_point(|event| event.start < time.end)]
+}
+
+/// Puts events in order. Of those that overlap, as one does that a snapshot has unfinished and whole, the longer stays.
+fn make_disjoint(events: &mut Vec<Event>) {
+    events.sort_by_key(|event| (event.start, Reverse(event.duration)));
+    events.dedup_by(|next, last| next.start < last.ended());
 }
 
 impl ThreadTrack {
@@ -76,6 +96,13 @@ impl ThreadTrack {
         (Interval::new(since, self.innermost.get(next).map_or(Nanos(u64::MAX), |&(until, _)| until)), call)
     }
 
+    /// The innermost calls during `time`, in order. A call is there once for each time that it became the innermost.
+    pub fn innermost_in(&self, time: Interval) -> impl Iterator<Item = usize> {
+        let later =
+            &self.innermost[self.innermost.partition_point(|&(since, _)| since <= time.start).saturating_sub(1)..];
+        later.iter().take_while(move |&&(since, _)| since < time.end).filter_map(|&(_, call)| call)
+    }
+
     /// The call with this index and its callers, the innermost first, each with its index.
     pub fn call_stack(&self, call: Option<usize>) -> impl Iterator<Item = (usize, &Call)> {
         std::iter::successors(call, |&index| self.calls[index].caller).map(|index| (index, &self.calls[index].call))
@@ -100,6 +127,8 @@ impl ThreadTrack {
 
 pub struct TraceWindow<'a> {
     tracks: HashMap<ThreadId, ThreadTrack>,
+    /// The `TaskRan` and `TaskWait` events of each task, by its process and its id. They are in order, and don't overlap.
+    tasks: HashMap<(u32, TaskId), Vec<Event>>,
     /// The track of any thread that has nothing in the window.
     empty: ThreadTrack,
     pub coverage: &'a CoveredTime,
@@ -114,12 +143,17 @@ impl<'a> TraceWindow<'a> {
         calls.chunk_by(|a, b| a.thread == b.thread).for_each(|run| tracks.entry(run[0].thread).or_default().nest(run));
         let mut window = Self {
             tracks,
-            empty: ThreadTrack::default(),
+            tasks: HashMap::new(),
+            empty: ThreadTrack { first_seen: Nanos(u64::MAX), ..ThreadTrack::default() },
             coverage: &index.event_index.coverage,
             pauses: &index.pauses,
         };
         let long = index.event_index.state_events.long.touching(times.bounds()).map(|(_, event)| event.clone());
         window.add(long.chain(read_short_events(index, times, |_| true)));
+        // A thread that ran all the time, outside any long call, has nothing in the window.
+        for (&thread, lifetime) in index.lifetimes.iter().filter(|(_, lifetime)| lifetime.touches(times.bounds())) {
+            window.tracks.entry(thread).or_default().first_seen = lifetime.start;
+        }
         window
     }
 
@@ -130,7 +164,7 @@ impl<'a> TraceWindow<'a> {
             let woken = off.time_ready().map_or(off.ended(), |(woken, _)| woken);
             Interval::new(woken - MAX_SIGNAL_DELIVERY, off.ended())
         }));
-        self.add(read_short_events(index, &times, |event| event.is_wake() && event.start > end));
+        self.add(read_short_events(index, &times, |event| event.tag == EventTag::Woken && event.start > end));
     }
 
     fn add(&mut self, events: impl Iterator<Item = Event>) {
@@ -142,15 +176,32 @@ impl<'a> TraceWindow<'a> {
                 EventKind::ShortWaits { .. } | EventKind::SchedStat { .. } | EventKind::Throttle { .. } => {
                     track.totals.push(event)
                 }
+                EventKind::ServiceGap { .. } => track.service_gaps.push(event),
+                EventKind::Runtime(_) => track.runtime.push(event),
+                EventKind::InheritedWait { .. } => track.inherited = Some(event),
+                EventKind::TaskRan { task } => {
+                    self.tasks.entry((event.thread.pid, task)).or_default().push(event.clone());
+                    track.tasks_ran.push(event);
+                }
+                EventKind::TaskWait(ref wait) => {
+                    self.tasks.entry((event.thread.pid, wait.task)).or_default().push(event)
+                }
                 _ => track.events.push(event),
             }
         }
         for track in self.tracks.values_mut() {
-            track.off_cpu.sort_by_key(|off| (off.start, Reverse(off.duration)));
-            track.off_cpu.dedup_by(|next, last| next.start < last.ended());
+            [&mut track.off_cpu, &mut track.service_gaps, &mut track.tasks_ran, &mut track.runtime]
+                .into_iter()
+                .for_each(make_disjoint);
             track.events.sort_by_key(Event::ended);
             track.totals.sort_by_key(Event::ended);
         }
+        self.tasks.values_mut().for_each(make_disjoint);
+    }
+
+    /// The task's `TaskRan` and `TaskWait` events.
+    pub fn task(&self, pid: u32, task: TaskId) -> &[Event] {
+        self.tasks.get(&(pid, task)).map_or(&[], Vec::as_slice)
     }
 
     pub fn track(&self, thread: ThreadId) -> &ThreadTrack {
@@ -192,9 +243,9 @@ fn read_short_events(
     let read = |chunk: usize| {
         let mut cursor = times.cursor();
         index.recording.read_events(index.timeline, chunk, |event| {
-            let margin = if event.is_off_cpu() { REFILL_SPREAD } else { Nanos(0) };
+            let margin = if event.tag == EventTag::OffCpu { REFILL_SPREAD } else { Nanos(0) };
             event.end - event.start <= MAX_SHORT_EVENT
-                && (event.is_throttle() || cursor.touches(Interval::new(event.start - margin, event.end)))
+                && (event.tag == EventTag::Throttle || cursor.touches(Interval::new(event.start - margin, event.end)))
                 && !event.is_custom()
                 && !event.is_exchange()
                 && is_wanted(event)

@@ -4,10 +4,10 @@ use slowcall_format::base::interval::Interval;
 use slowcall_format::base::units::Nanos;
 use slowcall_format::{Call, EventKind, SampleMode, ThreadId};
 
-use crate::explain::attribution::{Cause, Classifier, NAMED_CALLERS};
 use crate::index::intervals::{HasInterval, IntervalSet};
-use crate::index::name_hints::suggests_condition;
 use crate::index::recording::RecordingIndex;
+use crate::timeline::Timelines;
+use crate::timeline::slice::Cause;
 use crate::timeline::thread_state::{self, StateSegment, ThreadState};
 use crate::timeline::window::TraceWindow;
 
@@ -18,8 +18,8 @@ const WINDOW_CHUNKS: usize = 4;
 pub enum StateKind {
     /// [`Cause::Cpu`] stands for running of any kind.
     Known(Cause),
-    /// A wait on a condition variable. Unlike a wait for a mutex, it is mostly a wait for work.
-    Condition,
+    /// A wait for work.
+    Idle,
     /// A wait for a CPU that is too short for its cause to be worked out.
     Ready,
     /// A sleep that is too short for its cause to be worked out.
@@ -31,7 +31,7 @@ impl StateKind {
         match self {
             Self::Known(Cause::Unknown) => "not recorded",
             Self::Known(cause) => cause.label(),
-            Self::Condition => "waiting for a condition",
+            Self::Idle => "waiting for work",
             Self::Ready => "ready to run",
             Self::Asleep => "asleep",
         }
@@ -154,34 +154,29 @@ impl<'a> StateWindow<'a> {
         let time = Interval::new(group[0].bounds.start, group[group.len() - 1].bounds.end);
         let is_approximate = dominant.is_inferred || times[dominant.state as usize] < time.duration();
         let plain = |kind| StateInterval { time, kind, is_approximate, resource: None, other: None };
-        let classifier = Classifier::new(self.index, &self.window);
-        let slice = match dominant.state {
+        match dominant.state {
             ThreadState::Running => return plain(StateKind::Known(Cause::Cpu)),
             ThreadState::Paused => return plain(StateKind::Known(Cause::Tracer)),
             ThreadState::Unknown => return plain(StateKind::Known(Cause::Unknown)),
             ThreadState::Ready if self.is_short(&dominant) => return plain(StateKind::Ready),
             ThreadState::Asleep if self.is_short(&dominant) => return plain(StateKind::Asleep),
-            ThreadState::Ready => classifier.ready(thread, &dominant.whole()),
-            ThreadState::Asleep => classifier.asleep(thread, self.window.track(thread), &dominant.whole()),
+            ThreadState::Ready | ThreadState::Asleep => {}
+        }
+        let (timelines, whole) = (Timelines { index: self.index, window: &self.window }, dominant.whole());
+        let Some(slice) = timelines.slices_of_wait(thread, &whole).into_iter().max_by_key(|slice| slice.time) else {
+            return plain(StateKind::Known(Cause::Unknown));
         };
-        let other = slice.other.map(|other| RelatedThread {
-            thread: other.thread,
-            name: other.name_in(self.index).into(),
-            time: other.time.end,
+        let slice = timelines.labelled(slice);
+        let other = slice.edge.map(|edge| RelatedThread {
+            thread: edge.actor.thread,
+            name: edge.name_in(self.index).into(),
+            time: slice.bounds.end,
         });
-        let kept = self
-            .window
-            .track(thread)
-            .call_stack(dominant.call)
-            .take(NAMED_CALLERS)
-            .map(|(_, call)| self.index.functions.of(call).name.as_str());
-        let is_condition = slice.cause == Cause::Lock
-            && kept.chain(self.index.frame_table.names(slice.stack).take(NAMED_CALLERS)).any(suggests_condition);
         StateInterval {
             is_approximate: is_approximate || slice.is_inferred,
             resource: slice.resource.map(Into::into),
             other,
-            ..plain(if is_condition { StateKind::Condition } else { StateKind::Known(slice.cause) })
+            ..plain(if slice.is_idle { StateKind::Idle } else { StateKind::Known(slice.cause) })
         }
     }
 

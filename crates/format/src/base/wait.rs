@@ -12,7 +12,12 @@ pub enum WaitKind {
     Lock,
     /// A wait for the kernel to carry out a request: write, sync, open or map.
     Io,
-    /// A wait for something to happen: input, a timer, a signal or a condition. An idle thread waits in this way.
+    /// A sleep for a given time.
+    Timer,
+    /// A wait for any of several descriptors.
+    Poll,
+    /// A wait for something else to happen: input, a signal or a condition. Recordings of version 1 have it in place of
+    /// `Timer` and `Poll` too.
     Event,
     /// A kind that a later release added.
     #[serde(other)]
@@ -22,6 +27,6 @@ pub enum WaitKind {
 impl WaitKind {
     /// Whether a thread in this kind of wait may be idle, waiting for work.
     pub fn is_for_event(self) -> bool {
-        matches!(self, Self::Event | Self::Futex)
+        matches!(self, Self::Event | Self::Poll | Self::Timer | Self::Futex)
     }
 }

@@ -22,12 +22,14 @@ pub mod framing {
     pub const PARSE: u32 = 5;
     /// PostgreSQL's `Bind` message, which has only that name.
     pub const BIND: u32 = 6;
-    /// MySQL's `COM_STMT_EXECUTE`.
+    /// MySQL's `COM_STMT_EXECUTE`, which has the id of a prepared statement.
     pub const EXECUTE: u32 = 7;
     /// A record of the TLS handshake.
     pub const TLS_HANDSHAKE: u32 = 8;
     /// TLS's `ChangeCipherSpec`, with which a client's last flight of the handshake begins.
     pub const TLS_FINISH: u32 = 9;
+    /// MySQL's `COM_STMT_PREPARE`.
+    pub const PREPARE: u32 = 10;
 }
 
 /// A probe looks at no more than this many bytes of a read.

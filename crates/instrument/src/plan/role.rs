@@ -85,4 +85,6 @@ pub enum SocketOp {
     Write,
     Accept,
     Connect,
+    /// Waits for several descriptors, and returns how many of them are ready.
+    Poll,
 }

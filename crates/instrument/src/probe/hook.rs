@@ -68,11 +68,13 @@ pub enum Hook {
     RecordAccept,
     /// Writes a record of a `connect`, with its address if it succeeded.
     RecordConnect,
+    /// Writes a record of a poll that found a descriptor ready.
+    RecordPoll,
 }
 
 impl Hook {
     /// In the order of the variants, so that a hook's discriminant is its index.
-    pub(crate) const ALL: [Self; 32] = [
+    pub(crate) const ALL: [Self; 33] = [
         Self::Mute,
         Self::Unmute,
         Self::UnmuteInParent,
@@ -105,5 +107,6 @@ impl Hook {
         Self::RecordWrite,
         Self::RecordAccept,
         Self::RecordConnect,
+        Self::RecordPoll,
     ];
 }

@@ -26,7 +26,7 @@ impl StubSpec {
                 SocketOp::Recv => Hook::SaveRecvBuffer,
                 SocketOp::Recvmsg => Hook::SaveMessage,
                 SocketOp::Connect => Hook::SaveAddress,
-                SocketOp::Write | SocketOp::Accept => Hook::SaveArgument,
+                SocketOp::Write | SocketOp::Accept | SocketOp::Poll => Hook::SaveArgument,
             });
         }
         let Some(role) = self.role else {
@@ -63,6 +63,7 @@ impl StubSpec {
                 SocketOp::Write => Hook::RecordWrite,
                 SocketOp::Accept => Hook::RecordAccept,
                 SocketOp::Connect => Hook::RecordConnect,
+                SocketOp::Poll => Hook::RecordPoll,
             });
         }
         match self.role {

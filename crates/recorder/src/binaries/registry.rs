@@ -4,6 +4,7 @@
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
@@ -20,6 +21,7 @@ use tracing::debug;
 use super::plan_worker::{FileIdentity, PlanJob, PlanOutcome, PlannedBinary};
 use super::planning::ModulePlan;
 use super::probe_actions::{ModuleParts, ProbeActions};
+use crate::arch::x86_64::code;
 use crate::kernel::KernelSymbols;
 use crate::options::selection::{Selection, TraceChoice};
 use crate::probes::EventSchemas;
@@ -89,6 +91,14 @@ impl Binary {
     /// The tables are read at the first call, which can be slow.
     pub fn unwind_info(&self) -> Option<&UnwindInfo> {
         self.unwind_info.get_or_init(|| Some(UnwindInfo::read(self.elf()?, self.debug().as_ref()))).as_ref()
+    }
+
+    /// The `N` bytes of the file's code from this address on.
+    pub fn code_at<const N: usize>(&self, address: FileAddress) -> Option<[u8; N]> {
+        let segment = self.segments.iter().find(|segment| segment.executable && segment.range.contains(&address))?;
+        let mut bytes = [0; N];
+        let read = self.file.read_exact_at(&mut bytes, segment.offset + (address - segment.range.start));
+        read.or_trace(format_args!("read the code of {}", self.name)).map(|()| bytes)
     }
 
     pub fn is_span(&self, index: usize) -> bool {
@@ -292,7 +302,9 @@ impl BinaryRegistry {
                 (start.0, symbol.map(names::demangle))
             }
         };
-        Some(FrameSymbol { frame, function, name, lines: Vec::new() })
+        let around = FileAddress(frame.address.saturating_sub(code::PAUSE_CONTEXT));
+        let spins = self.binaries.get(frame.module.0 as usize).and_then(|binary| binary.code_at(around));
+        Some(FrameSymbol { frame, function, name, lines: Vec::new(), spins: spins.is_some_and(code::is_at_pause) })
     }
 
     /// Every function of every binary. Each name is demangled anew, so this is slow.

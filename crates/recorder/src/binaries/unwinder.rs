@@ -10,6 +10,7 @@ use slowcall_format::{ModuleId, StackFrame};
 use slowcall_instrument::elf::SharedSection;
 
 use super::registry::{Binary, ProcessModule};
+use crate::arch::x86_64::code;
 use crate::kernel::UserStack;
 
 const MAX_FRAMES: usize = 128;
@@ -45,7 +46,7 @@ impl AddressSpace {
         Self { regions, unwinder: UnwinderX86_64::new() }
     }
 
-    fn frame(&mut self, address: LiveAddress) -> StackFrame {
+    pub fn frame(&mut self, address: LiveAddress) -> StackFrame {
         let below = self.regions.partition_point(|(range, _)| range.start <= address);
         match self.regions[..below].last_mut().filter(|(range, _)| range.contains(&address)) {
             Some((range, RegionKind::Binary { binary, bias, has_tables })) => {
@@ -59,18 +60,34 @@ impl AddressSpace {
         }
     }
 
+    /// How far the frame pointer lies above the stack pointer in the function that has this address, if it keeps one.
+    fn frame_size(&self, address: LiveAddress) -> Option<u64> {
+        let below = self.regions.partition_point(|(range, _)| range.start <= address);
+        let region = self.regions[..below].last().filter(|(range, _)| range.contains(&address))?;
+        let RegionKind::Binary { binary, bias, .. } = &region.1 else { return None };
+        let (start, _) = binary.unwind_info()?.function_at(bias.file(address));
+        code::frame_size(&binary.code_at::<{ code::MAX_PROLOGUE }>(start)?)
+    }
+
     /// Adds the frames, the innermost first, as far as the copy of the stack goes.
     pub fn unwind(&mut self, stack: &UserStack<'_>, cache: &mut UnwindCache, frames: &mut Vec<StackFrame>) {
-        let [ip, sp, bp] = stack.registers;
+        let ([ip, sp], bp) = (stack.registers, stack.frame_pointer);
         let mut read = |address: u64| {
             let bytes = stack.bytes.get(address.checked_sub(sp).ok_or(())? as usize..).and_then(<[u8]>::first_chunk);
             bytes.map(|&bytes| u64::from_le_bytes(bytes)).ok_or(())
         };
         let (mut registers, mut next, first) =
-            (UnwindRegsX86_64::new(ip, sp, bp), Some(FrameAddress::InstructionPointer(ip)), frames.len());
+            (UnwindRegsX86_64::new(ip, sp, bp.unwrap_or(0)), Some(FrameAddress::InstructionPointer(ip)), frames.len());
         while let Some(address) = next.filter(|_| frames.len() - first < MAX_FRAMES) {
             let frame = self.frame(LiveAddress(address.address_for_lookup()));
             frames.push(frame);
+            // `/proc` doesn't show a blocked thread's frame pointer. It is known once a frame that saved it has been left.
+            if bp.is_none()
+                && registers.bp() == 0
+                && let Some(size) = self.frame_size(LiveAddress(address.address_for_lookup()))
+            {
+                registers.set_bp(registers.sp().wrapping_add(size));
+            }
             // A stub has no unwind information, and no frame pointer of its own.
             let caller = (frame.module != ModuleId::PROBES)
                 .then(|| self.unwinder.unwind_frame(address, &mut registers, cache, &mut read));

@@ -7,11 +7,13 @@ use std::time::Duration;
 use slowcall_format::base::latency::KernelLatency;
 use slowcall_format::{Call, CallStats, Summary};
 
+use super::inherited::SleepingThreads;
 use super::requests::RequestCollector;
 use super::waits::WaitCollector;
 use super::watchdog::Watchdog;
 use crate::binaries::unwinder::UnwindCache;
 use crate::kernel::KernelCollector;
+use crate::kernel::tcp_diag::TransportInspector;
 use crate::periodic::Periodic;
 
 pub struct SchedCollector {
@@ -19,7 +21,12 @@ pub struct SchedCollector {
     pub waits: WaitCollector,
     pub requests: RequestCollector,
     pub watchdog: Watchdog,
+    /// The threads that slept before the attach. None once they have been inspected.
+    pub sleeping: Option<SleepingThreads>,
     pub unwind_cache: UnwindCache,
+    pub transport: TransportInspector,
+    /// Whether the kernel has told of the arrivals on every kind of socket that the program serves.
+    pub has_arrivals: bool,
     /// When the collectors are next drained.
     pub next_drain: Periodic,
     /// When the watchdog next scans the shadow stacks.
@@ -38,7 +45,10 @@ impl SchedCollector {
             waits: WaitCollector::default(),
             requests: RequestCollector::new(),
             watchdog: Watchdog::default(),
+            sleeping: None,
             unwind_cache: UnwindCache::new(),
+            transport: TransportInspector::default(),
+            has_arrivals: false,
             next_drain,
             next_scan,
             next_cgroup_lookup,
@@ -61,6 +71,7 @@ impl SchedCollector {
             self.latencies().into_iter().map(|(latency, stats)| (latency.name().into(), stats)).collect();
         summary.lost_events = summary.lost_events.saturating_add(self.kernel.lost());
         summary.locks = self.waits.locks().listed();
+        summary.has_arrivals = self.has_arrivals;
         self.requests.add_to(summary);
     }
 }

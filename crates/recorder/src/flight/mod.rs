@@ -3,7 +3,7 @@
 //! **Goal.** Stay attached for days at next to no cost, and still have every call that led up to the one that was slow.
 //!
 //! **Method.** Nobody drains the rings, so they overwrite their oldest records. A probe compares each call with its
-//! function's limit, and raises an *alarm* if it is over. Hangs and crashes are found on the shadow stacks. A snapshot
+//! function's limit, and raises an *alarm* if it is over; `quiet_gaps` drops those that only waited for work. Hangs and crashes are found on the shadow stacks. A snapshot
 //! then reads the rings backwards while the program runs on. Only the slowest outliers' snapshots are kept, and the
 //! quickest of those sets a *floor* under all limits, so that alarms become ever rarer.
 //!
@@ -17,6 +17,7 @@
 //! ```
 
 mod folder;
+mod quiet_gaps;
 mod retention;
 pub mod slowest;
 mod snapshot;
@@ -35,6 +36,7 @@ use slowcall_format::base::units::Nanos;
 use slowcall_format::{Call, CallEnd, FunctionId, SnapshotReason, ThreadId};
 use tracing::{debug, warn};
 
+use quiet_gaps::QuietGapFilter;
 use retention::RateLimiter;
 use snapshot::SnapshotRequest;
 use store::SnapshotStore;
@@ -81,9 +83,9 @@ impl PendingSnapshots {
         self.outliers.is_empty() && self.crashes.is_empty() && self.requested_at.is_none()
     }
 
-    /// Takes the tracer's new alarms, requests and crashes, and drops the outliers that are not over the floor.
-    fn update(&mut self, tracer: &mut Tracer) {
-        self.outliers.extend(tracer.take_alarms());
+    /// Takes new outliers and the tracer's requests and crashes, and drops the outliers that are not over the floor.
+    fn update(&mut self, tracer: &mut Tracer, outliers: Vec<Call>) {
+        self.outliers.extend(outliers);
         let triggers = &tracer.triggers;
         self.outliers.retain(|call| triggers.limit(call.function).is_some() && call.duration > triggers.floor());
         self.outliers.sort_by_key(|call| Reverse(call.duration));
@@ -101,6 +103,7 @@ pub struct FlightRecorder {
     /// How much of the time before its reason a snapshot is to have.
     before: Nanos,
     pending: PendingSnapshots,
+    quiet_gaps: QuietGapFilter,
     limiter: RateLimiter,
     /// The calls that have fired as hangs, and are still running.
     known_hangs: HashSet<CallIdentity>,
@@ -118,6 +121,7 @@ impl FlightRecorder {
             store: SnapshotStore::create(options, keep)?,
             before,
             pending: PendingSnapshots::default(),
+            quiet_gaps: QuietGapFilter::new(),
             limiter: RateLimiter::default(),
             known_hangs: HashSet::new(),
             hang_scan: Periodic::after(Duration::ZERO),
@@ -138,12 +142,13 @@ impl FlightRecorder {
 
     /// To be called in every round of the event loop.
     pub fn poll(&mut self, tracer: &mut Tracer) {
+        let mut hangs = Vec::new();
         if let Some(began) = self.hang_scan.begin() {
-            self.find_hangs(tracer);
+            hangs = self.find_hangs(tracer);
             tracer.update_percentile_limits();
             self.hang_scan.repeat(began, HANGS_EVERY);
         }
-        self.pending.update(tracer);
+        self.take_outliers(tracer, hangs, false);
         if self.limiter.allows(Nanos::now()) {
             self.write_pending(tracer);
         }
@@ -167,15 +172,24 @@ impl FlightRecorder {
     pub fn finish_pending(&mut self, tracer: &mut Tracer) {
         tracer.reap_threads();
         tracer.catch_up_events();
-        self.pending.update(tracer);
+        self.take_outliers(tracer, Vec::new(), true);
         self.write_pending(tracer);
     }
 
-    /// Finds the new hangs, and tells the history how far back a snapshot may yet need events.
-    fn find_hangs(&mut self, tracer: &mut Tracer) {
+    /// Makes the new hangs and alarms pending, unless they were quiet gaps. `is_last` says that none may be put off.
+    fn take_outliers(&mut self, tracer: &mut Tracer, mut outliers: Vec<Call>, is_last: bool) {
+        outliers.extend(tracer.take_alarms());
+        let (firing, idle) = self.quiet_gaps.screen(tracer, outliers, is_last);
+        // A call that has only waited for work so far may yet hang.
+        idle.iter().for_each(|call| _ = self.known_hangs.remove(&call.key()));
+        self.pending.update(tracer, firing);
+    }
+
+    /// Returns the new hangs, and tells the history how far back a snapshot may yet need events.
+    fn find_hangs(&mut self, tracer: &mut Tracer) -> Vec<Call> {
         let Tracer { targets, triggers, clock, registry, output, collectors, .. } = tracer;
         let now = clock.time(clock.now());
-        let (mut hangs, mut earliest) = (HashSet::new(), now - EVENT_HISTORY);
+        let (mut hangs, mut new, mut earliest) = (HashSet::new(), Vec::new(), now - EVENT_HISTORY);
         let mut check = |call: Call, is_alive: &mut dyn FnMut() -> bool| {
             earliest = earliest.min(call.start);
             let is_hang = || triggers.limit(call.function).is_some_and(|limit| call.duration > limit + HANG_MARGIN);
@@ -183,7 +197,7 @@ impl FlightRecorder {
                 self.store.update_hang(&call);
             } else if is_hang() && is_alive() {
                 debug!("{} hangs on thread {}", registry.name(call.function), call.thread.tid);
-                self.pending.outliers.push(call);
+                new.push(call);
             } else {
                 return;
             }
@@ -202,6 +216,7 @@ impl FlightRecorder {
         self.known_hangs = hangs;
         let earliest = self.pending.outliers.iter().map(|call| call.start).fold(earliest, Nanos::min);
         output.keep_events_from(earliest - self.before);
+        new
     }
 
     fn write_pending(&mut self, tracer: &mut Tracer) {

@@ -13,10 +13,12 @@ mod shortfall;
 pub(crate) mod sockets;
 mod symbols;
 mod tasks;
+pub(crate) mod tcp_diag;
 mod trial;
 pub mod wait_objects;
 
 use std::collections::{BTreeMap, HashSet};
+use std::net::SocketAddr;
 use std::path::Path;
 
 use slowcall_format::base::latency::KernelLatency;
@@ -54,14 +56,33 @@ pub struct EventBatch {
     pub events: Vec<Event>,
     /// For each slow block I/O: the thread that submitted it, when it did, and how long the I/O took.
     pub block_io: Vec<(ThreadId, Nanos, Nanos)>,
+    pub socket_notes: Vec<SocketNote>,
+}
+
+/// What BPF saw within a thread's system call on a socket.
+#[derive(Clone, Copy)]
+pub struct SocketNote {
+    pub thread: ThreadId,
+    pub descriptor: u32,
+    pub time: Nanos,
+    pub fact: SocketFact,
+}
+
+#[derive(Clone, Copy)]
+pub enum SocketFact {
+    /// The bytes of a read had lain in the socket for at least this long.
+    Queued(Nanos),
+    /// A `connect` was to this address.
+    Peer(SocketAddr),
 }
 
 /// A copy of the top of a thread's user-space stack, with the registers from which to unwind it.
 pub struct UserStack<'a> {
     pub pid: u32,
     pub time: Nanos,
-    /// The instruction pointer, the stack pointer and the frame pointer.
-    pub registers: [u64; 3],
+    /// The instruction pointer and the stack pointer.
+    pub registers: [u64; 2],
+    pub frame_pointer: Option<u64>,
     /// The stack's contents, from the stack pointer upwards.
     pub bytes: &'a [u8],
 }
@@ -114,6 +135,11 @@ impl KernelCollector {
 
     pub fn has_bpf(&self) -> bool {
         self.sources.has_bpf()
+    }
+
+    /// Whether the kernel tells when bytes arrive: on TCP sockets, and with `on_unix` from now on on Unix sockets too.
+    pub fn watch_arrivals(&mut self, on_unix: bool) -> bool {
+        self.sources.watch_arrivals(on_unix)
     }
 
     pub fn has_samples(&self) -> bool {

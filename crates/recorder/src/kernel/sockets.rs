@@ -32,14 +32,14 @@ pub enum SocketRole {
     Listener {
         address: String,
     },
-    /// The server's end of a connection. A Unix socket has no `client`.
+    /// The server's end of a connection. `ends` are its own address and the client's, which a Unix socket lacks.
     Accepted {
         listener: String,
-        client: Option<String>,
+        ends: Option<[SocketAddr; 2]>,
     },
     /// The client's end of a connection.
     Opened {
-        peer: String,
+        ends: [SocketAddr; 2],
     },
 }
 
@@ -110,9 +110,9 @@ fn internet_roles(pid: u32, table: &str, inodes: &HashSet<u64>) -> HashMap<u64, 
     let role = |socket: &InternetSocket| match (socket.peer, listener_of(socket.local)) {
         (None, _) => socket.listens.then(|| SocketRole::Listener { address: socket.local.to_string() }),
         (Some(peer), Some(listener)) => {
-            Some(SocketRole::Accepted { listener: listener.to_string(), client: Some(peer.to_string()) })
+            Some(SocketRole::Accepted { listener: listener.to_string(), ends: Some([socket.local, peer]) })
         }
-        (Some(peer), None) => Some(SocketRole::Opened { peer: peer.to_string() }),
+        (Some(peer), None) => Some(SocketRole::Opened { ends: [socket.local, peer] }),
     };
     let wanted = sockets.iter().filter(|socket| inodes.contains(&socket.inode));
     wanted.map(|socket| (socket.inode, role(socket))).collect()
@@ -135,7 +135,7 @@ fn unix_roles(pid: u32, inodes: &HashSet<u64>) -> HashMap<u64, Option<SocketRole
     }
     let role = |listens: bool, path: String| match listens {
         true => Some(SocketRole::Listener { address: path }),
-        false => listening.contains(&path).then_some(SocketRole::Accepted { listener: path, client: None }),
+        false => listening.contains(&path).then_some(SocketRole::Accepted { listener: path, ends: None }),
     };
     wanted.into_iter().map(|(inode, listens, path)| (inode, role(listens, path))).collect()
 }
@@ -156,19 +156,20 @@ mod tests {
     #[test]
     fn each_end_of_a_connection_has_its_role() {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let address = listener.local_addr().unwrap().to_string();
+        let server = listener.local_addr().unwrap();
+        let address = server.to_string();
         let opened = TcpStream::connect(&address).unwrap();
         let (accepted, client) = listener.accept().unwrap();
         assert_eq!(role(&listener), Some(SocketRole::Listener { address: address.clone() }));
-        assert_eq!(role(&opened), Some(SocketRole::Opened { peer: address.clone() }));
-        assert_eq!(role(&accepted), Some(SocketRole::Accepted { listener: address, client: Some(client.to_string()) }));
+        assert_eq!(role(&opened), Some(SocketRole::Opened { ends: [client, server] }));
+        assert_eq!(role(&accepted), Some(SocketRole::Accepted { listener: address, ends: Some([server, client]) }));
 
         let folder = tempfile::tempdir().unwrap();
         let path = format!("{}/two words", folder.path().display());
         let listener = UnixListener::bind(&path).unwrap();
         let opened = UnixStream::connect(&path).unwrap();
         assert_eq!(role(&listener), Some(SocketRole::Listener { address: path.clone() }));
-        assert_eq!(role(listener.accept().unwrap().0), Some(SocketRole::Accepted { listener: path, client: None }));
+        assert_eq!(role(listener.accept().unwrap().0), Some(SocketRole::Accepted { listener: path, ends: None }));
         assert_eq!((role(opened), role(UnixStream::pair().unwrap().0)), (None, None));
     }
 }

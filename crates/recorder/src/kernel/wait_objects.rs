@@ -68,6 +68,11 @@ pub fn read_descriptor_link(pid: u32, descriptor: u32) -> Option<String> {
     Some(target.or_trace(format_args!("look up descriptor {descriptor} of process {pid}"))?.to_string_lossy().into())
 }
 
+/// The inode of a descriptor's socket. None if it is no socket.
+pub fn socket_inode(pid: u32, descriptor: u32) -> Option<u64> {
+    sockets::inode_in_link(&read_descriptor_link(pid, descriptor)?)
+}
+
 /// The path of a descriptor's file. None if the descriptor no longer refers to this inode.
 pub fn path_of(pid: u32, descriptor: u32, inode: u64) -> Option<String> {
     let path = read_descriptor_link(pid, descriptor)?;

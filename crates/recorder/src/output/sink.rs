@@ -3,7 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 
 use slowcall_format::base::units::Nanos;
-use slowcall_format::{Call, ClockPoint, Context, Event, EventKind, FunctionId, OffCpu, Pause, ThreadId, Value};
+use slowcall_format::{Call, ClockPoint, Context, Event, EventKind, FunctionId, Pause, ThreadId, Value};
 use slowcall_instrument::plan::Skip;
 
 use super::limited_file::LimitedFile;
@@ -34,6 +34,8 @@ pub struct History {
     /// Some of the calls that ended up to this time have been evicted.
     pub evicted_until: Nanos,
     events: VecDeque<Event>,
+    /// The end of each `Covered` event among `events`.
+    covered_until: VecDeque<Nanos>,
     /// The sum of `heap_size` over `events`.
     event_bytes: usize,
     /// No snapshot will need the events that ended before this.
@@ -98,10 +100,9 @@ fn append_bounded<T>(queue: &mut VecDeque<T>, items: Vec<T>, limit: usize) {
 fn heap_size(event: &Event) -> usize {
     let of_value = |value: &Value| size_of::<Value>() + if let Value::Text(text) = value { text.len() } else { 0 };
     match &event.kind {
-        EventKind::Sample { stack, .. } | EventKind::OffCpu(OffCpu { stack, .. }) => size_of_val(stack.as_slice()),
         EventKind::Hit { arguments, .. } => arguments.iter().map(of_value).sum(),
         EventKind::Captured { values, .. } => values.iter().map(|(_, value)| of_value(value)).sum(),
-        _ => 0,
+        _ => size_of_val(event.stack()) + event.exchange().map_or(0, size_of_val),
     }
 }
 
@@ -118,14 +119,18 @@ impl History {
     /// interval reads as unknown and not as running.
     pub fn push_event(&mut self, event: Event) {
         let is_full = self.events.len() >= MAX_EVENTS || self.event_bytes >= MAX_EVENT_BYTES;
-        if is_full || self.events.front().is_some_and(|oldest| oldest.ended() < self.needed_from) {
+        // An exchange can come long after it ended, so the age of the events is that of their marker.
+        let oldest = self.covered_until.front().copied().or(self.events.front().map(Event::ended));
+        if is_full || oldest.is_some_and(|oldest| oldest < self.needed_from) {
             while let Some(old) = self.events.pop_front() {
                 self.event_bytes -= heap_size(&old);
                 if matches!(old.kind, EventKind::Covered(_)) {
+                    self.covered_until.pop_front();
                     break;
                 }
             }
         }
+        self.covered_until.extend(matches!(event.kind, EventKind::Covered(_)).then(|| event.ended()));
         self.event_bytes += heap_size(&event);
         self.events.push_back(event);
     }
@@ -135,7 +140,7 @@ impl History {
     }
 
     fn absorb_new_context(&mut self) {
-        let Context { threads, clock, pauses } = std::mem::take(&mut self.new_context);
+        let Context { threads, clock, pauses, .. } = std::mem::take(&mut self.new_context);
         append_bounded(&mut self.names, threads, MAX_THREAD_NAMES);
         append_bounded(&mut self.pauses, pauses, MAX_PAUSES);
         append_bounded(&mut self.clock, clock, MAX_CLOCK_POINTS);
@@ -153,6 +158,7 @@ impl History {
             threads: self.names.iter().filter(|thread| is_wanted(thread.id)).cloned().collect(),
             clock: self.clock.range(first_point..).copied().collect(),
             pauses: self.pauses.iter().copied().filter(|pause| pause.start_ns + pause.duration_ns >= since).collect(),
+            ..Context::default()
         }
     }
 }

@@ -21,5 +21,6 @@ mod vdso;
 
 pub use control::ProcessControl;
 pub use denial::explain_denial;
+pub(crate) use interrupted::asleep_since;
 pub use pause::{PausedProcess, ResumePoint};
 pub use target::{PauseInterval, Process};

@@ -71,7 +71,7 @@ pub fn record(options: Options, target: &TraceTarget, on_start: impl FnOnce(Reco
         tracer.learn_binaries();
         let (first, child) = first_process(target, resolved.as_ref(), &signals)?;
         set_own_limits();
-        watch_in_kernel(&mut tracer, first.pid());
+        watch_in_kernel(&mut tracer, first.pid(), child.is_none());
         Ok((Mutex::new(tracer), first, child))
     });
     let (tracer, first, mut child) = prepared.inspect_err(|_| output_mode.roll_back())?;
@@ -209,7 +209,7 @@ fn check_startup(result: Result<()>, child: Option<&mut Child>, subject: &str) -
 
 /// Starts the collectors, and tells the user what is traced and what isn't.
 fn announce_start(tracer: &mut Tracer, is_attach: bool) {
-    tracer.collectors.begin();
+    tracer.begin();
     if is_attach {
         let until = if tracer.options().duration.is_some() { "" } else { "; Ctrl-C stops" };
         info!("tracing {}{until}", counted(tracer.targets.live_processes().len() as u64, "process"));
@@ -285,14 +285,19 @@ fn set_own_limits() {
 }
 
 /// Has the kernel report the events of the first process and its descendants.
-fn watch_in_kernel(tracer: &mut Tracer, pid: u32) {
+fn watch_in_kernel(tracer: &mut Tracer, pid: u32, is_attach: bool) {
     if !tracer.collectors.is_enabled() {
         return;
     }
     let descendants = if tracer.options().children { procfs::descendants(pid) } else { Vec::new() };
     let can_open = |other: u32| Process::open(other).or_log(format_args!("open process {other}")).is_some();
     let others = descendants.into_iter().filter(|&other| other != std::process::id() && can_open(other));
-    std::iter::once(pid).chain(others).for_each(|pid| tracer.collectors.watch(pid));
+    for pid in std::iter::once(pid).chain(others) {
+        tracer.collectors.watch(pid);
+        if is_attach {
+            tracer.collectors.note_sleeping_threads(pid);
+        }
+    }
 }
 
 /// Waits for the launched command, which may outlive the tracing, and passes requests to stop on to it.

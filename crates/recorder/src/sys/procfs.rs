@@ -187,6 +187,10 @@ pub fn threads(pid: u32) -> Vec<u32> {
     numeric_entries(&process_dir(pid).join("task"))
 }
 
+pub fn descriptors(pid: u32) -> Vec<u32> {
+    numeric_entries(&process_dir(pid).join("fd"))
+}
+
 /// Whether `tid` is one of the recorder's own threads.
 pub(crate) fn is_own_thread(tid: u32) -> bool {
     task_dir(std::process::id(), tid).exists()

@@ -5,13 +5,14 @@ use std::time::Duration;
 
 use slowcall_format::base::latency::KernelLatency;
 use slowcall_format::base::units::Nanos;
-use slowcall_format::{Call, CallEnd, Event, EventKind, FunctionId, ModuleId, StackFrame, Summary};
+use slowcall_format::{Call, CallEnd, Event, EventKind, FunctionId, ModuleId, StackFrame, Summary, ThreadId};
 use tracing::warn;
 
 use super::backlog::{Backlog, SHORT_LIFE};
 use super::targets::Targets;
 use crate::binaries::registry::BinaryRegistry;
 use crate::clock::Clock;
+use crate::collect::blocked::Inspector;
 use crate::collect::sched::SchedCollector;
 use crate::collect::watchdog::ScanContext;
 use crate::image::StatsByFunction;
@@ -82,9 +83,27 @@ impl Collectors {
         self.kernel_mut().into_iter().for_each(|kernel| kernel.watch(pid));
     }
 
-    /// To be called once the first processes are patched.
-    pub fn begin(&mut self) {
-        self.kernel_mut().into_iter().for_each(KernelCollector::begin);
+    /// Notes which threads of a running process are asleep, before the attach wakes them.
+    pub fn note_sleeping_threads(&mut self, pid: u32) {
+        self.sched.iter_mut().for_each(|sched| sched.sleeping.get_or_insert_default().note(pid));
+    }
+
+    /// To be called once the first processes are patched. Returns the events of the waits that began before that.
+    pub(super) fn begin(&mut self, targets: &mut Targets) -> Vec<Event> {
+        let mut events = Vec::new();
+        let Some(sched) = &mut self.sched else { return events };
+        sched.kernel.begin();
+        let mut inspector = Inspector {
+            descriptors: &mut sched.waits.descriptors,
+            transport: &mut sched.transport,
+            unwind_cache: &mut sched.unwind_cache,
+        };
+        let owed =
+            sched.sleeping.take().map(|sleeping| sleeping.inspect(targets.images_mut(), &mut inspector, &mut events));
+        for request in owed.iter().flatten() {
+            sched.requests.inherit(request, targets.images());
+        }
+        events
     }
 
     /// Warns of what the kernel has newly turned out not to provide.
@@ -129,16 +148,18 @@ impl Collectors {
             sched.next_cgroup_lookup.repeat(began, CGROUPS_EVERY);
         }
         if let Some(began) = sched.next_scan.begin() {
-            let descriptors = &mut sched.waits.descriptors;
+            let inspector = Inspector {
+                descriptors: &mut sched.waits.descriptors,
+                transport: &mut sched.transport,
+                unwind_cache: &mut sched.unwind_cache,
+            };
             let mut tools =
-                ScanContext { clock, descriptors, unwind_cache: &mut sched.unwind_cache, events: &mut batch.events };
+                ScanContext { clock, inspector, late_threads: &sched.requests.late_threads, events: &mut batch.events };
             sched.watchdog.scan(targets.images_mut(), &mut tools);
             sched.next_scan.repeat_often(began, COLLECT_EVERY);
         }
         let (has_bpf, mut socket_calls) = (sched.kernel.has_bpf(), Vec::new());
         sched.waits.drain(targets.images_mut(), clock, registry, has_bpf, &mut batch.events, &mut socket_calls);
-        sched.requests.add(socket_calls, targets.images(), triggers.limit(FunctionId::REQUEST), &mut batch.events);
-        sched.alarms.append(&mut sched.requests.take_alarms());
         sched.kernel.drain(&mut batch, |stack: UserStack<'_>, frames| match targets.image_at(stack.pid, stack.time) {
             Some(image) => {
                 image.address_space(stack.pid).unwind(&stack, &mut sched.unwind_cache, frames);
@@ -155,6 +176,14 @@ impl Collectors {
             }
         });
         sched.kernel.enforce_budget(cpu, &sched.watchdog.busy, &mut batch);
+        // The kernel's notes are made within the calls, so they have all come for the records that were read before.
+        let (notes, limit) = (std::mem::take(&mut batch.socket_notes), triggers.limit(FunctionId::REQUEST));
+        let mut exchanges = Vec::new();
+        sched.requests.add(socket_calls, notes, targets.images(), limit, &mut exchanges);
+        // A round's events end with their `Covered` event, by which a flight recorder evicts them.
+        batch.events.splice(..0, exchanges);
+        sched.alarms.append(&mut sched.requests.take_alarms());
+        sched.has_arrivals = sched.kernel.watch_arrivals(sched.requests.has_unix_listener);
         let is_over_limit = |call: &Call| triggers.limit(call.function).is_some_and(|limit| call.duration > limit);
         sched.alarms.extend(latencies_as_calls(&batch).filter(is_over_limit));
         self.warn_of_shortfalls();
@@ -173,8 +202,12 @@ impl Collectors {
     }
 
     /// An event for each request and dependency that is not over.
-    pub(super) fn unfinished_exchanges(&self) -> impl Iterator<Item = Event> {
+    pub fn unfinished_exchanges(&self) -> impl Iterator<Item = Event> {
         self.sched.iter().flat_map(|sched| sched.requests.unfinished())
+    }
+
+    pub fn has_served(&self, thread: ThreadId) -> bool {
+        self.sched.as_ref().is_some_and(|sched| sched.requests.has_served(thread))
     }
 
     /// The requests that are still owed a reply, as if they were open calls.

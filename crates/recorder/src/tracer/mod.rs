@@ -120,6 +120,12 @@ impl Tracer {
         self.collectors = Collectors::new(kernel, self.options.children, &self.clock);
     }
 
+    /// To be called once the first processes are patched.
+    pub fn begin(&mut self) {
+        let inherited = self.collectors.begin(&mut self.targets);
+        inherited.into_iter().for_each(|event| self.output.sink().push_event(&self.registry, event));
+    }
+
     /// Takes in the binaries that have been added to the registry since the last time.
     pub fn learn_binaries(&mut self) {
         let known = std::mem::replace(&mut self.known_binaries, self.registry.binaries.len());
@@ -192,7 +198,7 @@ impl Tracer {
         fullest.max(self.collectors.take_fullest() / 4.0)
     }
 
-    fn collect_events(&mut self) {
+    pub fn collect_events(&mut self) {
         let Self { collectors, targets, clock, registry, backlog, triggers, totals, output, .. } = self;
         let cpu = totals.cpu_time(targets.images());
         let events = collectors.collect(targets, clock, registry, triggers, backlog, cpu);

@@ -1,6 +1,7 @@
 //! The registers and conventions of x86-64, as ptrace, signal frames and perf events show them.
 
 pub mod address_space;
+pub mod code;
 pub mod finisher;
 pub mod liveness;
 pub mod perf;

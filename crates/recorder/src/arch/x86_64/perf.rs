@@ -17,10 +17,11 @@ pub fn unwind_registers([rbp, rsp, rip]: [u64; 3]) -> [u64; 3] {
 }
 
 /// The system call that every architecture has in place of a legacy one, such as `ppoll` for `poll`. Only the legacy
-/// calls that wait for something known are mapped, and any other number is returned as it is.
+/// calls that wait are mapped, and any other number is returned as it is.
 pub fn portable_syscall(number: i64) -> i64 {
     match number {
         libc::SYS_poll => libc::SYS_ppoll,
+        libc::SYS_epoll_wait => libc::SYS_epoll_pwait,
         libc::SYS_select => libc::SYS_pselect6,
         libc::SYS_rename | libc::SYS_renameat => libc::SYS_renameat2,
         libc::SYS_unlink => libc::SYS_unlinkat,

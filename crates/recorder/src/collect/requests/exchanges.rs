@@ -1,19 +1,20 @@
 //! Takes the transfers of connections, and turns their exchanges into counts, events and alarms.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use foldhash::HashSet;
 use slowcall_format::base::interval::Interval;
 use slowcall_format::base::units::Nanos;
-use slowcall_format::{Call, CallEnd, Event, EventKind, Exchange, FunctionId, ThreadId};
+use slowcall_format::{Call, CallEnd, CallStats, Event, EventKind, Exchange, FunctionId, Socket, ThreadId};
 
-use super::pairing::{PairedExchange, Pairing, Side, Transfer};
+use super::pairing::{PairedExchange, Pairing, Progress, Side, Transfer};
 use super::text::RequestText;
 use super::totals::ExchangeTotals;
 
 /// A shorter exchange is only counted.
 const MIN_LISTED: Nanos = Nanos(200_000);
-/// A shorter one is no stall, and gets no text.
+/// A shorter one gets no text.
 const MIN_WITH_TEXT: Nanos = Nanos(1_000_000);
 
 /// A transfer, and the first bytes of a read if `--request-text` has asked for them.
@@ -23,51 +24,59 @@ pub struct TransferWithText {
 }
 
 pub struct Connection {
-    number: u64,
+    pub socket: Socket,
     /// The listener or the peer.
     pub server: Arc<str>,
-    pub client: Option<Arc<str>>,
-    /// Whether the client's address has been asked for.
-    pub has_sought_client: bool,
+    /// Whether the socket's addresses have been asked for.
+    pub has_sought_ends: bool,
+    /// When TCP was last asked about the connection.
+    pub inspected_at: Nanos,
     pub pairing: Pairing,
+    /// When the connection was opened, or last had a transfer. Zero if neither was seen.
+    pub last_activity: Nanos,
+    /// The thread that had it then, and whether any other has had it.
+    last_thread: Option<ThreadId>,
+    pub is_shared: bool,
+    /// The turn of that thread in which it was last read from.
+    pub last_turn: Option<u32>,
     text: Option<Box<RequestText>>,
 }
 
 impl Connection {
+    pub fn set_ends(&mut self, ends: Option<[SocketAddr; 2]>) {
+        (self.socket.local, self.socket.remote) = ends.map(|[local, remote]| (local, remote)).unzip();
+        self.has_sought_ends = true;
+    }
+
+    /// Notes which thread has the connection.
+    pub fn pass_to(&mut self, thread: ThreadId) {
+        self.is_shared |= self.last_thread.replace(thread).is_some_and(|last| last != thread);
+    }
+
     /// `time` is that of the exchange's event.
-    fn exchange(&self, paired: &PairedExchange, time: Interval, other_transfers: Option<u32>) -> Exchange {
+    fn exchange(&self, paired: &PairedExchange, time: Interval, progress: Option<Progress>) -> Box<Exchange> {
         let text = self.text.as_ref().filter(|_| time.duration() >= MIN_WITH_TEXT).and_then(|text| text.decode());
-        Exchange {
-            connection: self.number,
+        Box::new(Exchange {
+            socket: self.socket,
+            offset: paired.offset,
             server: Arc::clone(&self.server),
-            client: self.client.clone(),
             label: paired.verb.map(Into::into),
             text: text.map(Into::into),
+            ordinal: 0,
+            queued: paired.queued(),
             ended_by: paired.ended_by(),
-            other_transfers,
-        }
-    }
-
-    /// The event for the connection's latest exchange. One without a reply lasts until `now`.
-    pub fn event(&self, paired: &PairedExchange, now: Nanos, other_transfers: Option<u32>) -> Event {
-        let time = paired.time_by(now);
-        let kind = if self.pairing.side() == Side::Server { EventKind::Request } else { EventKind::Dependency };
-        let kind = kind(self.exchange(paired, time, other_transfers));
-        Event { thread: paired.thread(), start: time.start, duration: time.duration(), kind }
-    }
-
-    /// The event for a request whose reply has been the thread's last transfer until `now`, if there is one. `sequence`
-    /// is the number of the thread's next transfer.
-    pub fn last_served(&self, thread: ThreadId, sequence: u32, now: Nanos) -> Option<Event> {
-        let paired = self.pairing.current().filter(|paired| paired.was_last_before(thread, sequence))?;
-        let time = Interval::new(paired.time().start, now);
-        let kind = EventKind::LastServed(self.exchange(paired, time, paired.other_transfers()));
-        (self.pairing.side() == Side::Server).then(|| Event {
-            thread,
-            start: time.start,
-            duration: time.duration(),
-            kind,
+            task: None,
+            interleaving: paired.interleaving(progress),
         })
+    }
+
+    /// The event for a request whose reply was the thread's last transfer, at the moment `latest`, if there is one.
+    pub fn last_served(&self, thread: ThreadId, latest: Nanos, now: Nanos) -> Option<Event> {
+        let is_last = |paired: &&PairedExchange| paired.ended_by() == Some(thread) && paired.last_moment() == latest;
+        let paired = self.pairing.current().filter(|_| self.pairing.side() == Side::Server).filter(is_last)?;
+        let time = Interval::new(paired.time().start + paired.queued(), now);
+        let kind = EventKind::LastServed(Exchange { queued: Nanos(0), ..*self.exchange(paired, time, None) }.into());
+        Some(Event { thread, start: time.start, duration: time.duration(), kind })
     }
 }
 
@@ -98,33 +107,45 @@ pub fn as_call(exchange: &PairedExchange, duration: Nanos, end: CallEnd) -> Call
 }
 
 impl ExchangeOutput {
-    pub fn connection(&mut self, side: Side, server: &str) -> Box<Connection> {
+    /// `opened` is when the connection was accepted or opened, if that was seen.
+    pub fn connection(&mut self, side: Side, server: &str, opened: Option<Nanos>) -> Box<Connection> {
         self.connections += 1;
         Box::new(Connection {
-            number: self.connections,
+            socket: Socket { connection: self.connections, ..Socket::default() },
             server: self.totals.server(server),
-            client: None,
-            has_sought_client: side == Side::Client,
-            pairing: Pairing::new(side),
+            has_sought_ends: side == Side::Client,
+            inspected_at: Nanos(0),
+            pairing: Pairing::new(side, opened.is_some()),
+            last_activity: opened.unwrap_or_default(),
+            last_thread: None,
+            is_shared: false,
+            last_turn: None,
             text: None,
         })
     }
 
-    /// A connection that has had these transfers.
-    pub fn replay(
-        &mut self,
-        side: Side,
-        server: &str,
-        client: Option<&str>,
-        transfers: Vec<TransferWithText>,
-    ) -> Box<Connection> {
-        let mut connection = self.connection(side, server);
-        (connection.client, connection.has_sought_client) = (client.map(Into::into), true);
-        transfers.into_iter().for_each(|transfer| self.transfer(&mut connection, transfer));
-        connection
+    /// The event for a connection's latest exchange. One without a reply lasts until `now`, and `progress` is then that
+    /// of its thread.
+    pub fn event(
+        &self,
+        connection: &Connection,
+        paired: &PairedExchange,
+        now: Nanos,
+        progress: Option<Progress>,
+    ) -> Event {
+        let (time, side) = (paired.time_by(now), connection.pairing.side());
+        let mut exchange = connection.exchange(paired, time, progress);
+        exchange.ordinal = self.totals.like(side, &connection.server, paired).map_or(0, CallStats::calls);
+        let kind = if side == Side::Server { EventKind::Request(exchange) } else { EventKind::Dependency(exchange) };
+        Event { thread: paired.thread(), start: time.start, duration: time.duration(), kind }
     }
 
-    pub fn transfer(&mut self, connection: &mut Connection, TransferWithText { transfer, text }: TransferWithText) {
+    pub fn transfer(&mut self, connection: &mut Connection, TransferWithText { mut transfer, text }: TransferWithText) {
+        // Bytes that came while the connection's last exchange went on, as with pipelining, count from the end of that.
+        if connection.pairing.current().is_some() {
+            transfer.queued = transfer.queued.min(transfer.moment() - connection.last_activity);
+        }
+        connection.last_activity = transfer.moment();
         let answered = |pairing: &Pairing| pairing.current().filter(|exchange| exchange.ended_by().is_some()).copied();
         let is_server = connection.pairing.side() == Side::Server;
         let limit = self.limit.filter(|_| is_server);
@@ -133,7 +154,8 @@ impl ExchangeOutput {
         self.add(connection, over);
         if is_server && transfer.read.is_some() && (!text.is_empty() || connection.text.is_some()) {
             let is_first = connection.pairing.current().is_none_or(PairedExchange::has_just_begun);
-            connection.text.get_or_insert_default().add(&text, is_first);
+            let is_whole = connection.pairing.is_whole();
+            connection.text.get_or_insert_with(|| RequestText::new(is_whole).into()).add(&text, is_first);
         }
         // A long reply raises a further alarm each time that it has grown by a power of two.
         if let Some((limit, exchange)) = limit.and_then(|limit| Some((limit, answered(&connection.pairing)?))) {
@@ -152,10 +174,10 @@ impl ExchangeOutput {
         self.add(connection, over);
     }
 
-    /// The thread has closed the connection. `sequence` is the number of its next transfer.
-    pub fn close(&mut self, connection: &mut Connection, thread: ThreadId, time: Nanos, sequence: u32) {
+    /// The thread has closed the connection.
+    pub fn close(&mut self, connection: &mut Connection, thread: ThreadId, time: Nanos, progress: Progress) {
         let was_unanswered = connection.pairing.current().is_some_and(PairedExchange::awaits_reply);
-        let last = connection.pairing.close(thread, time, sequence);
+        let last = connection.pairing.close(thread, time, progress);
         let is_over_limit = |last: &PairedExchange| self.limit.is_some_and(|limit| last.time().duration() > limit);
         if let Some(last) = last.filter(|last| was_unanswered && is_over_limit(last)) {
             self.alarms.push(as_call(&last, last.time().duration(), CallEnd::Return));
@@ -166,10 +188,10 @@ impl ExchangeOutput {
     fn add(&mut self, connection: &Connection, over: Option<PairedExchange>) {
         let Some(exchange) = over else { return };
         let side = connection.pairing.side();
-        self.totals.count(side, &connection.server, &exchange);
         let is_threads_first = self.listed_threads.insert((exchange.thread(), side));
         if is_threads_first || exchange.time().duration() >= MIN_LISTED {
-            self.events.push(connection.event(&exchange, exchange.time().end, exchange.other_transfers()));
+            self.events.push(self.event(connection, &exchange, exchange.time().end, None));
         }
+        self.totals.count(side, &connection.server, &exchange);
     }
 }

@@ -12,31 +12,38 @@
 //!                                         '--> Ignored (a file, a pipe)  '-- accept, connect
 //! ```
 
+mod descriptor;
 mod exchanges;
+mod kernel_notes;
+mod lookup;
 mod pairing;
 pub mod socket_call;
+mod statements;
 mod text;
+mod threads;
 mod totals;
 
 use std::collections::HashSet;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use foldhash::HashMap;
 use slowcall_format::base::units::Nanos;
 use slowcall_format::{Call, CallEnd, CallStats, Event, Summary, ThreadId};
 
+use descriptor::{Descriptor, DescriptorState, live_image};
 use exchanges::{Connection, ExchangeOutput, TransferWithText, as_call};
-use pairing::{PairedExchange, Side, Transfer};
+use kernel_notes::KernelNotes;
+use pairing::{PairedExchange, Progress, Side, Transfer};
 use socket_call::{DescriptorKey, SocketAction, SocketCall};
-use totals::UNKNOWN;
+use threads::ServingThread;
 
+use super::inherited::OwedRequest;
 use crate::image::{Image, ImageId};
-use crate::kernel::sockets::{self, SocketRole};
-use crate::kernel::wait_objects::read_descriptor_link;
-use crate::periodic::Periodic;
+use crate::kernel::SocketNote;
+use crate::kernel::tcp_diag::TransportInspector;
+use crate::periodic::{Periodic, TimeAllowance};
 use crate::shm::wait_records::{clear_quiet, set_quiet};
-use crate::sys::procfs;
+use crate::sys::procfs::{self, TaskStatus};
 
 /// A thread's last request gets an event if the thread has then made no transfer for this long. It may be in a
 /// transaction, and hold a lock.
@@ -44,81 +51,15 @@ const MIN_PAUSE_AFTER_REQUEST: Nanos = Nanos(20_000_000);
 /// The most descriptors that are followed, and the most transfers that wait for theirs to be looked up.
 const MAX_DESCRIPTORS: usize = 1 << 18;
 const MAX_WAITING_TRANSFERS: usize = 1 << 18;
-/// A descriptor is looked up once it has been open this long. Most files are closed by then.
-const LOOKUP_DELAY: Nanos = Nanos(4_000_000);
-/// The most descriptors that are looked up in one round.
-const MAX_LOOKUPS: usize = 1024;
-/// Reading the tables of sockets may take one part in this many of the time, after a first burst. A second burst is kept
-/// for the connections that have a slow exchange.
+/// Reading the tables of sockets may take one part in this many of the time, after a first burst.
 const TABLE_SHARE: u32 = 200;
 const TABLE_BURST: Duration = Duration::from_millis(40);
-/// An exchange is slow once it has taken this long. Only then is a client's address looked up.
-const SLOW_EXCHANGE: Nanos = Nanos(20_000_000);
-const CLIENTS_EVERY: Duration = Duration::from_millis(20);
+const REVIEW_EVERY: Duration = Duration::from_millis(10);
 /// A descriptor that is no connection is made quiet after this many transfers.
 const QUIET_AFTER: u32 = 256;
 /// A reply that has had no transfer for this long is over.
 const MAX_REPLY_PAUSE: Nanos = Nanos(10_000_000_000);
 const SWEEP_EVERY: Duration = Duration::from_secs(1);
-
-enum DescriptorState {
-    /// `side` is known if the `connect` was seen.
-    Unresolved {
-        side: Option<Side>,
-        transfers: Vec<TransferWithText>,
-    },
-    Connection(Box<Connection>),
-    Listener(Arc<str>),
-    /// `transfers` are those since it was last made quiet.
-    Ignored {
-        transfers: u32,
-    },
-}
-
-struct Descriptor {
-    first_seen: Nanos,
-    /// The socket's inode, once its link has been read.
-    inode: Option<u64>,
-    state: DescriptorState,
-}
-
-impl Descriptor {
-    /// Whether a descriptor that is to be looked up has a slow exchange, whose explanation will need the address.
-    fn is_urgent(&self, now: Nanos) -> bool {
-        match &self.state {
-            DescriptorState::Connection(_) => true,
-            DescriptorState::Unresolved { side: Some(Side::Client), transfers } => transfers
-                .last()
-                .is_some_and(|last| last.transfer.read.is_none() && now - last.transfer.moment() >= SLOW_EXCHANGE),
-            _ => false,
-        }
-    }
-
-    /// The connection, if the descriptor is one. If that was never looked up, its peer stays unknown.
-    fn into_connection(self, output: &mut ExchangeOutput) -> Option<Box<Connection>> {
-        match self.state {
-            DescriptorState::Connection(connection) => Some(connection),
-            DescriptorState::Unresolved { side, transfers } => Some(output.replay(side?, UNKNOWN, None, transfers)),
-            _ => None,
-        }
-    }
-
-    /// The descriptor is gone, and no `close` was seen.
-    fn forget(self, output: &mut ExchangeOutput) {
-        if let Some(mut connection) = self.into_connection(output) {
-            output.finish(&mut connection);
-        }
-    }
-}
-
-/// A thread's latest transfer.
-#[derive(Clone, Copy)]
-struct LatestTransfer {
-    key: DescriptorKey,
-    moment: Nanos,
-    /// How many transfers the thread has made, which is the number of its next.
-    count: u32,
-}
 
 pub struct RequestCollector {
     descriptors: HashMap<DescriptorKey, Descriptor>,
@@ -126,27 +67,23 @@ pub struct RequestCollector {
     to_look_up: Vec<DescriptorKey>,
     /// How many transfers wait in unresolved descriptors. Each sweep counts them anew.
     waiting_transfers: usize,
-    latest: HashMap<ThreadId, LatestTransfer>,
+    threads: HashMap<ThreadId, ServingThread>,
+    /// The threads that have an exchange which is taking far longer than usual, as of the last review.
+    pub late_threads: Vec<ThreadId>,
+    /// Whether the program serves on a Unix socket.
+    pub has_unix_listener: bool,
+    notes: KernelNotes,
+    transport: TransportInspector,
     /// How many records each image had lost in the last round.
     lost: HashMap<ImageId, u64>,
-    /// When the readings of the tables so far will have been paid for.
-    tables_paid_at: Instant,
+    /// The time for reading the tables of sockets.
+    table_time: TimeAllowance,
     /// Whether the next round is to read the tables even if there is no time for that.
     is_hurried: bool,
-    next_client_search: Periodic,
+    next_review: Periodic,
     next_sweep: Periodic,
     output: ExchangeOutput,
     calls_seen: u64,
-}
-
-/// The image of a descriptor, while its process is traced. The ids come from shared memory, so no other process may be
-/// looked up.
-fn live_image(images: &[Image], key: DescriptorKey) -> Option<&Image> {
-    images.iter().find(|image| image.id == key.image).filter(|image| image.fork_group.is_member(key.pid))
-}
-
-fn socket_inode(key: DescriptorKey) -> Option<u64> {
-    sockets::inode_in_link(&read_descriptor_link(key.pid, key.descriptor)?)
 }
 
 impl RequestCollector {
@@ -155,11 +92,15 @@ impl RequestCollector {
             descriptors: HashMap::default(),
             to_look_up: Vec::new(),
             waiting_transfers: 0,
-            latest: HashMap::default(),
+            threads: HashMap::default(),
+            late_threads: Vec::new(),
+            has_unix_listener: false,
+            notes: KernelNotes::default(),
+            transport: TransportInspector::default(),
             lost: HashMap::default(),
-            tables_paid_at: Instant::now(),
+            table_time: TimeAllowance::new(TABLE_SHARE, TABLE_BURST),
             is_hurried: false,
-            next_client_search: Periodic::after(CLIENTS_EVERY),
+            next_review: Periodic::after(REVIEW_EVERY),
             next_sweep: Periodic::after(SWEEP_EVERY),
             output: ExchangeOutput::default(),
             calls_seen: 0,
@@ -168,9 +109,17 @@ impl RequestCollector {
 
     /// Takes a round's calls, and appends the events of the exchanges that are over. `limit` is that of the rules on
     /// requests.
-    pub fn add(&mut self, mut calls: Vec<SocketCall>, images: &[Image], limit: Option<Nanos>, events: &mut Vec<Event>) {
+    pub fn add(
+        &mut self,
+        mut calls: Vec<SocketCall>,
+        notes: Vec<SocketNote>,
+        images: &[Image],
+        limit: Option<Nanos>,
+        events: &mut Vec<Event>,
+    ) {
         (self.output.limit, self.calls_seen) = (limit, self.calls_seen + calls.len() as u64);
         calls.sort_by_key(SocketCall::moment);
+        self.notes.add_to(&mut calls, notes);
         calls.into_iter().for_each(|call| self.add_call(call, images));
         for image in images {
             let lost = image.lost_wait_records();
@@ -180,9 +129,9 @@ impl RequestCollector {
                 self.forget(|key| key.image == image.id);
             }
         }
-        if let Some(began) = self.next_client_search.begin() {
-            self.seek_clients();
-            self.next_client_search.repeat(began, CLIENTS_EVERY);
+        if let Some(began) = self.next_review.begin() {
+            self.review_slow_exchanges(images);
+            self.next_review.repeat_often(began, REVIEW_EVERY);
         }
         self.look_up(images);
         if let Some(began) = self.next_sweep.begin() {
@@ -196,29 +145,31 @@ impl RequestCollector {
         let (moment, SocketCall { key, thread, time, action }) = (call.moment(), call);
         let unresolved = |side| DescriptorState::Unresolved { side, transfers: Vec::new() };
         match action {
-            SocketAction::Transfer { bytes, read, text } => {
+            SocketAction::Transfer { bytes, read, text, queued } => {
                 self.output.events.extend(self.last_served(thread, moment));
-                let sequence = self.next_sequence(thread);
-                self.latest.insert(thread, LatestTransfer { key, moment, count: sequence.wrapping_add(1) });
                 if !self.descriptors.contains_key(&key) {
                     self.open(key, moment, unresolved(None));
                 }
-                let transfer = Transfer { thread, time, bytes, read, sequence };
+                let transfer = Transfer { thread, time, bytes, read, queued, progress: Progress::default() };
                 self.transfer(key, TransferWithText { transfer, text }, images);
             }
             SocketAction::Accept { descriptor } => {
                 let listener = self.listener(key, moment, images);
-                let connection = self.output.connection(Side::Server, &listener);
+                let mut connection = self.output.connection(Side::Server, &listener, Some(moment));
+                connection.pass_to(thread);
+                self.threads.entry(thread).or_default().accept();
                 self.open(DescriptorKey { descriptor, ..key }, moment, DescriptorState::Connection(connection));
             }
             SocketAction::Connect { peer } => {
-                let connection = peer.map(|peer| self.output.connection(Side::Client, &peer));
+                let connection = peer.map(|peer| self.output.connection(Side::Client, &peer, Some(moment)));
                 self.open(key, moment, connection.map_or(unresolved(Some(Side::Client)), DescriptorState::Connection));
             }
+            SocketAction::Poll { ready } => self.threads.entry(thread).or_default().poll(moment, ready),
             // Another thread may have got the same number anew before this `close` had its record.
             SocketAction::Close if self.descriptors.get(&key).is_none_or(|known| known.first_seen > moment) => {}
             SocketAction::Close => {
-                if self.latest.get(&thread).is_some_and(|latest| latest.key == key) {
+                if self.threads.get(&thread).and_then(|serving| serving.latest).is_some_and(|(latest, _)| latest == key)
+                {
                     self.output.events.extend(self.last_served(thread, moment));
                 }
                 let Some(descriptor) = self.descriptors.remove(&key) else { return };
@@ -226,22 +177,42 @@ impl RequestCollector {
                     set_quiet(&image.shared, key.inner_pid, key.descriptor, false);
                 }
                 if let Some(mut connection) = descriptor.into_connection(&mut self.output) {
-                    let sequence = self.next_sequence(thread);
-                    self.output.close(&mut connection, thread, moment, sequence);
+                    let progress = self.progress(thread).unwrap_or_default();
+                    self.output.close(&mut connection, thread, moment, progress);
                 }
             }
         }
     }
 
-    fn next_sequence(&self, thread: ThreadId) -> u32 {
-        self.latest.get(&thread).map_or(0, |latest| latest.count)
+    fn progress(&self, thread: ThreadId) -> Option<Progress> {
+        self.threads.get(&thread).map(|serving| serving.progress)
+    }
+
+    /// Whether the thread has read or written on a connection that the program accepted.
+    pub fn has_served(&self, thread: ThreadId) -> bool {
+        self.threads.get(&thread).is_some_and(ServingThread::has_served)
+    }
+
+    /// Follows a request that began before the attach, unless its connection has been used since.
+    pub fn inherit(&mut self, request: &OwedRequest, images: &[Image]) -> Option<()> {
+        let OwedRequest { thread: thread @ ThreadId { pid, .. }, descriptor, listener, ends, arrival } = *request;
+        let image = images.iter().find(|image| image.fork_group.is_member(pid))?.id;
+        let inner_pid = TaskStatus::try_read(&procfs::process_dir(pid))?.inner_id();
+        let key = Some(DescriptorKey { image, pid, inner_pid, descriptor })
+            .filter(|key| !self.descriptors.contains_key(key))?;
+        let mut connection = self.output.connection(Side::Server, &listener.to_string(), None);
+        connection.set_ends(Some(ends));
+        connection.pairing.inherit(thread, arrival, self.progress(thread).unwrap_or_default());
+        self.open(key, arrival, DescriptorState::Connection(connection));
+        Some(())
     }
 
     /// The event for the request that a thread has answered last, if it has long made no transfer since.
     fn last_served(&self, thread: ThreadId, now: Nanos) -> Option<Event> {
-        let latest = self.latest.get(&thread).filter(|latest| now - latest.moment >= MIN_PAUSE_AFTER_REQUEST)?;
-        let DescriptorState::Connection(connection) = &self.descriptors.get(&latest.key)?.state else { return None };
-        connection.last_served(thread, latest.count, now)
+        let (key, latest) =
+            self.threads.get(&thread)?.latest.filter(|&(_, latest)| now - latest >= MIN_PAUSE_AFTER_REQUEST)?;
+        let DescriptorState::Connection(connection) = &self.descriptors.get(&key)?.state else { return None };
+        connection.last_served(thread, latest, now)
     }
 
     /// Starts to follow a descriptor, in place of any that had its number.
@@ -256,9 +227,21 @@ impl RequestCollector {
         }
     }
 
-    fn transfer(&mut self, key: DescriptorKey, transfer: TransferWithText, images: &[Image]) {
+    fn transfer(&mut self, key: DescriptorKey, mut transfer: TransferWithText, images: &[Image]) {
+        let Transfer { thread, time, read, .. } = transfer.transfer;
+        let (serving, moment) = (self.threads.entry(thread).or_default(), transfer.transfer.moment());
+        (serving.latest, transfer.transfer.progress) = (Some((key, moment)), serving.progress);
         match self.descriptors.get_mut(&key).map(|descriptor| &mut descriptor.state) {
-            Some(DescriptorState::Connection(connection)) => self.output.transfer(connection, transfer),
+            Some(DescriptorState::Connection(connection)) => {
+                connection.pass_to(thread);
+                if read.is_some() {
+                    let since_poll = serving.queued_since_poll(connection, time.start, time.end);
+                    transfer.transfer.queued = transfer.transfer.queued.max(since_poll);
+                }
+                self.output.events.extend(serving.transfer(thread, connection, moment, read.is_some()));
+                transfer.transfer.progress = serving.progress;
+                self.output.transfer(connection, transfer);
+            }
             Some(DescriptorState::Unresolved { transfers, .. }) if self.waiting_transfers < MAX_WAITING_TRANSFERS => {
                 self.waiting_transfers += 1;
                 transfers.push(transfer);
@@ -278,117 +261,6 @@ impl RequestCollector {
         }
     }
 
-    /// The address of a listener. It is looked up at once, since its first connection may be short.
-    fn listener(&mut self, key: DescriptorKey, now: Nanos, images: &[Image]) -> Arc<str> {
-        if let Some(Descriptor { state: DescriptorState::Listener(address), .. }) = self.descriptors.get(&key) {
-            return Arc::clone(address);
-        }
-        let inode = live_image(images, key).and_then(|_| socket_inode(key));
-        // The workers of a server share their listeners.
-        let known = self.descriptors.values().find_map(|other| match &other.state {
-            DescriptorState::Listener(address) if inode.is_some() && other.inode == inode => Some(Arc::clone(address)),
-            _ => None,
-        });
-        let address = known.unwrap_or_else(|| {
-            match inode.and_then(|inode| self.read_tables(key.pid, &[inode].into()).remove(&inode)) {
-                Some(SocketRole::Listener { address }) => address.into(),
-                _ => UNKNOWN.into(),
-            }
-        });
-        self.open(key, now, DescriptorState::Listener(Arc::clone(&address)));
-        self.descriptors.entry(key).and_modify(|listener| listener.inode = inode);
-        address
-    }
-
-    fn read_tables(&mut self, pid: u32, inodes: &HashSet<u64>) -> std::collections::HashMap<u64, SocketRole> {
-        let began = Instant::now();
-        let roles = sockets::roles(pid, inodes);
-        self.tables_paid_at = self.tables_paid_at.max(began) + began.elapsed() * TABLE_SHARE;
-        roles
-    }
-
-    /// Has the next round look up all that it can, as before a snapshot or the end.
-    pub fn hurry(&mut self) {
-        self.is_hurried = true;
-    }
-
-    /// Lists the connections that have a slow request, so that their clients are looked up while they are still open.
-    fn seek_clients(&mut self) {
-        let now = Nanos::now();
-        for (&key, descriptor) in &mut self.descriptors {
-            let DescriptorState::Connection(connection) = &mut descriptor.state else { continue };
-            let is_slow = |exchange: &PairedExchange| exchange.time_by(now).duration() >= SLOW_EXCHANGE;
-            if !connection.has_sought_client && connection.pairing.current().is_some_and(is_slow) {
-                connection.has_sought_client = true;
-                self.to_look_up.push(key);
-            }
-        }
-    }
-
-    /// Reads the links of the descriptors that have stayed open. If there is time for it, it then finds the sockets of
-    /// one network namespace in the tables.
-    fn look_up(&mut self, images: &[Image]) {
-        let (now, mut seen, mut links_read) = (Nanos::now(), HashSet::new(), 0);
-        let is_hurried = std::mem::take(&mut self.is_hurried);
-        let (mut sockets, mut is_urgent) = (Vec::new(), false);
-        self.to_look_up.retain(|&key| {
-            let Some(descriptor) = self.descriptors.get_mut(&key).filter(|_| seen.insert(key)) else { return false };
-            let is_due = is_hurried || now - descriptor.first_seen >= LOOKUP_DELAY;
-            if descriptor.inode.is_none() && is_due && links_read < MAX_LOOKUPS {
-                links_read += 1;
-                descriptor.inode = live_image(images, key).and_then(|_| socket_inode(key));
-                if let (None, DescriptorState::Unresolved { side: None, transfers }) =
-                    (descriptor.inode, &descriptor.state)
-                {
-                    self.waiting_transfers -= transfers.len().min(self.waiting_transfers);
-                    descriptor.state = DescriptorState::Ignored { transfers: 0 };
-                }
-                if descriptor.inode.is_none() {
-                    return false;
-                }
-            }
-            sockets.extend(descriptor.inode.map(|inode| (key, inode)));
-            is_urgent |= descriptor.is_urgent(now);
-            true
-        });
-        let credit = TABLE_BURST * TABLE_SHARE * if is_urgent { 2 } else { 1 };
-        let may_read_tables = is_hurried || self.tables_paid_at <= Instant::now() + credit;
-        let Some(&(first, _)) = sockets.first().filter(|_| may_read_tables) else { return };
-        let mut namespaces = HashMap::default();
-        let mut namespace_of = |pid| {
-            namespaces.entry(pid).or_insert_with(|| procfs::process_dir(pid).join("ns/net").read_link().ok()).clone()
-        };
-        sockets.retain(|(key, _)| key.pid == first.pid || namespace_of(key.pid) == namespace_of(first.pid));
-        let roles = self.read_tables(first.pid, &sockets.iter().map(|&(_, inode)| inode).collect());
-        sockets.iter().for_each(|&(key, inode)| self.resolve(key, roles.get(&inode)));
-        let resolved: HashSet<DescriptorKey> = sockets.into_iter().map(|(key, _)| key).collect();
-        self.to_look_up.retain(|key| !resolved.contains(key));
-    }
-
-    fn resolve(&mut self, key: DescriptorKey, role: Option<&SocketRole>) {
-        let Some(Descriptor { state, .. }) = self.descriptors.get_mut(&key) else { return };
-        match (&mut *state, role) {
-            (DescriptorState::Connection(connection), Some(SocketRole::Accepted { client, .. })) => {
-                connection.client = client.as_deref().map(Into::into);
-            }
-            (DescriptorState::Unresolved { side, transfers }, role) => {
-                let transfers = std::mem::take(transfers);
-                self.waiting_transfers -= transfers.len().min(self.waiting_transfers);
-                let connection = match (role, *side) {
-                    (Some(SocketRole::Accepted { listener, client }), None) => {
-                        Some(self.output.replay(Side::Server, listener, client.as_deref(), transfers))
-                    }
-                    (Some(SocketRole::Opened { peer }), _) => {
-                        Some(self.output.replay(Side::Client, peer, None, transfers))
-                    }
-                    (_, side) => side.map(|side| self.output.replay(side, UNKNOWN, None, transfers)),
-                };
-                *state = connection.map_or(DescriptorState::Ignored { transfers: 0 }, DescriptorState::Connection);
-            }
-            _ => {}
-        }
-    }
-
     fn forget(&mut self, is_gone: impl Fn(&DescriptorKey) -> bool) {
         self.descriptors.extract_if(|key, _| is_gone(key)).for_each(|(_, gone)| gone.forget(&mut self.output));
     }
@@ -403,7 +275,7 @@ impl RequestCollector {
         images.iter().for_each(|image| clear_quiet(&image.shared));
         self.lost.retain(|&id, _| images.iter().any(|image| image.id == id));
         let threads: HashSet<ThreadId> = images.iter().flat_map(|image| image.fork_group.member_threads()).collect();
-        self.latest.retain(|thread, _| threads.contains(thread));
+        self.threads.retain(|thread, _| threads.contains(thread));
         let now = Nanos::now();
         self.waiting_transfers = 0;
         self.output.listed_threads.clear();
@@ -432,17 +304,17 @@ impl RequestCollector {
         })
     }
 
-    /// An event for each exchange that is not over, as it stands now, and for the last request of each idle thread.
+    /// An event for each exchange that is not over, as it stands now, and for each idle thread's last request and service gap.
     pub fn unfinished(&self) -> impl Iterator<Item = Event> {
         let now = Nanos::now();
         let ongoing = self.ongoing().map(move |(connection, exchange)| {
-            let other_transfers = match exchange.ended_by() {
-                Some(_) => exchange.other_transfers(),
-                None => self.latest.get(&exchange.thread()).map(|latest| exchange.other_transfers_before(latest.count)),
-            };
-            connection.event(exchange, now, other_transfers)
+            self.output.event(connection, exchange, now, self.progress(exchange.thread()))
         });
-        ongoing.chain(self.latest.keys().filter_map(move |&thread| self.last_served(thread, now)))
+        let of_threads = self
+            .threads
+            .iter()
+            .map(move |(&thread, serving)| [self.last_served(thread, now), serving.service_gap(thread, now)]);
+        ongoing.chain(of_threads.flatten().flatten())
     }
 
     /// The requests that are still owed a reply, as open calls.

@@ -18,10 +18,12 @@
 //! - On a connection that is mostly pushes or unanswered asks, only exchanges with a known verb count.
 
 use foldhash::HashMap;
-use slowcall_format::ThreadId;
 use slowcall_format::base::interval::Interval;
 use slowcall_format::base::units::Nanos;
+use slowcall_format::{Interleaving, ThreadId};
 use slowcall_instrument::abi::label::{self, HTTP_METHODS, STREAM_VERBS, framing};
+
+use super::statements::MysqlStatements;
 
 /// After a longer gap between two asks, the exchange starts anew.
 const MAX_ASK_GAP: Nanos = Nanos(50_000_000);
@@ -50,15 +52,26 @@ pub struct Transfer {
     pub bytes: u32,
     /// What a read's bytes began with. None for a write.
     pub read: Option<ReadLabel>,
-    /// How many transfers the thread has made before, on any descriptor.
-    pub sequence: u32,
+    /// For at least how long the bytes of a read had lain in the socket.
+    pub queued: Nanos,
+    /// That of its thread, with this transfer counted.
+    pub progress: Progress,
+}
+
+/// How far a thread has got in serving its connections. Both counts wrap.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Progress {
+    /// Its reads and writes on accepted connections.
+    pub transfers: u32,
+    /// How often it has accepted a connection, or come back to one for the next request.
+    pub turns: u32,
 }
 
 /// See [`label`].
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ReadLabel {
     pub label: u32,
-    /// The hash of a prepared statement's name.
+    /// The hash of a prepared statement's name, or for MySQL its id.
     pub statement: u32,
 }
 
@@ -78,6 +91,11 @@ pub struct PairedExchange {
     transfers: u32,
     replies: u32,
     asked_bytes: u32,
+    pub replied_bytes: u32,
+    /// How many bytes had been asked on the connection before, if it is followed from its start.
+    pub offset: Option<u64>,
+    /// Whether the request was read before the attach, and is known to be owed a reply.
+    is_inherited: bool,
     framing: u32,
     pub verb: Option<&'static str>,
 }
@@ -87,9 +105,20 @@ impl PairedExchange {
         self.first_ask.thread
     }
 
-    /// From the first ask to the last transfer so far.
+    /// From the first ask to the last transfer so far. Bytes that were read count from when they arrived.
     pub fn time(&self) -> Interval {
-        Interval::new(self.first_ask.moment(), self.last.moment())
+        let start = self.first_ask.moment() - self.first_ask.queued;
+        Interval::new(start, (self.last.moment() - self.last.queued).max(start))
+    }
+
+    /// For how long the request, or on the client's side the end of the reply, lay in the socket.
+    pub fn queued(&self) -> Nanos {
+        if self.first_ask.read.is_some() { self.first_ask.queued } else { self.last.queued }
+    }
+
+    /// When the last transfer so far was made.
+    pub fn last_moment(&self) -> Nanos {
+        self.last.moment()
     }
 
     /// The same, but an exchange that has no reply yet lasts until `now`.
@@ -102,24 +131,22 @@ impl PairedExchange {
         (self.replies > 0).then_some(self.last.thread)
     }
 
-    /// How many transfers on other descriptors the first thread made before the one with this sequence number.
-    pub fn other_transfers_before(&self, sequence: u32) -> u32 {
-        sequence.wrapping_sub(self.first_ask.sequence).saturating_sub(self.transfers)
-    }
-
-    /// The same, up to the end of the reply. None if another thread made that.
-    pub fn other_transfers(&self) -> Option<u32> {
-        (self.last.thread == self.thread()).then(|| self.other_transfers_before(self.last.sequence.wrapping_add(1)))
+    /// What else the thread that read the request has served. `progress` is the thread's by now, which matters only
+    /// while there is no reply.
+    pub fn interleaving(&self, progress: Option<Progress>) -> Interleaving {
+        let (first, last) =
+            (self.first_ask.progress, progress.filter(|_| self.replies == 0).unwrap_or(self.last.progress));
+        match (last.transfers.wrapping_sub(first.transfers), last.turns.wrapping_sub(first.turns)) {
+            _ if self.last.thread != self.thread() => Interleaving::HandedOver,
+            (later, _) if later < self.transfers || self.first_ask.read.is_none() => Interleaving::Alone,
+            (_, 0 | 1) => Interleaving::WithinTurn,
+            _ => Interleaving::AcrossTurns,
+        }
     }
 
     /// Whether the exchange has had only its first ask.
     pub fn has_just_begun(&self) -> bool {
         self.transfers == 1
-    }
-
-    /// Whether the exchange has had a reply, and that was the thread's last transfer before the one with this number.
-    pub fn was_last_before(&self, thread: ThreadId, sequence: u32) -> bool {
-        self.ended_by() == Some(thread) && self.last.sequence.wrapping_add(1) == sequence
     }
 
     fn is_http(&self) -> bool {
@@ -129,7 +156,7 @@ impl PairedExchange {
     /// Whether a reply is sure to be owed. memcached's commands can ask for none.
     pub fn awaits_reply(&self) -> bool {
         let is_owed = self.verb.is_some() && ![framing::OTHER, framing::UPPER_CASE].contains(&self.framing);
-        self.replies == 0 && (is_owed || self.is_http())
+        self.replies == 0 && (is_owed || self.is_http() || self.is_inherited)
     }
 
     fn is_handshake(&self) -> bool {
@@ -163,12 +190,36 @@ pub struct Pairing {
     is_stream: bool,
     /// The verb of each prepared statement, by the hash of its name.
     statements: HashMap<u32, Option<&'static str>>,
+    mysql_statements: MysqlStatements<Option<&'static str>>,
+    /// How many bytes have been asked, if the connection is followed from its start.
+    asked: Option<u64>,
 }
 
 impl Pairing {
-    pub fn new(side: Side) -> Self {
-        let statements = HashMap::default();
-        Self { side, current: None, regular: 0, irregular: 0, has_been_http: false, is_stream: false, statements }
+    /// `is_whole` says that the connection is followed from its start.
+    pub fn new(side: Side, is_whole: bool) -> Self {
+        Self {
+            side,
+            current: None,
+            regular: 0,
+            irregular: 0,
+            has_been_http: false,
+            is_stream: false,
+            statements: HashMap::default(),
+            mysql_statements: MysqlStatements::new(is_whole),
+            asked: is_whole.then_some(0),
+        }
+    }
+
+    pub fn is_whole(&self) -> bool {
+        self.asked.is_some()
+    }
+
+    /// Begins with a request that the thread has read before the attach.
+    pub fn inherit(&mut self, thread: ThreadId, arrival: Nanos, progress: Progress) {
+        let (time, read) = (Interval::new(arrival, arrival), Some(ReadLabel::default()));
+        self.ask(Transfer { thread, time, bytes: 0, read, queued: Nanos(0), progress });
+        self.current.iter_mut().for_each(|exchange| exchange.is_inherited = true);
     }
 
     pub fn side(&self) -> Side {
@@ -190,6 +241,7 @@ impl Pairing {
         } else if let Some(exchange) = self.current.as_mut().filter(|exchange| exchange.is_continued_by(&transfer)) {
             exchange.add(transfer);
             exchange.replies = exchange.replies.saturating_add(1);
+            exchange.replied_bytes = exchange.replied_bytes.saturating_add(transfer.bytes);
             None
         } else {
             self.irregular = self.irregular.saturating_add(1);
@@ -200,6 +252,8 @@ impl Pairing {
     fn ask(&mut self, ask: Transfer) -> Option<PairedExchange> {
         let ReadLabel { label, statement } = ask.read.unwrap_or_default();
         let (mut framing, mut verb) = (label & 0xff, self.verb(label, statement));
+        let offset = self.asked;
+        self.asked = offset.map(|asked| asked + u64::from(ask.bytes));
         if let Some(unanswered) = self.current.as_mut().filter(|exchange| exchange.replies == 0) {
             if ask.moment() - unanswered.last.time.end <= MAX_ASK_GAP {
                 unanswered.add(ask);
@@ -220,6 +274,9 @@ impl Pairing {
             transfers: 1,
             replies: 0,
             asked_bytes: ask.bytes,
+            replied_bytes: 0,
+            offset,
+            is_inherited: false,
             framing,
             verb,
         };
@@ -232,7 +289,11 @@ impl Pairing {
         let verb = label::verb(label);
         match label & 0xff {
             framing::BIND => *self.statements.get(&statement)?,
-            framing::EXECUTE => Some("EXECUTE"),
+            framing::EXECUTE => self.mysql_statements.execute(statement).copied().flatten().or(Some("EXECUTE")),
+            framing::PREPARE => {
+                self.mysql_statements.prepare(verb);
+                Some("PREPARE")
+            }
             framing::PARSE if self.statements.len() < MAX_STATEMENTS || self.statements.contains_key(&statement) => {
                 self.statements.insert(statement, verb);
                 verb
@@ -250,10 +311,17 @@ impl Pairing {
     }
 
     /// The connection was closed. An HTTP request that has had no reply by then, as when its client gave up, ends there.
-    /// `sequence` is as for a transfer.
-    pub fn close(&mut self, thread: ThreadId, time: Nanos, sequence: u32) -> Option<PairedExchange> {
+    pub fn close(&mut self, thread: ThreadId, time: Nanos, progress: Progress) -> Option<PairedExchange> {
         if let Some(exchange) = self.current.as_mut().filter(|exchange| exchange.is_http() && exchange.replies == 0) {
-            exchange.add(Transfer { thread, time: Interval::new(time, time), bytes: 0, read: None, sequence });
+            let progress = Progress { transfers: progress.transfers.wrapping_add(1), ..progress };
+            exchange.add(Transfer {
+                thread,
+                time: Interval::new(time, time),
+                bytes: 0,
+                read: None,
+                queued: Nanos(0),
+                progress,
+            });
             exchange.replies = 1;
         }
         self.finish()
@@ -267,8 +335,8 @@ mod tests {
     /// Plays transfers such as `r0:GET w5`: a read or a write, its time in milliseconds, and then a verb, a framing or a
     /// size. Returns each exchange as its verb, start and end.
     fn exchanges(side: Side, script: &str) -> String {
-        let (mut pairing, mut over) = (Pairing::new(side), Vec::new());
-        for (step, sequence) in script.split(' ').zip(0..) {
+        let (mut pairing, mut over) = (Pairing::new(side, true), Vec::new());
+        for step in script.split(' ') {
             let (time, word) = step[1..].split_once(':').unwrap_or((&step[1..], ""));
             let moment = Nanos(time.parse::<u64>().unwrap() * 1_000_000);
             let (framing, verb) = match word.split_once('=') {
@@ -283,9 +351,10 @@ mod tests {
             let place = label::TABLE.iter().position(|&known| known == Some(verb)).map_or(0, |index| index as u32 + 1);
             let read = step.starts_with('r').then_some(ReadLabel { label: framing | place << 8, statement: 7 });
             let (time, bytes) = (Interval::new(moment, moment), word.parse().unwrap_or(64));
-            over.extend(pairing.add(Transfer { thread: ThreadId::default(), time, bytes, read, sequence }));
+            let (thread, queued, progress) = Default::default();
+            over.extend(pairing.add(Transfer { thread, time, bytes, read, queued, progress }));
         }
-        over.extend(pairing.close(ThreadId::default(), Nanos(9_000_000_000), 0));
+        over.extend(pairing.close(ThreadId::default(), Nanos(9_000_000_000), Progress::default()));
         let shown = over.iter().map(|exchange| {
             let Interval { start, end } = exchange.time();
             format!("{}{}-{}", exchange.verb.unwrap_or(""), start.0 / 1_000_000, end.0 / 1_000_000)

@@ -36,6 +36,8 @@ pub enum SocketAction {
         read: Option<ReadLabel>,
         /// The first bytes of a read, with `--request-text`.
         text: Box<[u8]>,
+        /// For at least how long the bytes of a read had lain in the socket.
+        queued: Nanos,
     },
     /// The key is that of the listener.
     Accept {
@@ -46,6 +48,10 @@ pub enum SocketAction {
         peer: Option<String>,
     },
     Close,
+    /// A poll has found this many descriptors ready. The key is of no use.
+    Poll {
+        ready: u32,
+    },
 }
 
 impl SocketAction {
@@ -57,12 +63,14 @@ impl SocketAction {
         Some(match op {
             SocketOp::Accept => Self::Accept { descriptor: result.try_into().ok()? },
             SocketOp::Connect => Self::Connect { peer: address(bytemuck::cast(record.payload)) },
-            SocketOp::Write => Self::Transfer { bytes: bytes?, read: None, text: Box::default() },
+            SocketOp::Write => Self::Transfer { bytes: bytes?, read: None, text: Box::default(), queued: Nanos(0) },
             SocketOp::Read | SocketOp::Recv | SocketOp::Readv | SocketOp::Recvmsg => Self::Transfer {
                 bytes: bytes?,
                 read: Some(ReadLabel { label, statement }),
                 text: record.text[..].into(),
+                queued: Nanos(0),
             },
+            SocketOp::Poll => Self::Poll { ready: result.try_into().ok()? },
         })
     }
 }
@@ -72,7 +80,9 @@ impl SocketCall {
     /// its end, and what gives something at its start.
     pub fn moment(&self) -> Nanos {
         match self.action {
-            SocketAction::Transfer { read: Some(_), .. } | SocketAction::Accept { .. } => self.time.end,
+            SocketAction::Transfer { read: Some(_), .. } | SocketAction::Accept { .. } | SocketAction::Poll { .. } => {
+                self.time.end
+            }
             _ => self.time.start,
         }
     }

@@ -7,21 +7,27 @@
 use foldhash::HashMap;
 use slowcall_instrument::abi::layout::wait_record::MAX_TEXT;
 
+use super::statements::MysqlStatements;
+
 /// The most characters of a decoded text.
 const MAX_DECODED: usize = 256;
 /// The most prepared statements of a connection whose text is remembered.
 const MAX_STATEMENTS: usize = 256;
 /// Redis's commands that can have a password among their arguments.
 const WITH_PASSWORD: [&str; 5] = ["AUTH", "HELLO", "MIGRATE", "ACL", "CONFIG"];
+const MYSQL_HEADER: usize = 4;
 const COM_QUERY: u8 = 0x03;
 const COM_STMT_PREPARE: u8 = 0x16;
+const COM_STMT_EXECUTE: u8 = 0x17;
 
 /// The text of a connection's current request.
-#[derive(Default)]
 pub struct RequestText {
     bytes: Vec<u8>,
     /// The text of each of PostgreSQL's prepared statements, by its name.
     statements: HashMap<Box<[u8]>, Box<[u8]>>,
+    mysql_statements: MysqlStatements<Box<[u8]>>,
+    /// The text of the statement that the current request of MySQL executes.
+    executed: Option<Box<[u8]>>,
 }
 
 /// Splits the bytes at their first zero.
@@ -31,12 +37,32 @@ fn c_string(bytes: &[u8]) -> (&[u8], &[u8]) {
 }
 
 impl RequestText {
+    /// `is_whole` says that the connection is followed from its start.
+    pub fn new(is_whole: bool) -> Self {
+        Self {
+            bytes: Vec::new(),
+            statements: HashMap::default(),
+            mysql_statements: MysqlStatements::new(is_whole),
+            executed: None,
+        }
+    }
+
     /// Takes the first bytes of a read. `is_first` says that a request begins with it.
     pub fn add(&mut self, read: &[u8], is_first: bool) {
         if is_first {
             self.bytes.clear();
         }
+        // MySQL reads a packet's header first, and then the rest.
+        let has_command = self.bytes.len() > MYSQL_HEADER;
         self.bytes.extend(read.iter().take(MAX_TEXT as usize - self.bytes.len()));
+        match self.bytes[..] {
+            _ if has_command => {}
+            [_, _, _, 0, COM_STMT_PREPARE, ref query @ ..] => self.mysql_statements.prepare(query.into()),
+            [_, _, _, 0, COM_STMT_EXECUTE, a, b, c, d, ..] => {
+                self.executed = self.mysql_statements.execute(u32::from_le_bytes([a, b, c, d])).cloned();
+            }
+            _ => self.executed = None,
+        }
         if let [b'P', 0, _, _, _, parse @ ..] = read {
             let (name, rest) = c_string(parse);
             if self.statements.len() < MAX_STATEMENTS || self.statements.contains_key(name) {
@@ -56,6 +82,7 @@ impl RequestText {
             [_, _, _, 0, COM_QUERY | COM_STMT_PREPARE, query @ ..] => {
                 query.strip_prefix(&[0, 1]).unwrap_or(query).into()
             }
+            [_, _, _, 0, COM_STMT_EXECUTE, ..] => self.executed.as_deref()?.into(),
             // MySQL numbers the packets of a login from one.
             [_, _, 0, 1..=9, ..] => return None,
             [b'*', array @ ..] => without_password(redis_command(array)),
@@ -150,7 +177,7 @@ mod tests {
 
     #[test]
     fn each_protocol_is_decoded_without_its_credentials_however_the_reads_are_split() {
-        let mut text = RequestText::default();
+        let mut text = RequestText::new(true);
         for (request, expected) in REQUESTS {
             text.add(request, true);
             assert_eq!(text.decode().as_deref(), expected);
@@ -161,8 +188,22 @@ mod tests {
     }
 
     #[test]
+    fn an_execute_of_mysql_has_the_text_of_its_statement() {
+        let mut text = RequestText::new(true);
+        for statement in [&b"\x16select ?"[..], b"\x16delete ?"] {
+            text.add(b"\x09\0\0\0", true);
+            text.add(statement, false);
+        }
+        let decoded = [2, 1, 2].map(|id| {
+            text.add(&[10, 0, 0, 0, COM_STMT_EXECUTE, id, 0, 0, 0, 0, 1, 0, 0, 0], true);
+            text.decode()
+        });
+        assert_eq!(decoded, [None, Some("select ?".into()), Some("delete ?".into())]);
+    }
+
+    #[test]
     fn damaged_requests_give_short_text_of_one_line() {
-        let (mut text, mut random) = (RequestText::default(), fastrand::Rng::with_seed(1));
+        let (mut text, mut random) = (RequestText::new(true), fastrand::Rng::with_seed(1));
         for _ in 0..20_000 {
             let mut bytes = random.choice(REQUESTS).unwrap().0.repeat(random.usize(1..12));
             let place = random.usize(..bytes.len().min(24));

@@ -49,6 +49,11 @@ impl ExchangeTotals {
         }
     }
 
+    /// The statistics so far of the exchanges that are like this one.
+    pub fn like(&self, side: Side, server: &Arc<str>, exchange: &PairedExchange) -> Option<&CallStats> {
+        self.stats.get(&StatsKey { side, server: Arc::clone(server), verb: exchange.verb })
+    }
+
     /// All the requests that the program has served, in one histogram.
     pub fn all_requests(&self) -> CallStats {
         let mut all = CallStats::default();

@@ -31,6 +31,10 @@ const SCHED_TRACEPOINTS: [&str; 5] =
     ["sched_process_exit", "sched_process_exec", "sched_process_fork", "sched_waking", "sched_switch"];
 /// A kernel that was built without the block layer lacks these.
 const BLOCK_TRACEPOINTS: [&str; 3] = ["block_rq_complete", "block_bio_complete", "block_bio_queue"];
+/// These only add detail to requests, so BPF is used without them too.
+const TCP_TRACEPOINTS: [&str; 2] = ["tcp_rcv_space_adjust", "inet_sock_set_state"];
+/// These run for every socket's reads, so they are attached only once a Unix socket is known to matter.
+const UNIX_TRACEPOINTS: [&str; 2] = ["sock_recv_length", "sk_data_ready"];
 const SAMPLE_FILTER: &str = "filter_sample";
 /// One ring takes the events of all CPUs. Its size grows with their number, between these bounds. A still larger ring
 /// would only put off a loss, since the recorder would read it no faster.
@@ -50,6 +54,14 @@ pub struct SchedProgram {
     histograms: syscalls::PerCpuArray,
     events: RingBuf<MapData>,
     ring_capacity: usize,
+    /// Whether [`TCP_TRACEPOINTS`] are attached.
+    pub watches_tcp: bool,
+    /// Whether [`UNIX_TRACEPOINTS`] are attached. None until that has been tried.
+    watches_unix: Option<bool>,
+}
+
+fn tracepoint<'a>(loaded: &'a mut Ebpf, name: &str) -> Result<&'a mut BtfTracePoint> {
+    Ok(loaded.program_mut(name).context("no such program")?.try_into()?)
 }
 
 /// Sorts an error from loading or attaching by its cause, and logs the details that a `BpfFailure` leaves out.
@@ -113,14 +125,18 @@ impl SchedProgram {
             .override_global("min_listed_io", &min_listed_io, true)
             .load(aya::include_bytes_aligned!("sched.bpf.o"))?;
         let mut attach = |name: &str| -> Result<()> {
-            let program: &mut BtfTracePoint = loaded.program_mut(name).context("no such program")?.try_into()?;
+            let program = tracepoint(&mut loaded, name)?;
             program.load(name, btf)?;
             Ok(program.attach().map(drop)?)
         };
         SCHED_TRACEPOINTS.into_iter().try_for_each(&mut attach)?;
         if Path::new("/sys/class/block").exists() {
-            BLOCK_TRACEPOINTS.into_iter().try_for_each(attach)?;
+            BLOCK_TRACEPOINTS.into_iter().try_for_each(&mut attach)?;
         }
+        let watches_tcp =
+            TCP_TRACEPOINTS.into_iter().try_for_each(attach).or_log("attach to TCP's tracepoints").is_some();
+        let mut load = |name| anyhow::Ok(tracepoint(&mut loaded, name)?.load(name, btf)?);
+        UNIX_TRACEPOINTS.into_iter().try_for_each(&mut load).or_log("load the programs for Unix sockets");
         <&mut PerfEvent>::try_from(loaded.program_mut(SAMPLE_FILTER).context("no such program")?)?.load()?;
         let mut take_map = |name: &str| loaded.take_map(name).context("no such map");
         let Map::PerCpuArray(histograms) = take_map("histograms")? else { anyhow::bail!("no such map") };
@@ -131,7 +147,17 @@ impl SchedProgram {
             histograms: syscalls::PerCpuArray::new(histograms)?,
             events: take_map("events")?.try_into()?,
             ring_capacity: ring_bytes / size_of::<RawEvent>(),
+            watches_tcp,
+            watches_unix: None,
             loaded,
+        })
+    }
+
+    /// Starts to note when bytes arrive on Unix sockets. Returns whether this kernel can do that.
+    pub fn watch_unix_sockets(&mut self) -> bool {
+        let mut attach = |name| anyhow::Ok(tracepoint(&mut self.loaded, name)?.attach().map(drop)?);
+        *self.watches_unix.get_or_insert_with(|| {
+            UNIX_TRACEPOINTS.into_iter().try_for_each(&mut attach).or_log("watch Unix sockets").is_some()
         })
     }
 

@@ -41,9 +41,13 @@ impl RawThread {
     }
 }
 
-// The values of `RawEvent::kind`. The only other value is for a block I/O.
+// The values of `RawEvent::kind`.
 pub const EVENT_OFF_CPU: u32 = 0;
 pub const EVENT_SHORT_WAITS: u32 = 1;
+pub const EVENT_BLOCK_IO: u32 = 2;
+pub const EVENT_TCP_READ: u32 = 3;
+pub const EVENT_UNIX_READ: u32 = 4;
+pub const EVENT_CONNECT: u32 = 5;
 
 /// `struct event`.
 #[repr(C)]

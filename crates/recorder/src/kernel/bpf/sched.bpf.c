@@ -1,5 +1,6 @@
 // Measures the off-CPU time and the block I/O of the traced threads, from the scheduler's and the block layer's
-// tracepoints. Of any other task, it records only that it woke a traced thread or ran in its place.
+// tracepoints. Of any other task, it records only that it woke a traced thread or ran in its place. From the network's
+// tracepoints it learns how long the bytes that a traced thread reads have lain in their socket.
 //
 // Each traced thread has a `struct thread`, which the tracepoints fill in as the thread goes through a wait. Every wait
 // goes into the histograms. A long wait also becomes an event in the ring, and short waits are reported as sums.
@@ -37,6 +38,7 @@ static u64 (*const current_pid_tgid)(void) = (void *)14;
 static struct task_struct *(*const current_task)(void) = (void *)35;  // untyped, so it needs READ
 static long (*const read_kernel)(void *to, u32 size, const void *from) = (void *)113;
 static long (*const read_kernel_string)(void *to, u32 size, const void *from) = (void *)115;
+static u64 (*const jiffies)(void) = (void *)118;
 static void *(*const ring_reserve)(void *ring, u64 size, u64 flags) = (void *)131;
 static void (*const ring_submit)(void *event, u64 flags) = (void *)132;
 static u64 (*const ring_query)(void *ring, u64 what) = (void *)134;
@@ -66,7 +68,10 @@ struct fdtable { u32 max_fds; struct file **fd; };
 struct files_struct { struct fdtable *fdt; };
 struct in6_addr { int unused; };
 struct sock_common { u32 skc_daddr; u16 skc_dport, skc_family; struct in6_addr skc_v6_daddr; };
-struct sock { struct sock_common __sk_common; };
+struct sk_buff_head { u32 qlen; };
+struct sock { struct sock_common __sk_common; struct sk_buff_head sk_receive_queue; };
+struct inet_connection_sock { struct { u32 lrcvtime; } icsk_ack; };
+struct unix_sock { void *addr; };
 struct socket { struct sock *sk; };
 struct bio { struct bio *bi_next; void *bi_private; };
 struct bio_list { struct bio *head; };
@@ -91,9 +96,10 @@ struct task_struct {
 #pragma clang attribute pop
 
 // The kernel's constants. THREAD_SIZE and the numbers of the system calls are those of x86-64.
-enum { HASH = 1, PERCPU_ARRAY = 6, RINGBUF = 27, NO_WAKEUP = 1, UNREAD_BYTES = 0 };
+enum { HASH = 1, PERCPU_ARRAY = 6, LRU_HASH = 9, RINGBUF = 27, NO_WAKEUP = 1, UNREAD_BYTES = 0 };
 enum { TASK_UNINTERRUPTIBLE = 2, TASK_DEAD = 0x80, PF_KTHREAD = 0x200000, THREAD_SIZE = 16384 };
-enum { S_IFMT = 0170000, S_IFSOCK = 0140000, AF_INET = 2, AF_INET6 = 10, SYS_FUTEX = 202, SYS_EPOLL_WAIT = 232 };
+enum { AF_UNIX = 1, AF_INET = 2, AF_INET6 = 10, TCP_SYN_SENT = 2 };
+enum { S_IFMT = 0170000, S_IFSOCK = 0140000, SYS_FUTEX = 202, SYS_EPOLL_WAIT = 232 };
 
 // The loader sets these. All times in this file are in nanoseconds.
 const volatile u32 pid_namespace = 0;  // the inode of the recorder's PID namespace, or zero for the initial one
@@ -108,6 +114,8 @@ const volatile u64 ring_bytes = 0;
 #define MIN_D_STATE_FOR_STACK 1000000
 // Of the bios that were merged into one request, this many are timed.
 #define MAX_MERGED_BIOS 1024
+// Bytes that have lain in a Unix socket for less than this get no event.
+#define MIN_UNIX_QUEUE_TIME 1000000
 // A task's id is looked for in this many levels of nested PID namespaces, counting the initial one.
 #define MAX_PID_LEVELS 8
 
@@ -128,13 +136,14 @@ struct thread {
     struct task ran_instead;  // the task that had the CPU while this thread was in the run queue
 };
 
-enum { EVENT_OFF_CPU, EVENT_SHORT_WAITS, EVENT_BLOCK_IO };
+enum { EVENT_OFF_CPU, EVENT_SHORT_WAITS, EVENT_BLOCK_IO, EVENT_TCP_READ, EVENT_UNIX_READ, EVENT_CONNECT };
 struct event {
     u32 kind;
     u32 inode_mode;        // of the descriptor in the system call's first argument, or zero if there is none
     u64 time;              // when the wait, the period or the block I/O ended
     struct thread thread;  // a block I/O sets only the ids, and `off_at` to the time of its submission
-    // The other fields are set only for a sleep.
+    // The other fields are set for a sleep. The last three kinds set the ids and the descriptor in `arguments[0]`. A
+    // connect also sets the peer, and a read `arguments[1]` to the bytes' age: in jiffies for TCP, else in nanoseconds.
     u64 syscall, arguments[3], inode;
     u16 address_family;  // zero unless the descriptor is a socket
     u16 peer_port;       // in network byte order
@@ -159,6 +168,10 @@ MAP(threads, HASH, u32, struct thread, 16384);
 // Their pending bios, by address. An LRU map would silently evict the slowest I/O, and on a machine with many CPUs it
 // would do so long before it is full.
 MAP(bios, HASH, u64, struct pending_bio, 16384);
+// The names of the Unix sockets that they have read from, by address. An accepted socket shares its listener's name.
+MAP(unix_names, LRU_HASH, u64, u32, 1024);
+// Since when each socket of such a name has had unread bytes, by the socket's address.
+MAP(unread_since, LRU_HASH, u64, u64, 16384);
 MAP(histograms, PERCPU_ARRAY, u32, struct histogram, HISTOGRAMS);
 struct { int (*type)[RINGBUF]; int (*max_entries)[4096]; } events SEC(".maps");  // resized to `ring_bytes`
 
@@ -256,6 +269,14 @@ INLINE int is_throttled(struct task_struct *task) {
     return 0;
 }
 
+INLINE void describe_peer(struct event *event, struct sock *sock) {
+    event->address_family = READ(sock->__sk_common.skc_family);
+    event->peer_port = READ(sock->__sk_common.skc_dport);
+    if (event->address_family == AF_INET) read_kernel(event->peer_address, 4, &sock->__sk_common.skc_daddr);
+    if (event->address_family == AF_INET6 && EXISTS(sock->__sk_common.skc_v6_daddr))
+        read_kernel(event->peer_address, 16, &sock->__sk_common.skc_v6_daddr);
+}
+
 // Takes the first argument of the task's system call for a descriptor, and describes its file or socket in the event.
 INLINE void describe_descriptor(struct event *event, struct task_struct *task) {
     struct fdtable *table = task->files->fdt;
@@ -271,12 +292,7 @@ INLINE void describe_descriptor(struct event *event, struct task_struct *task) {
         return;
     }
     struct socket *socket = READ(file->private_data);
-    struct sock *sock = READ(socket->sk);
-    event->address_family = READ(sock->__sk_common.skc_family);
-    event->peer_port = READ(sock->__sk_common.skc_dport);
-    if (event->address_family == AF_INET) read_kernel(event->peer_address, 4, &sock->__sk_common.skc_daddr);
-    if (event->address_family == AF_INET6 && EXISTS(sock->__sk_common.skc_v6_daddr))
-        read_kernel(event->peer_address, 16, &sock->__sk_common.skc_v6_daddr);
+    describe_peer(event, READ(socket->sk));
 }
 
 // Sends the event for a long wait that ends now. For a sleep, it adds the system call and perhaps the kernel stack.
@@ -472,6 +488,74 @@ SEC("tp_btf/block_rq_complete") int block_rq_complete(u64 *arguments) {
 SEC("tp_btf/block_bio_complete") int block_bio_complete(u64 *arguments) {
     // Reading the argument as bytes makes a number of it, which is what `complete_bio` takes.
     complete_bio(READ(arguments[1]));
+    return 0;
+}
+
+// Begins an event about the descriptor in the current system call. Returns null if the task isn't traced. Such events
+// only add detail, so they leave half of the ring to the scheduler's.
+INLINE struct event *reserve_socket_event(u32 kind) {
+    u32 pid = current_pid();
+    if (!is_traced(pid) || ring_query(&events, UNREAD_BYTES) > ring_bytes / 2) return 0;
+    struct event *event = reserve_event(kind, ktime_ns());
+    if (!event) return 0;
+    event->thread.pid = pid;
+    event->thread.tid = current_tid();
+    event->arguments[0] = USER_REGISTER(current_task(), typed_current_task(), di);
+    return event;
+}
+
+INLINE void report_read(u32 kind, u64 age) {
+    struct event *event = reserve_socket_event(kind);
+    if (!event) return;
+    event->arguments[1] = age;
+    ring_submit(event, NO_WAKEUP);
+}
+
+// Runs as a read copies bytes from a TCP socket. TCP notes the jiffy in which data last came, so the usual read costs
+// one comparison here, and nothing has to run when the data comes. An age of one jiffy can be no time at all.
+SEC("tp_btf/tcp_rcv_space_adjust") int tcp_rcv_space_adjust(u64 *arguments) {
+    struct inet_connection_sock *sock = (void *)arguments[0];
+    u32 age = (u32)jiffies() - READ(sock->icsk_ack.lrcvtime);
+    if ((int)age > 1) report_read(EVENT_TCP_READ, age);
+    return 0;
+}
+
+// A Unix socket has no such time, so the next two programs note when bytes come. Their tracepoints are from Linux 6.3.
+SEC("tp_btf/sk_data_ready") int sk_data_ready(u64 *arguments) {
+    struct sock *sock = (void *)arguments[0];
+    if (sock->__sk_common.skc_family != AF_UNIX || sock->sk_receive_queue.qlen != 1) return 0;
+    u64 name = (u64)READ(((struct unix_sock *)sock)->addr);
+    if (!name || !map_lookup(&unix_names, &name)) return 0;
+    u64 key = READ(arguments[0]), now = ktime_ns();
+    map_update(&unread_since, &key, &now, 0);
+    // If a reader has taken the bytes meanwhile, it may not have found the entry, which a later read would inherit.
+    if (!READ(sock->sk_receive_queue.qlen)) map_delete(&unread_since, &key);
+    return 0;
+}
+
+SEC("tp_btf/sock_recv_length") int sock_recv_length(u64 *arguments) {
+    struct sock *sock = (void *)arguments[0];
+    if (sock->__sk_common.skc_family != AF_UNIX || (int)arguments[1] <= 0) return 0;
+    u64 name = (u64)READ(((struct unix_sock *)sock)->addr), key = READ(arguments[0]);
+    if (!name) return 0;
+    u64 *since = map_lookup(&unread_since, &key);
+    if (since) {
+        u64 age = ktime_ns() - *since;
+        map_delete(&unread_since, &key);
+        if (age >= MIN_UNIX_QUEUE_TIME) report_read(EVENT_UNIX_READ, age);
+    } else if (!map_lookup(&unix_names, &name)) {
+        u32 pid = current_pid();
+        if (is_traced(pid)) map_update(&unix_names, &name, &pid, 0);
+    }
+    return 0;
+}
+
+// Gives the peer of a `connect`, which the probes can't read if the call doesn't block.
+SEC("tp_btf/inet_sock_set_state") int inet_sock_set_state(u64 *arguments) {
+    struct event *event = (int)arguments[2] == TCP_SYN_SENT ? reserve_socket_event(EVENT_CONNECT) : 0;
+    if (!event) return 0;
+    describe_peer(event, (void *)arguments[0]);
+    ring_submit(event, NO_WAKEUP);
     return 0;
 }
 

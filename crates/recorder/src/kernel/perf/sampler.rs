@@ -72,8 +72,11 @@ impl Sampler {
                     false => (SampleMode::User, period),
                 };
                 let (thread, time) = (sample.thread, self.clock.to_local(sample.time));
-                if let Some(UserState { registers, stack: bytes }) = sample.user {
-                    unwind(UserStack { pid: thread.pid, time, registers, bytes }, &mut stack);
+                if let Some(UserState { registers: [ip, sp, bp], stack: bytes }) = sample.user {
+                    unwind(
+                        UserStack { pid: thread.pid, time, registers: [ip, sp], frame_pointer: Some(bp), bytes },
+                        &mut stack,
+                    );
                 }
                 activity.samples += 1;
                 let event =

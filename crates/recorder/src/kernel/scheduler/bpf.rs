@@ -4,7 +4,9 @@
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::BorrowedFd;
+use std::time::Duration;
 
+use nix::time::ClockId;
 use slowcall_format::base::latency::KernelLatency;
 use slowcall_format::base::log::LogError;
 use slowcall_format::base::units::Nanos;
@@ -17,7 +19,7 @@ use crate::kernel::perf::budget::PerfBudget;
 use crate::kernel::shortfall::{BpfFailure, PerfFailure};
 use crate::kernel::symbols::KernelSymbolizer;
 use crate::kernel::wait_objects::{self, WaitTarget};
-use crate::kernel::{EventBatch, KernelClock, KernelSettings};
+use crate::kernel::{EventBatch, KernelClock, KernelSettings, SocketFact, SocketNote};
 
 /// When the map of bios has overflowed, the bios that are older than this are evicted. Some stay there otherwise, since
 /// Linux 5.10 doesn't trace the end of every bio. The map is checked at the same interval.
@@ -27,6 +29,8 @@ pub struct BpfSource {
     program: SchedProgram,
     symbolizer: KernelSymbolizer,
     clock: KernelClock,
+    /// The time between two of the kernel's ticks.
+    jiffy: Nanos,
     /// How many processes could not be put in the program's map.
     failed_watches: u64,
     /// The program's count of lost waits when `drain` last read it.
@@ -47,6 +51,17 @@ fn task(raw: &RawTask) -> Option<NamedThread> {
     (raw.name[0] != 0).then(|| NamedThread { id: ThreadId { pid: raw.pid, tid: raw.tid }, name: c_string(&raw.name) })
 }
 
+/// The address that the event's socket is connected to, if it is an internet socket.
+fn peer(raw: &RawEvent) -> Option<SocketAddr> {
+    let (port, [a, b, c, d, ..]) = (u16::from_be_bytes(raw.peer_port), raw.peer_address);
+    let address: IpAddr = match i32::from(raw.address_family) {
+        libc::AF_INET => [a, b, c, d].into(),
+        libc::AF_INET6 => raw.peer_address.into(),
+        _ => return None,
+    };
+    (port != 0).then(|| SocketAddr::new(address.to_canonical(), port))
+}
+
 /// What a sleeping thread's system call was waiting for.
 fn wait_object(raw: &RawEvent) -> Option<WaitObject> {
     // The program reports only the last part of a path.
@@ -54,17 +69,15 @@ fn wait_object(raw: &RawEvent) -> Option<WaitObject> {
         let path = wait_objects::path_of(raw.thread.pid, raw.arguments[0] as u32, raw.inode);
         path.unwrap_or_else(|| c_string(&raw.file_name))
     };
-    let port = u16::from_be_bytes(raw.peer_port);
-    let peer = |address: IpAddr| (port != 0).then(|| SocketAddr::new(address.to_canonical(), port).to_string());
-    let [a, b, c, d, ..] = raw.peer_address;
     Some(match WaitTarget::of(raw.syscall as i64, raw.arguments)? {
         WaitTarget::Known(object) => object,
         WaitTarget::FileLock(_) => WaitObject::FileLock(name()),
         WaitTarget::Descriptor(_) => match i32::from(raw.address_family) {
             _ if raw.inode_mode == 0 => return None,
             0 => wait_objects::file_or_device(raw.inode_mode, name()),
-            libc::AF_INET => WaitObject::Socket(peer([a, b, c, d].into()).unwrap_or_default()),
-            libc::AF_INET6 => WaitObject::Socket(peer(raw.peer_address.into()).unwrap_or_default()),
+            libc::AF_INET | libc::AF_INET6 => {
+                WaitObject::Socket(peer(raw).map(|peer| peer.to_string()).unwrap_or_default())
+            }
             _ => WaitObject::Socket(format!("socket:[{}]", raw.inode)),
         },
         WaitTarget::Poll(_) => return None,
@@ -77,6 +90,12 @@ impl BpfSource {
             program: SchedProgram::load(settings, online_cpus)?,
             symbolizer: KernelSymbolizer::new(),
             clock: KernelClock::new(),
+            jiffy: ClockId::CLOCK_MONOTONIC_COARSE
+                .res()
+                .or_log("get the kernel's tick")
+                .map(Duration::from)
+                .unwrap_or_default()
+                .into(),
             failed_watches: 0,
             lost_waits: 0,
             is_losing: false,
@@ -95,6 +114,11 @@ impl BpfSource {
 
     pub fn sample_filter(&self) -> Option<BorrowedFd<'_>> {
         self.program.sample_filter()
+    }
+
+    /// Whether the kernel tells when bytes arrive: on TCP sockets, and with `on_unix` from now on on Unix sockets too.
+    pub fn watch_arrivals(&mut self, on_unix: bool) -> bool {
+        self.program.watches_tcp && (!on_unix || self.program.watch_unix_sockets())
     }
 
     /// Reads at most one ring's worth of records. Returns whether the ring may have been full since the last call.
@@ -130,9 +154,21 @@ impl BpfSource {
                 batch.events.push(Event { thread: thread.id(), start, duration: end - start, kind });
             }
             // A block I/O, whose record has the time of its submission in `off_at`.
-            _ => {
+            raw::EVENT_BLOCK_IO => {
                 let start = self.clock.to_local(thread.off_at);
                 batch.block_io.push((thread.id(), start, end - start));
+            }
+            kind => {
+                let [descriptor, age, _] = raw.arguments;
+                let fact = match kind {
+                    // The first and the last of those jiffies may hardly have been a part of the time.
+                    raw::EVENT_TCP_READ => Some(SocketFact::Queued(Nanos(age.saturating_sub(1) * self.jiffy.0))),
+                    raw::EVENT_UNIX_READ => Some(SocketFact::Queued(Nanos(age))),
+                    raw::EVENT_CONNECT => peer(raw).map(SocketFact::Peer),
+                    _ => None,
+                };
+                let note = |fact| SocketNote { thread: thread.id(), descriptor: descriptor as u32, time: end, fact };
+                batch.socket_notes.extend(fact.map(note));
             }
         }
     }

@@ -186,6 +186,10 @@ impl EventSources {
         self.chain.bpf_mut().map(BpfSource::symbolizer_mut)
     }
 
+    pub fn watch_arrivals(&mut self, on_unix: bool) -> bool {
+        self.chain.bpf_mut().is_some_and(|bpf| bpf.watch_arrivals(on_unix))
+    }
+
     /// What the current source and the sampler can see.
     pub fn coverage(&self) -> Coverage {
         let visibility = self.chain.current().visibility();

@@ -151,22 +151,22 @@ impl<W: RecordingStore> RecordingWriter<W> {
 
     /// Adds an event, and puts the new frames of its stack in the catalog.
     pub fn push_event(&mut self, binaries: &BinaryRegistry, event: &Event) {
-        let stack = match (&event.kind, &mut self.covered) {
+        match (&event.kind, &mut self.covered) {
             (EventKind::Covered(_), Some(last)) if last.kind == event.kind && last.ended() == event.start => {
                 return last.duration += event.duration;
             }
             (EventKind::Covered(_), last) => {
                 return last.replace(event.clone()).iter().for_each(|last| self.writer.push_event(last));
             }
-            (EventKind::Sample { stack, .. }, _) => &stack[..],
-            (EventKind::OffCpu(off), _) => &off.stack,
-            _ => &[],
-        };
+            _ => {}
+        }
         self.kept_hits += u64::from(matches!(event.kind, EventKind::Hit { .. }));
         if self.cataloged_frames.len() >= MAX_FRAMES {
             self.cataloged_frames.clear();
         }
-        for &frame in stack.iter().filter(|&&frame| self.failure.is_none() && self.cataloged_frames.insert(frame)) {
+        for &frame in
+            event.stack().iter().filter(|&&frame| self.failure.is_none() && self.cataloged_frames.insert(frame))
+        {
             self.catalog.frame_symbols.extend(binaries.symbolize(frame));
             self.awaiting_lines.extend((self.awaiting_lines.len() < MAX_FRAMES).then_some(CatalogEntry::Frame(frame)));
         }
@@ -212,6 +212,7 @@ impl<W: RecordingStore> RecordingWriter<W> {
                 name,
                 path: binary.path.to_string_lossy().into(),
                 build_id,
+                origin: slowcall_format::Origin::Native,
             });
             let chosen =
                 binary.functions.iter().enumerate().filter(|&(index, _)| binary.choices[index] != TraceChoice::No);

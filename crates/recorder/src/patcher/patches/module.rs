@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use slowcall_format::FunctionId;
 use slowcall_instrument::abi::layout::ProbeId;
-use slowcall_instrument::plan::{Plan, PlannedFunction, Role, WaitArgument};
+use slowcall_instrument::plan::{Plan, PlannedFunction, Role, SocketOp, WaitArgument};
 use slowcall_instrument::probe::StubSpec;
 
 use super::coverage::PageCoverage;
@@ -123,8 +123,12 @@ impl ImageModule {
             }
             RecordedArguments::All => timed,
         });
-        let socket_op =
-            function.socket_op.filter(|_| timed && !matches!(policy.recorded_arguments, RecordedArguments::None));
+        let socket_op = function.socket_op.filter(|&op| match policy.recorded_arguments {
+            RecordedArguments::None => false,
+            // The polls only bound when a request arrived, which BPF measures.
+            RecordedArguments::Futexes => timed && op != SocketOp::Poll,
+            RecordedArguments::All => timed,
+        });
         let spec =
             StubSpec { id: ProbeId(self.first_probe.0 + index), timed, role, wait_argument: argument, socket_op };
         let needs_stubs = timed || role.is_some() || self.binary.actions.has_any_for(index as usize);

@@ -41,7 +41,7 @@ use crate::sys::ptrace::{Tracee, TraceeStop};
 use crate::sys::seccomp::SeccompFilters;
 
 pub(crate) use continuation::finisher_return;
-pub(crate) use sleep::ObservedSleep;
+pub(crate) use sleep::{ObservedSleep, asleep_since};
 
 const EINTR: i64 = libc::EINTR as i64;
 

@@ -98,6 +98,12 @@ impl ObservedSleep {
     }
 }
 
+/// When a sleeping thread last ran. The answer can be late, but never early.
+pub fn asleep_since(tid: u32) -> Option<Nanos> {
+    let last_run = LastRun::read(&procfs::task_dir(tid, tid))?;
+    last_run.time().or_else(|| read_clock_of(last_run.cpu).and_then(|()| last_run.time()))
+}
+
 impl LastRun {
     fn read(dir: &Path) -> Option<Self> {
         let text = procfs::try_text(dir.join("sched"))?;

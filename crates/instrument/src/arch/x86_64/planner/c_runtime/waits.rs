@@ -26,14 +26,6 @@ pub fn by_name(symbol: &str) -> Option<WaitKind> {
         | "recvmmsg"
         | "accept"
         | "accept4"
-        | "poll"
-        | "ppoll"
-        | "select"
-        | "pselect"
-        | "epoll_wait"
-        | "epoll_pwait"
-        | "epoll_pwait2"
-        | "clock_nanosleep"
         | "pause"
         | "sigsuspend"
         | "sigtimedwait"
@@ -47,6 +39,8 @@ pub fn by_name(symbol: &str) -> Option<WaitKind> {
         | "sem_timedwait"
         | "sem_clockwait"
         | "syscall" => Some(WaitKind::Event),
+        "poll" | "ppoll" | "select" | "pselect" | "epoll_wait" | "epoll_pwait" | "epoll_pwait2" => Some(WaitKind::Poll),
+        "clock_nanosleep" => Some(WaitKind::Timer),
         "write" | "writev" | "send" | "sendto" | "sendmsg" | "sendmmsg" | "connect" | "pread64" | "pwrite64"
         | "preadv" | "pwritev" | "fsync" | "fdatasync" | "msync" | "open" | "openat" | "close" => Some(WaitKind::Io),
         _ if symbol.contains("3std3sys") && RUST_LOCKS.iter().any(|name| symbol.contains(name)) => Some(WaitKind::Lock),
@@ -81,6 +75,10 @@ pub fn socket_op(symbol: &str, numbers: &[i64], code: &[Instruction]) -> Option<
         "accept" => (SocketOp::Accept, libc::SYS_accept),
         "accept4" => (SocketOp::Accept, libc::SYS_accept4),
         "connect" => (SocketOp::Connect, libc::SYS_connect),
+        "epoll_wait" => (SocketOp::Poll, libc::SYS_epoll_wait),
+        "epoll_pwait" => (SocketOp::Poll, libc::SYS_epoll_pwait),
+        "poll" => (SocketOp::Poll, libc::SYS_poll),
+        "ppoll" => (SocketOp::Poll, libc::SYS_ppoll),
         _ => return None,
     };
     (numbers.contains(&number) && code.len() <= 2 * MAX_WRAPPER).then_some(op)
@@ -131,12 +129,13 @@ pub fn by_syscalls(symbol: Option<&str>, numbers: &[i64], code: &[Instruction]) 
 fn by_number(number: i64) -> Option<WaitKind> {
     use libc::*;
     match number {
-        SYS_read | SYS_readv | SYS_recvfrom | SYS_recvmsg | SYS_recvmmsg | SYS_accept | SYS_accept4 | SYS_poll
-        | SYS_ppoll | SYS_select | SYS_pselect6 | SYS_epoll_wait | SYS_epoll_pwait | SYS_epoll_pwait2
-        | SYS_nanosleep | SYS_clock_nanosleep | SYS_pause | SYS_rt_sigsuspend | SYS_rt_sigtimedwait | SYS_wait4
-        | SYS_waitid | SYS_msgrcv | SYS_mq_timedreceive | SYS_io_getevents | SYS_io_uring_enter => {
-            Some(WaitKind::Event)
+        SYS_read | SYS_readv | SYS_recvfrom | SYS_recvmsg | SYS_recvmmsg | SYS_accept | SYS_accept4 | SYS_pause
+        | SYS_rt_sigsuspend | SYS_rt_sigtimedwait | SYS_wait4 | SYS_waitid | SYS_msgrcv | SYS_mq_timedreceive
+        | SYS_io_getevents | SYS_io_uring_enter => Some(WaitKind::Event),
+        SYS_poll | SYS_ppoll | SYS_select | SYS_pselect6 | SYS_epoll_wait | SYS_epoll_pwait | SYS_epoll_pwait2 => {
+            Some(WaitKind::Poll)
         }
+        SYS_nanosleep | SYS_clock_nanosleep => Some(WaitKind::Timer),
         SYS_futex | SYS_flock | SYS_fcntl | SYS_semop | SYS_semtimedop => Some(WaitKind::Lock),
         SYS_write | SYS_writev | SYS_sendto | SYS_sendmsg | SYS_sendmmsg | SYS_sendfile | SYS_splice | SYS_connect
         | SYS_pread64 | SYS_pwrite64 | SYS_preadv | SYS_pwritev | SYS_preadv2 | SYS_pwritev2 | SYS_fsync

@@ -10,6 +10,7 @@ use crate::arch::x86_64::probe::emitter::{Emitted, Emitter};
 /// The bytes before the text in a message of PostgreSQL (its type and length) or MySQL (its length, number and command).
 const SQL_HEADER: u32 = 5;
 const COM_QUERY: i32 = 0x03;
+const COM_STMT_PREPARE: i32 = 0x16;
 const COM_STMT_EXECUTE: i32 = 0x17;
 
 /// `eax` = the byte at `r8`, which moves on. Jumps to `at_end` instead if `r8` has reached `r9`.
@@ -52,7 +53,8 @@ pub(in crate::arch::x86_64::probe) fn emit_verb_table(e: &mut Emitter<'_>) -> Re
 /// `rax`, `rcx`, `rdx`, `r8` and `r9`.
 ///
 /// ```text
-/// 3 bytes of length, 0, COM_QUERY, text           MySQL
+/// 3 bytes of length, 0, COM_QUERY, text           MySQL, and the same with COM_STMT_PREPARE
+/// 3 bytes of length, 0, COM_STMT_EXECUTE, id
 /// 0x16 or 0x14, 3                                 TLS
 /// 'Q', 4 bytes of length, text                    PostgreSQL
 /// 'P', 4 bytes of length, name, 0, text
@@ -63,7 +65,7 @@ pub(in crate::arch::x86_64::probe) fn emit_verb_table(e: &mut Emitter<'_>) -> Re
 ///
 /// The verb of a text is its first word, unless a comment comes before that.
 pub(super) fn emit_labelling(e: &mut Emitter<'_>, table: CodeLabel) -> Emitted {
-    let [not_mysql, not_tls, not_sql, bind, portal, parse, name, name_loop, named] = e.labels();
+    let [not_mysql, not_tls, not_sql, execute, bind, portal, parse, name, name_loop, named] = e.labels();
     let [sql, text, word, word_loop, look_up, search, found, done] = e.labels();
     let (first, statement) = (r8 + 0, dword_ptr(field(e, wait_record::PAYLOAD + 4)));
     e.asm.mov(ecx, framing::NONE)?;
@@ -80,7 +82,11 @@ pub(super) fn emit_labelling(e: &mut Emitter<'_>, table: CodeLabel) -> Emitted {
     e.asm.cmp(dword_ptr(first), edx)?;
     e.asm.jne(not_mysql)?;
     framed_if(e, r8 + 4, COM_QUERY, framing::SQL, sql)?;
-    framed_if(e, r8 + 4, COM_STMT_EXECUTE, framing::EXECUTE, done)?;
+    framed_if(e, r8 + 4, COM_STMT_PREPARE, framing::PREPARE, sql)?;
+    e.asm.cmp(edx, 1 + size_of::<u32>() as i32)?;
+    e.asm.jb(not_mysql)?;
+    e.asm.mov(eax, dword_ptr(r8 + SQL_HEADER))?;
+    framed_if(e, r8 + 4, COM_STMT_EXECUTE, framing::EXECUTE, execute)?;
     e.place(not_mysql)?;
     e.asm.cmp(byte_ptr(r8 + 1), 3)?;
     e.asm.jne(not_tls)?;
@@ -100,6 +106,9 @@ pub(super) fn emit_labelling(e: &mut Emitter<'_>, table: CodeLabel) -> Emitted {
     e.asm.mov(ecx, framing::UPPER_CASE)?;
     e.asm.jmp(word)?;
 
+    e.place(execute)?;
+    e.asm.mov(statement, eax)?;
+    e.asm.jmp(done)?;
     e.place(bind)?;
     e.asm.add(r8, SQL_HEADER as i32)?;
     e.place(portal)?;

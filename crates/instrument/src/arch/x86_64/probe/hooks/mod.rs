@@ -82,6 +82,7 @@ pub(super) fn emit(e: &mut Emitter<'_>, threads: ThreadTable, verbs: CodeLabel) 
             Hook::RecordWrite => sockets.record_write(e)?,
             Hook::RecordAccept => sockets.record_accept(e)?,
             Hook::RecordConnect => sockets.record_connect(e)?,
+            Hook::RecordPoll => sockets.record_poll(e)?,
         }
         e.asm.jmp(done)?;
     }

@@ -182,6 +182,14 @@ impl SocketRecorder {
         record(e, &[], claim_slot, |_| Ok(()))
     }
 
+    pub fn record_poll(&self, e: &mut Emitter<'_>) -> Emitted {
+        e.asm.cmp(result(&[]), 0)?;
+        e.asm.jle(e.leave_exit)?;
+        self.threads.require_own_frame(e)?;
+        e.asm.xor(edi, edi)?;
+        record(e, &[], claim_slot, |_| Ok(()))
+    }
+
     /// Only a `connect` that returns zero proves that its address can be read. The length has been through the shared
     /// memory, so the copy also stops at the end of the address's page.
     pub fn record_connect(&self, e: &mut Emitter<'_>) -> Emitted {

@@ -4,13 +4,12 @@ use slowcall_format::base::histogram::bounds;
 use slowcall_format::base::units::Nanos;
 use slowcall_format::{Recording, SnapshotReason};
 
-use crate::index::functions::{FunctionInfo, MIN_CALLS};
-use crate::stalls::thresholds::shortest_stall;
+use crate::index::functions::FunctionInfo;
+use crate::thresholds::{MIN_CALLS, Usual};
 
 /// Whether the histogram has a call that is long enough to be a stall, and shorter than `limit`.
 fn has_outlier(info: &FunctionInfo, limit: Nanos) -> bool {
-    info.typical().is_some_and(|typical| {
-        let threshold = shortest_stall(typical);
+    Usual::of(&info.stats).is_some_and(|Usual { limit: threshold, .. }| {
         let mut buckets = info.stats.histogram.buckets().iter().map(|&(bucket, _)| bounds(bucket));
         threshold < limit && buckets.any(|(low, high)| high >= threshold && low < limit)
     })

@@ -1,0 +1,204 @@
+//! Merges the slow units that one event has delayed, and chooses the unit that heads its stall.
+//!
+//! Two units have one event if their critical paths end at the same source, at mostly the same time.
+//!
+//! ```text
+//! compactor     | rewrites the table ............ |       the root of all three
+//! request A        | lock ....................... |       heads the stall
+//! request B             | lock .................... |     a victim
+//! request C                  | queued behind B ...... |   a victim
+//! ```
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use slowcall_format::base::interval::Interval;
+use slowcall_format::base::units::Nanos;
+
+use super::critical_path::{self, Root, Source};
+use super::{StallSignature, aggregate};
+use crate::index::intervals::has_half_of;
+use crate::index::recording::RecordingIndex;
+use crate::thresholds::MINOR_RANK_DIVISOR;
+use crate::timeline::Timelines;
+use crate::timeline::slice::{Actor, Cause, Relation, total_time};
+use crate::units::{Unit, UnitKind};
+
+/// A signature has this many of the innermost calls at its root.
+const SIGNATURE_CALLS: usize = 4;
+/// A unit is compared with this many events of its source, which are those that began nearest before and after it.
+const NEIGHBOURS: usize = 4;
+
+/// How a unit came to be delayed by its root. The first tells the most, since it shows both the wait and the root.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Distance {
+    /// It waited for the root, through this many actors.
+    Waited(usize),
+    Own,
+    /// It only could not run, or be served, meanwhile.
+    Displaced,
+}
+
+/// A slow unit, with the end of its critical path.
+#[derive(Clone)]
+pub(super) struct TracedUnit {
+    pub unit: Unit,
+    /// The time that it lost, less what slowcall itself took. That is shown, but must not outrank the program's own stalls.
+    pub excess: Nanos,
+    pub signature: Arc<StallSignature>,
+    source: Source,
+    root_time: Interval,
+    distance: Distance,
+}
+
+/// What the stalls with this root have in common. No name of a function decides whether two are equal.
+pub(super) fn signature(timelines: Timelines<'_>, root: &Root<'_>) -> StallSignature {
+    let index = timelines.index;
+    let parts = if root.cause.strikes_anywhere() {
+        Vec::new()
+    } else {
+        aggregate::by_cause_and_path(timelines, &[], &root.slices, false)
+    };
+    let path = parts.first().map_or(&[][..], |part| &part.path[part.path.len().saturating_sub(SIGNATURE_CALLS)..]);
+    // The threads of a pool differ by their numbers, and a file or a pipe can be another each time.
+    let subject = match (&root.source, root.edges.last()) {
+        (Source::Actor(actor), Some(edge))
+            if edge.actor == *actor && root.slices.iter().all(|slice| slice.thread != actor.thread) =>
+        {
+            edge.name_in(index).replace(|letter: char| letter.is_ascii_digit(), "")
+        }
+        (Source::Peer(peer), _) if root.cause == Cause::Network && path.is_empty() => peer.clone(),
+        _ => String::new(),
+    };
+    StallSignature {
+        cause: root.cause,
+        path: path.iter().map(|frame| index.frame_table.name(frame.name).function.clone()).collect(),
+        subject,
+    }
+}
+
+pub(super) fn actor_of(unit: &Unit) -> Actor {
+    Actor { thread: unit.thread, task: unit.request().and_then(|request| request.exchange.task) }
+}
+
+impl TracedUnit {
+    /// `signatures` has those that are known, so that equal ones share their memory.
+    pub fn new(
+        timelines: Timelines<'_>,
+        unit: &Unit,
+        signatures: &mut HashMap<StallSignature, Arc<StallSignature>>,
+    ) -> Self {
+        let slices = critical_path::slices_of(timelines, unit);
+        let excess = unit.excess() - total_time(slices.iter().filter(|slice| slice.cause == Cause::Tracer));
+        let root = critical_path::root(timelines, actor_of(unit), slices);
+        let distance = match root.edges.first().map(|edge| edge.relation) {
+            Some(Relation::Ahead | Relation::Preempted) => Distance::Displaced,
+            Some(_) => Distance::Waited(root.edges.len()),
+            None if root.cause == Cause::Queued => Distance::Displaced,
+            None => Distance::Own,
+        };
+        let signature =
+            Arc::clone(signatures.entry(signature(timelines, &root)).or_insert_with_key(|new| new.clone().into()));
+        Self { unit: unit.clone(), excess, signature, root_time: root.time(), source: root.source, distance }
+    }
+
+    pub fn rank(&self) -> Nanos {
+        Nanos(self.excess.0 / if self.unit.is_minor { MINOR_RANK_DIVISOR } else { 1 })
+    }
+}
+
+/// The units that one event delayed.
+pub(super) struct DelayEvent(Vec<TracedUnit>);
+
+/// Merges the units. The longest root of an event decides which others belong to it, so that no chain of overlaps grows.
+pub(super) fn merge(mut units: Vec<TracedUnit>) -> Vec<DelayEvent> {
+    units.sort_by_key(|traced| (Reverse(traced.root_time.duration()), traced.unit.time, traced.unit.thread));
+    let (mut events, mut by_source) = (Vec::<DelayEvent>::new(), HashMap::<Source, BTreeMap<Interval, usize>>::new());
+    for traced in units {
+        let (known, time) = (by_source.entry(traced.source.clone()).or_default(), traced.root_time);
+        let near = known.range(..time).rev().take(NEIGHBOURS).chain(known.range(time..).take(NEIGHBOURS));
+        let fitting = near.filter(|&(&root, _)| has_half_of(root, time) && root.touches(time));
+        match fitting.max_by_key(|(root, _)| root.intersection(time).duration()) {
+            Some((_, &event)) => events[event].0.push(traced),
+            None => {
+                known.insert(time, events.len());
+                events.push(DelayEvent(vec![traced]));
+            }
+        }
+    }
+    events
+}
+
+/// Keeps the candidates that pass a test, unless none does.
+fn prefer(candidates: &mut Vec<&TracedUnit>, is_better: impl Fn(&TracedUnit) -> bool) {
+    if candidates.iter().any(|traced| is_better(traced)) {
+        candidates.retain(|traced| is_better(traced));
+    }
+}
+
+/// Whether the unit is of a client that was recorded with its server, and so suffers stalls of its own.
+fn is_clients(unit: &Unit, index: &RecordingIndex<'_>) -> bool {
+    let (serving, calling) = (&index.event_index.requests, &index.event_index.dependencies);
+    !serving.threads.contains(&unit.thread)
+        && (calling.threads.contains(&unit.thread)
+            || (calling.has_thread_in(unit.thread.pid) && !serving.has_thread_in(unit.thread.pid)))
+}
+
+/// Whether the unit is a request, or its delay may have been one's.
+pub(super) fn concerns_requests(unit: &Unit, index: &RecordingIndex<'_>) -> bool {
+    // Unless arrivals were measured, whatever holds up a thread that reads requests may have kept one waiting.
+    let may_have_delayed_one =
+        !index.recording.summary.has_arrivals && index.event_index.requests.threads.contains(&unit.thread);
+    matches!(unit.kind, UnitKind::Request(_) | UnitKind::Span(_))
+        || unit.is_requested
+        || is_clients(unit, index)
+        || may_have_delayed_one
+}
+
+impl DelayEvent {
+    pub fn concerns_requests(&self, index: &RecordingIndex<'_>) -> bool {
+        self.0.iter().any(|traced| concerns_requests(&traced.unit, index))
+    }
+
+    /// The unit that suffered most, among those that `is_chosen` allows. Of several that suffered about as much, it is the
+    /// one that tells the most.
+    pub fn head(&self, index: &RecordingIndex<'_>, is_chosen: impl Fn(&Unit) -> bool) -> Option<&TracedUnit> {
+        let mut candidates = Vec::from_iter(self.0.iter().filter(|traced| is_chosen(&traced.unit)));
+        prefer(&mut candidates, |traced| traced.unit.is_requested);
+        prefer(&mut candidates, |traced| !traced.unit.is_minor);
+        if candidates.iter().any(|traced| traced.unit.request().is_some()) {
+            candidates.retain(|traced| {
+                traced.unit.request().is_some() || (traced.unit.call().is_some() && is_clients(&traced.unit, index))
+            });
+        } else {
+            // A program's service is what it does most often. A rarer unit is mostly the background work that delayed it.
+            let most = candidates.iter().map(|traced| traced.excess).max()?;
+            candidates.retain(|traced| traced.excess.0 >= most.0 / 10);
+            let commonest = candidates.iter().map(|traced| traced.unit.population).max()?;
+            candidates.retain(|traced| traced.unit.population >= commonest / 4);
+        }
+        let most = candidates.iter().map(|traced| traced.excess).max()?;
+        let kind_order = |unit: &Unit| match unit.kind {
+            UnitKind::Request(_) => 0,
+            UnitKind::Call(_) => 1,
+            UnitKind::Span(_) => 2,
+            UnitKind::Turn | UnitKind::Time => 3,
+        };
+        let near_most = candidates.into_iter().filter(|traced| traced.excess.0 >= most.0 / 4 * 3);
+        near_most
+            .min_by_key(|traced| (traced.distance, kind_order(&traced.unit), Reverse(traced.excess), traced.unit.time))
+    }
+
+    /// How many further requests the event delayed. Without requests, it is how many further threads waited for its root.
+    pub fn victims(&self, head: &Unit) -> u64 {
+        let requests = self.0.iter().filter(|traced| traced.unit.request().is_some()).count();
+        if head.request().is_some() {
+            return requests as u64 - 1;
+        }
+        let others = self.0.iter().filter(|traced| {
+            traced.unit.thread != head.thread && traced.source != Source::Actor(actor_of(&traced.unit))
+        });
+        foldhash::HashSet::from_iter(others.map(|traced| traced.unit.thread)).len() as u64
+    }
+}

@@ -101,7 +101,7 @@ fn healthy(name: &str) -> bool {
         "redis" => (
             format!("redis-server --bind 127.0.0.1 --port {port} --save ''"),
             format!(
-                "redis-benchmark -h 127.0.0.1 -p {port} --csv -n 100000 -t set,get | awk -F'\"' 'NR > 1 {{ print $16 / 1000 }}' | grep ."
+                "redis-cli -p {port} ping >&2 && redis-benchmark -h 127.0.0.1 -p {port} --csv -n 100000 -t set,get | awk -F'\"' 'NR > 1 {{ print $16 / 1000 }}' | grep ."
             ),
         ),
         "nginx" => {

@@ -106,8 +106,7 @@ fn a_pause_is_followed_through_a_chain_of_waits_and_a_deadlock_ends_the_chain() 
 
 #[test]
 fn a_cause_that_rests_on_a_name_is_marked_as_inferred() {
-    let cases: [(&[&str], _, _); 6] = [
-        (&["handle", "clock_nanosleep"], None, ("sleep", true)),
+    let cases: [(&[&str], _, _); 5] = [
         (&["handle", "fsync"], None, ("disk", true)),
         (&["handle", "recv"], None, ("network", true)),
         (&["handle", "take_lock", "syscall"], Some(WaitObject::Futex(8)), ("lock", true)),
@@ -202,26 +201,33 @@ fn the_kernels_stack_tells_in_plain_words_what_a_sleep_was_for() {
 }
 
 #[test]
-fn a_rare_callers_long_system_call_is_a_stall_only_if_it_holds_up_an_event_loop() {
-    for turns in [0, 30] {
+fn a_rare_callers_long_system_call_is_a_stall_unless_its_event_loop_has_ended() {
+    for turns in [20, 30] {
         let mut sketch = Sketch::new(Some(Coverage { period: micros(MS), ..BPF }));
         sketch.usual(MAIN, "fsync");
-        (0..turns).for_each(|turn| sketch.call(MAIN, &["epoll_wait"], MS + 200 * turn, 100));
+        (0..turns).for_each(|turn| sketch.call(MAIN, &["epoll_wait"], MS + 200 * turn + turn / 20 * 110 * MS, 100));
         sketch.call(MAIN, &["rotate_log", "fsync"], 10 * MS, 100 * MS);
         let stack = sketch.kernel_stack(&["truncate_inode_pages_range"]);
         let sample = EventKind::Sample { mode: SampleMode::Kernel, weight: micros(MS), stack };
         (11..110).for_each(|time| sketch.event(MAIN, time * MS, 0, sample.clone()));
-        assert_eq!(sketch.stalls().len(), usize::from(turns > 0));
+        assert_eq!(sketch.stalls().len(), usize::from(turns > 20));
     }
 }
 
 #[test]
-fn a_long_call_of_a_rare_function_is_a_stall_if_a_loop_that_polls_makes_it() {
-    for (wait, stalls) in [("epoll_wait", 1), ("clock_nanosleep", 0)] {
+fn a_long_call_of_a_rare_function_is_a_stall_unless_its_loop_has_ended_or_has_room_for_it() {
+    for (wait, period, later_turns, stalls) in [
+        ("epoll_wait", MS, 10, 1),
+        ("epoll_wait", MS, 0, 0),
+        ("clock_nanosleep", MS, 10, 1),
+        ("clock_nanosleep", 60 * MS, 10, 0),
+    ] {
         let mut sketch = Sketch::new(Some(BPF));
-        sketch.call(MAIN, &["run"], 0, 200 * MS);
-        (0..30).for_each(|turn| sketch.call_at_depth(MAIN, 2, wait, MS + 200 * turn, 100));
-        sketch.call_at_depth(MAIN, 2, "on_timer", 10 * MS, 100 * MS);
-        assert_eq!(sketch.stalls().len(), stalls, "{wait}");
+        sketch.call(MAIN, &["run"], 0, 50 * period + 200 * MS);
+        for turn in 1..=30 + later_turns {
+            sketch.call_at_depth(MAIN, 2, wait, turn * period + turn / 31 * 100 * MS, period - 20);
+        }
+        sketch.call_at_depth(MAIN, 2, "on_timer", 31 * period, 100 * MS - 10);
+        assert_eq!(sketch.stalls().len(), stalls, "{wait} {period} {later_turns}");
     }
 }

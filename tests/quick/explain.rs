@@ -192,7 +192,7 @@ fn a_stall_is_split_by_path_grouped_by_shape_and_told_apart_from_the_wait_before
 }
 
 #[test]
-fn a_wait_for_the_disk_or_a_mutex_is_a_stall_even_if_every_call_makes_it() {
+fn a_wait_within_a_handler_is_a_stall_even_if_every_call_makes_it() {
     insta::assert_snapshot!(
         event_loop(|script, round| {
             script.call("pthread_cond_wait", 1, |script| script.leaf("futex", if round == 20 { 500 * MS } else { 6 }));

@@ -12,6 +12,7 @@ mod otlp;
 mod recordings;
 mod report;
 mod requests;
+mod simulated;
 mod sketch;
 mod slow_requests;
 

@@ -29,8 +29,11 @@ pub struct Sketch {
     pub summary: Summary,
     /// Of the whole time.
     pub coverage: Option<Coverage>,
+    pub clock: Vec<ClockPoint>,
     /// Of every function.
     pub has_gaps: bool,
+    /// What the recording calls each function, in place of its name in the sketch.
+    pub rename: Option<fn(&str) -> Option<String>>,
     names: Vec<&'static str>,
     frame_symbols: Vec<FrameSymbol>,
     calls: Vec<Call>,
@@ -92,13 +95,14 @@ impl Sketch {
         let functions = (0..).map(FunctionId).zip(&self.names).map(|(id, &name)| Function {
             id,
             module: ModuleId(0),
-            address: 0x1000,
-            name: Some(name.into()),
+            address: 0x1000 * u64::from(id.0 + 1),
+            name: self.rename.map_or(Some(name.into()), |rename| rename(name)),
             file: None,
             line: None,
             wait: match name {
-                "wait4" | "clock_nanosleep" | "recv" | "syscall" => Some(WaitKind::Event),
-                "epoll_wait" => Some(WaitKind::Poll),
+                "wait4" | "recv" | "syscall" => Some(WaitKind::Event),
+                "clock_nanosleep" => Some(WaitKind::Timer),
+                "epoll_wait" | "poll" => Some(WaitKind::Poll),
                 "futex" => Some(WaitKind::Lock),
                 "fsync" => Some(WaitKind::Io),
                 _ => None,
@@ -122,7 +126,9 @@ impl Sketch {
             })
             .unwrap();
         let threads = self.calls.iter().map(|call| ThreadName { id: call.thread, name: "worker".into() }).collect();
-        writer.context(&Context { threads, pauses: self.pauses.clone(), ..Context::default() }).unwrap();
+        writer
+            .context(&Context { threads, clock: self.clock.clone(), pauses: self.pauses.clone(), ..Context::default() })
+            .unwrap();
         self.calls.sort_by_key(Call::ended);
         self.calls.iter().filter(|call| call.duration >= self.start.min_duration_ns).for_each(|call| writer.push(call));
         self.events.iter().for_each(|event| writer.push_event(event));

@@ -51,7 +51,7 @@ fn a_request_is_slow_beside_those_with_its_own_verb() {
 
 #[test]
 fn a_late_peer_is_the_cause_whether_the_loop_was_idle_or_served_others() {
-    for interleaving in [Alone, AcrossTurns] {
+    for (interleaving, awaited) in [(Alone, 296_000_000), (AcrossTurns, 298_000_000)] {
         let mut sketch = server();
         serve(&mut sketch, "GET", 10 * MS, 300 * MS, interleaving);
         depend(&mut sketch, 11 * MS, 298 * MS);
@@ -64,7 +64,7 @@ fn a_late_peer_is_the_cause_whether_the_loop_was_idle_or_served_others() {
             part["cause"] == "network" && part["resource"] == "10.0.0.7:5432" && part["inferred"] == true,
             "{stall}"
         );
-        assert_eq!(int(&part["ns"]), 298_000_000);
+        assert_eq!(int(&part["ns"]), awaited);
     }
 }
 
@@ -109,8 +109,8 @@ fn a_server_lists_only_what_may_have_delayed_a_request() {
     sketch.event(MAIN, 10 * MS + 1, 500 * MS - 2, EventKind::OffCpu(OffCpu::default()));
     let work = sketch.saved();
     let shown = work.ok("slowcall explain");
-    assert!(shown.starts_with("100 requests, the slowest 100 ms.") && shown.contains("--all adds 2 kinds"), "{shown}");
-    assert_eq!(work.json("explain --all")["stalls"].as_array().unwrap().len(), 2);
+    assert!(shown.starts_with("100 requests, the slowest 100 ms.") && shown.contains("--all adds 1 kind"), "{shown}");
+    assert_eq!(work.json("explain --all")["stalls"].as_array().unwrap().len(), 1);
 
     // No request that was read is slow, but some may have waited unread meanwhile.
     sketch.call(MAIN, &["handle", "rebuild"], 2000 * MS, 50 * MS);

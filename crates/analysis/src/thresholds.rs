@@ -40,8 +40,11 @@ pub const LONG_REQUEST: Nanos = Nanos(100_000_000);
 const MIN_MODERATE_EXCESS: Nanos = Nanos(50_000);
 /// Together they lose at least this much.
 pub const MIN_PERIOD_LOSS: Nanos = Nanos(50_000_000);
-/// A period ranks like one stall of its lost time divided by this.
-pub const PERIOD_RANK_DIVISOR: u64 = 20;
+/// A period ranks like one stall of its lost time divided by this, but of at most so many times what one member lost.
+const PERIOD_RANK_DIVISOR: u64 = 20;
+const MAX_PERIOD_RANK_FACTOR: u64 = 10;
+/// A long call that has nothing to be compared with ranks like one that is this many times shorter.
+pub const UNCOMPARED_RANK_DIVISOR: u64 = 2;
 /// A stall for which no work is known to have waited ranks like one that is this many times shorter.
 pub const MINOR_RANK_DIVISOR: u64 = 10;
 
@@ -100,6 +103,11 @@ impl Usual {
 /// The shortest duration that is moderately slow beside this usual one.
 pub fn moderately_slow(usual: Nanos) -> Nanos {
     Nanos(times(usual, FACTOR).0 / 2).max(usual + MIN_MODERATE_EXCESS)
+}
+
+/// The lost time of the one stall that ranks like a period, whose members lost `each` and together `all`.
+pub fn period_rank(all: Nanos, each: Nanos) -> Nanos {
+    Nanos(all.0 / PERIOD_RANK_DIVISOR).clamp(each, times(each, MAX_PERIOD_RANK_FACTOR))
 }
 
 #[cfg(test)]

@@ -140,7 +140,8 @@ impl<'a> StallBuilder<'a> {
             // would have taken longer.
             Some(own) if call.depth < own.depth => {
                 let (slack, others) = (call.duration - own.duration, unit.typical.0.saturating_mul(unit.population));
-                !unit.is_requested && functions.of(call).is_rare() && slack.0 <= (own.duration.0 / 100).min(others / 2)
+                let did_nothing_else = slack.0 <= own.duration.0 / 100 && (others == 0 || slack.0 <= others / 2);
+                !unit.is_requested && functions.of(call).is_rare() && did_nothing_else
             }
             _ => {
                 has_half_of(call.interval(), unit.time)

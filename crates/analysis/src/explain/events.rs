@@ -7,6 +7,7 @@
 //! request A        | lock ....................... |       heads the stall
 //! request B             | lock .................... |     a victim
 //! request C                  | queued behind B ...... |   a victim
+//! request D                                     | behind C |   came after the root had ended, and is a victim too
 //! ```
 
 use std::cmp::Reverse;
@@ -15,20 +16,23 @@ use std::sync::Arc;
 
 use slowcall_format::base::interval::Interval;
 use slowcall_format::base::units::Nanos;
+use slowcall_format::{ThreadId, WaitObject};
 
 use super::critical_path::{self, Root, Source};
 use super::{StallSignature, aggregate};
 use crate::index::intervals::has_half_of;
 use crate::index::recording::RecordingIndex;
-use crate::thresholds::MINOR_RANK_DIVISOR;
+use crate::thresholds::{MIN_EXCESS, MINOR_RANK_DIVISOR, UNCOMPARED_RANK_DIVISOR};
 use crate::timeline::Timelines;
-use crate::timeline::slice::{Actor, Cause, Relation, total_time};
+use crate::timeline::slice::{Actor, Cause, Relation, TimeSlice, total_time};
 use crate::units::{Unit, UnitKind};
 
 /// A signature has this many of the innermost calls at its root.
 const SIGNATURE_CALLS: usize = 4;
 /// A unit is compared with this many events of its source, which are those that began nearest before and after it.
 const NEIGHBOURS: usize = 4;
+/// A convoy takes in the stalls of at most this many of its holders.
+const MAX_HOLDERS: usize = 16;
 
 /// How a unit came to be delayed by its root. The first tells the most, since it shows both the wait and the root.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -50,6 +54,10 @@ pub(super) struct TracedUnit {
     source: Source,
     root_time: Interval,
     distance: Distance,
+    /// The thread that it waited for directly.
+    awaited: Option<ThreadId>,
+    /// Further sources that are of its event: the lock that it waited for, and in a convoy the holders.
+    on_the_way: Vec<(Source, Interval)>,
 }
 
 /// What the stalls with this root have in common. No name of a function decides whether two are equal.
@@ -82,6 +90,16 @@ pub(super) fn actor_of(unit: &Unit) -> Actor {
     Actor { thread: unit.thread, task: unit.request().and_then(|request| request.exchange.task) }
 }
 
+/// The lock that the unit spent most of its time waiting for, and when.
+fn awaited_lock(slices: &[TimeSlice<'_>], unit: &Unit) -> Option<(Source, Interval)> {
+    let waits = || slices.iter().filter(|slice| slice.cause == Cause::Lock);
+    let longest = waits().max_by_key(|slice| slice.time)?;
+    let &WaitObject::Futex(address) = longest.object? else { return None };
+    let for_it = || waits().filter(|slice| slice.object == longest.object);
+    let time = for_it().map(|slice| slice.bounds).reduce(Interval::hull)?;
+    (total_time(for_it()).0 >= unit.time.duration().0 / 2).then_some((Source::Lock(longest.thread.pid, address), time))
+}
+
 impl TracedUnit {
     /// `signatures` has those that are known, so that equal ones share their memory.
     pub fn new(
@@ -91,20 +109,40 @@ impl TracedUnit {
     ) -> Self {
         let slices = critical_path::slices_of(timelines, unit);
         let excess = unit.excess() - total_time(slices.iter().filter(|slice| slice.cause == Cause::Tracer));
+        let lock = awaited_lock(&slices, unit);
         let root = critical_path::root(timelines, actor_of(unit), slices);
         let distance = match root.edges.first().map(|edge| edge.relation) {
             Some(Relation::Ahead | Relation::Preempted) => Distance::Displaced,
             Some(_) => Distance::Waited(root.edges.len()),
+            None if matches!(root.source, Source::Lock(..)) => Distance::Waited(1),
             None if root.cause == Cause::Queued => Distance::Displaced,
             None => Distance::Own,
         };
         let signature =
             Arc::clone(signatures.entry(signature(timelines, &root)).or_insert_with_key(|new| new.clone().into()));
-        Self { unit: unit.clone(), excess, signature, root_time: root.time(), source: root.source, distance }
+        let in_convoy = if matches!(root.source, Source::Lock(..)) { &root.slices[..] } else { &[] };
+        let holds = in_convoy.iter().filter(|slice| slice.time >= MIN_EXCESS);
+        let holders =
+            holds.filter_map(|slice| Some((Source::Actor(slice.edge?.actor), slice.bounds))).take(MAX_HOLDERS);
+        Self {
+            unit: unit.clone(),
+            excess,
+            signature,
+            root_time: root.time(),
+            distance,
+            awaited: root.edges.first().map(|edge| edge.actor.thread),
+            on_the_way: holders.chain(lock).collect(),
+            source: root.source,
+        }
     }
 
     pub fn rank(&self) -> Nanos {
-        Nanos(self.excess.0 / if self.unit.is_minor { MINOR_RANK_DIVISOR } else { 1 })
+        let divisor = match self.unit {
+            Unit { is_minor: true, .. } => MINOR_RANK_DIVISOR,
+            Unit { kind: UnitKind::Call(_), typical: Nanos(0), is_requested: false, .. } => UNCOMPARED_RANK_DIVISOR,
+            _ => 1,
+        };
+        Nanos(self.excess.0 / divisor)
     }
 }
 
@@ -115,19 +153,48 @@ pub(super) struct DelayEvent(Vec<TracedUnit>);
 pub(super) fn merge(mut units: Vec<TracedUnit>) -> Vec<DelayEvent> {
     units.sort_by_key(|traced| (Reverse(traced.root_time.duration()), traced.unit.time, traced.unit.thread));
     let (mut events, mut by_source) = (Vec::<DelayEvent>::new(), HashMap::<Source, BTreeMap<Interval, usize>>::new());
-    for traced in units {
+    for mut traced in units {
         let (known, time) = (by_source.entry(traced.source.clone()).or_default(), traced.root_time);
         let near = known.range(..time).rev().take(NEIGHBOURS).chain(known.range(time..).take(NEIGHBOURS));
         let fitting = near.filter(|&(&root, _)| has_half_of(root, time) && root.touches(time));
-        match fitting.max_by_key(|(root, _)| root.intersection(time).duration()) {
-            Some((_, &event)) => events[event].0.push(traced),
-            None => {
-                known.insert(time, events.len());
-                events.push(DelayEvent(vec![traced]));
-            }
+        let event = fitting.max_by_key(|(root, _)| root.intersection(time).duration()).map(|(_, &event)| event);
+        let event = event.unwrap_or_else(|| {
+            known.insert(time, events.len());
+            events.push(DelayEvent(Vec::new()));
+            events.len() - 1
+        });
+        for (source, time) in std::mem::take(&mut traced.on_the_way) {
+            by_source.entry(source).or_default().entry(time).or_insert(event);
         }
+        events[event].0.push(traced);
     }
+    absorb_aftermaths(&mut events);
     events
+}
+
+/// A queue outlasts the event that made it. So an event in which nothing was slow by itself joins the larger one whose
+/// victim was being served as it began.
+fn absorb_aftermaths(events: &mut Vec<DelayEvent>) {
+    events.sort_by_cached_key(|event| event.0.iter().map(|traced| traced.unit.time.start).min());
+    let worst = |event: &DelayEvent| event.0.iter().map(|traced| traced.excess).max();
+    // The units so far, by their threads and their ends. Each has its start, its event, and that event's worst excess.
+    let mut earlier = BTreeMap::<(ThreadId, Nanos), (Nanos, usize, Option<Nanos>)>::new();
+    for own in 0..events.len() {
+        let (units, own_worst) = (&events[own].0, worst(&events[own]));
+        let first = units.iter().min_by_key(|traced| traced.unit.time.start);
+        let first = first.filter(|_| units.iter().all(|traced| traced.distance != Distance::Own));
+        let origin = first.and_then(|first| {
+            let (thread, began) = (first.awaited?, first.unit.time.start);
+            let (_, &(start, event, worst)) = earlier.range((thread, began)..=(thread, first.unit.time.end)).next()?;
+            (start <= began && worst >= own_worst).then_some((event, worst))
+        });
+        let (event, worst) = origin.unwrap_or((own, own_worst));
+        let mut units = std::mem::take(&mut events[own].0);
+        let times = units.iter().map(|TracedUnit { unit, .. }| (unit.thread, unit.time));
+        earlier.extend(times.map(|(thread, time)| ((thread, time.end), (time.start, event, worst))));
+        events[event].0.append(&mut units);
+    }
+    events.retain(|event| !event.0.is_empty());
 }
 
 /// Keeps the candidates that pass a test, unless none does.

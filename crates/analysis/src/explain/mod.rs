@@ -264,7 +264,7 @@ fn explain_period(index: &RecordingIndex<'_>, period: &SlowPeriod) -> Stall {
         period: Some(Period { start_ns: period.time.start, duration_ns: period.time.duration(), count: period.count }),
         excess_ns: period.lost,
         lost_ns: period.lost,
-        rank: period.rank().max(head.excess()),
+        rank: period.rank(head.excess()),
         ..StallBuilder { timelines }.build(head, &units, signature)
     }
 }

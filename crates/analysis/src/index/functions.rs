@@ -78,7 +78,7 @@ impl FunctionTable {
                 (info.file, info.line) = (function.file.clone(), function.line);
             }
             info.is_span |= function.span;
-            info.wait = info.wait.max(function.wait);
+            info.wait = info.wait.max(function.wait.map(|kind| kind.migrated(&info.name)));
             info.skipped = info.skipped.take().or_else(|| function.skipped.clone());
         }
         for (function, stats) in &recording.summary.functions {

@@ -36,6 +36,8 @@ const MIN_VISITS: u64 = 8;
 const MAX_RIVALS: usize = 16;
 /// A function that spends less than this outside of its waits only wraps them.
 const MIN_WORK: Nanos = Nanos(3_000);
+/// A read that finds its input there takes less than this.
+const MIN_BLOCKING: Nanos = Nanos(200_000);
 /// The thread can't be living at a site that has less than the other's time divided by this.
 const RIVAL_TIME_DIVISOR: u64 = 20;
 /// A loop that a timer paces sleeps in at least one of this many calls of its function.
@@ -126,6 +128,11 @@ impl SiteJudge<'_> {
         apart.find(|&caller| !self.functions[caller].is_rare()).map_or(Nanos(0), |caller| self.sites.work_of(caller))
     }
 
+    fn mostly_blocks(&self, VisitedSite { site, visits, .. }: VisitedSite<'_>) -> bool {
+        self.sites.unseen_waits(self.functions, site.wait) <= visits.count
+            && visits.total.0 / visits.count >= MIN_BLOCKING.0
+    }
+
     /// Whether `own` lies within the work for which the thread waits at `rival`.
     fn is_within_work(&self, own: VisitedSite<'_>, rival: VisitedSite<'_>) -> bool {
         let kinds = [own, rival].map(|visited| self.functions[visited.site.wait].wait);
@@ -133,7 +140,7 @@ impl SiteJudge<'_> {
             && rival.visits.total.0 >= own.visits.total.0 / RIVAL_TIME_DIVISOR.saturating_mul(1 + MIN_VISITS / own.visits.count)
             && rival.visits.time.touches(own.visits.time)
             // An event loop polls, and then reads.
-            && kinds != [Some(WaitKind::Poll), Some(WaitKind::Event)];
+            && (kinds != [Some(WaitKind::Poll), Some(WaitKind::Event)] || self.mostly_blocks(rival));
         let work = self.work_apart(own.site, rival.site);
         is_credible && work >= MIN_WORK && work.0 / 2 >= self.work_apart(rival.site, own.site).0
     }

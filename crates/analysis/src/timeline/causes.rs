@@ -64,6 +64,8 @@ impl<'a> Timelines<'a> {
                 slices.extend(paused.into_iter().chain([TimeSlice { time: wait.time - total_time(&paused), ..wait }]));
             }
         }
+        slices.retain(|slice| slice.time.0 > 0);
+        self.join_retries(thread, &mut slices);
         let waits = slices.len();
         running.into_iter().for_each(|(call, running)| self.add_running(thread, call, running, &mut slices));
         slices[waits..].iter_mut().for_each(|slice| detail::refine(slice, &self.index.frame_table));

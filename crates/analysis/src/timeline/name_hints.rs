@@ -16,8 +16,7 @@ const LOCK_WORDS: [(&[&str], Relation); 2] = [
     (&["lock", "mutex", "rwlock", "rdlock", "wrlock"], Relation::Held),
 ];
 /// The starts of the names of the C library's functions that wait for one kind of thing.
-const WAIT_NAMES: [(&[&str], Cause); 3] = [
-    (&["clock_nanosleep", "nanosleep"], Cause::Sleep),
+const WAIT_NAMES: [(&[&str], Cause); 2] = [
     (&["fsync", "fdatasync", "sync_file_range", "msync", "pread", "pwrite"], Cause::Disk),
     (&["recv", "send", "connect", "accept"], Cause::Network),
 ];

@@ -33,6 +33,9 @@ const MAX_SLEEPS_SEARCHED: usize = 16;
 const MAX_READ_DELAY: Nanos = Nanos(1_000_000);
 /// Of the exchanges that are open during a wait, at most this many are considered.
 const MAX_EXCHANGES: usize = 4096;
+/// A thread that waits again after a timeout or a signal does so within this time.
+const MAX_RETRY_DELAY: Nanos = Nanos(1_000_000);
+const TIMED_OUT: &str = "no thread woke it, so it probably timed out";
 
 /// Whether a connection to `peer` is one to this listener, on the same host.
 fn leads_to(peer: &str, listener: &str) -> bool {
@@ -78,6 +81,11 @@ impl<'a> Timelines<'a> {
             is_idle: self.idle_call(thread, segment.call).is_some(),
             ..TimeSlice::of_segment(cause, thread, segment)
         };
+        // Only BPF gives a sleep's kernel stack, and BPF sees each thread that wakes another.
+        let is_unwoken = wait.waker.is_none() && wait.holders.is_empty() && !slice.sleep_stack.is_empty();
+        if is_unwoken && matches!(object, Some(WaitObject::Futex(_))) {
+            slice.detail = Some(TIMED_OUT);
+        }
         if cause == Cause::Lock {
             return self.split_by_holder(slice, &wait);
         }
@@ -87,6 +95,39 @@ impl<'a> Timelines<'a> {
             self.add_peer(&mut slice, &wait, kind);
         }
         vec![slice]
+    }
+
+    /// A wait that a timeout or a signal ends is often made again at once. It was for whoever ended the last attempt.
+    ///
+    /// ```text
+    /// [ timed wait ][ timed wait ][ timed wait ..^ the waker of all three
+    /// ```
+    pub(super) fn join_retries(&self, thread: ThreadId, slices: &mut [TimeSlice<'a>]) {
+        let track = self.window.track(thread);
+        let site = |slice: &TimeSlice<'a>| {
+            let mut calls = track.call_stack(slice.call);
+            (calls.next().map(|(_, wait)| wait.function), calls.next().map(|(caller, _)| caller), slice.object)
+        };
+        slices.sort_by_key(|slice| slice.bounds);
+        // The next attempt, and for how long the thread was kept from a CPU before that.
+        let mut next: Option<(TimeSlice<'a>, Nanos)> = None;
+        for slice in slices.iter_mut().rev() {
+            if slice.cause.strikes_anywhere() {
+                next.iter_mut().for_each(|(_, held_up)| *held_up += slice.time);
+                continue;
+            }
+            let is_retry = |(next, held_up): &(TimeSlice<'a>, Nanos)| {
+                next.bounds.start - slice.bounds.end <= MAX_RETRY_DELAY + *held_up
+                    && (next.cause, next.is_idle, site(next)) == (slice.cause, slice.is_idle, site(slice))
+                    && (next.stack == slice.stack || slice.object.is_some())
+            };
+            let edge = next.filter(is_retry).and_then(|(next, _)| next.edge);
+            if let Some(edge) = edge.filter(|_| slice.edge.is_none() && !slice.is_idle) {
+                slice.edge = Some(Edge { is_inferred: true, ..edge });
+                slice.detail = slice.detail.filter(|&detail| detail != TIMED_OUT);
+            }
+            next = matches!(slice.cause, Cause::Blocked | Cause::Lock).then_some((*slice, Nanos(0)));
+        }
     }
 
     /// Newer kernels take a throttled thread off the run queue, so that without BPF it seems to sleep. Returns its cgroup.

@@ -194,7 +194,8 @@ impl CallVisitor for Walk<'_> {
             (outlier.function, outlier.thread, outlier.start_ns) == (Some(call.function), call.thread, call.start)
                 && self.search.selects(function)
         });
-        let slow = (is_work && call.duration >= MIN_EXCESS).then(|| self.judge(call, function, &open)).flatten();
+        let shortest = self.search.over.unwrap_or(MIN_EXCESS);
+        let slow = (is_work && call.duration >= shortest).then(|| self.judge(call, function, &open)).flatten();
         let is_slow = slow.is_some();
         if let Some(unit) = slow.or_else(|| has_fired.then(|| Unit::of_call(call, functions))) {
             open.units =

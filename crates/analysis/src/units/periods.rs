@@ -26,7 +26,7 @@ use crate::index::exchanges::TimedExchange;
 use crate::index::functions::FunctionInfo;
 use crate::index::intervals::{HasInterval, has_half_of};
 use crate::index::recording::RecordingIndex;
-use crate::thresholds::{MIN_CALLS, MIN_PERIOD_LOSS, PERIOD_RANK_DIVISOR, moderately_slow};
+use crate::thresholds::{MIN_CALLS, MIN_PERIOD_LOSS, moderately_slow, period_rank};
 
 /// What a unit that isn't slow takes off the score.
 const PENALTY: u64 = 3;
@@ -52,9 +52,10 @@ pub(crate) struct SlowPeriod {
 }
 
 impl SlowPeriod {
-    /// The duration of a single stall that ranks the same. Many threads can lose more time than the period has.
-    pub fn rank(&self) -> Nanos {
-        Nanos(self.lost.min(self.time.duration()).0 / PERIOD_RANK_DIVISOR)
+    /// The lost time of a single stall that ranks the same, given what a middling member lost. Many threads can lose more
+    /// time than the period has.
+    pub fn rank(&self, each: Nanos) -> Nanos {
+        period_rank(self.lost.min(self.time.duration()), each)
     }
 }
 

@@ -16,8 +16,7 @@ pub enum WaitKind {
     Timer,
     /// A wait for any of several descriptors.
     Poll,
-    /// A wait for something else to happen: input, a signal or a condition. Recordings of version 1 have it in place of
-    /// `Timer` and `Poll` too.
+    /// A wait for something else to happen: input, a signal or a condition.
     Event,
     /// A kind that a later release added.
     #[serde(other)]
@@ -25,6 +24,15 @@ pub enum WaitKind {
 }
 
 impl WaitKind {
+    /// The first release recorded the C library's sleeps and polls as `Event`. This gives a function's kind as of today.
+    pub fn migrated(self, function: &str) -> Self {
+        match (self, function) {
+            (Self::Event, "clock_nanosleep") => Self::Timer,
+            (Self::Event, "poll" | "ppoll" | "select" | "pselect" | "epoll_wait" | "epoll_pwait") => Self::Poll,
+            _ => self,
+        }
+    }
+
     /// Whether a thread in this kind of wait may be idle, waiting for work.
     pub fn is_for_event(self) -> bool {
         matches!(self, Self::Event | Self::Poll | Self::Timer | Self::Futex)

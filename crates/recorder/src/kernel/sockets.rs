@@ -10,21 +10,13 @@ use std::net::{IpAddr, SocketAddr};
 
 use slowcall_format::base::log::LogError;
 
+use super::tcp_diag::{InternetSocket, TcpSockets};
 use crate::sys::procfs;
 
 /// `TCP_LISTEN`, as the tables show a state.
 const TCP_LISTEN: &str = "0A";
 /// `__SO_ACCEPTCON`, as the table of Unix sockets shows the flags.
 const UNIX_LISTENS: &str = "00010000";
-
-/// A TCP or UDP socket.
-pub struct InternetSocket {
-    pub inode: u64,
-    pub local: SocketAddr,
-    /// None unless it is connected.
-    pub peer: Option<SocketAddr>,
-    listens: bool,
-}
 
 /// What a socket is to the program that has it.
 #[derive(Debug, PartialEq)]
@@ -87,17 +79,22 @@ fn parse_address(text: &str) -> Option<SocketAddr> {
 pub fn roles(pid: u32, inodes: &HashSet<u64>) -> HashMap<u64, SocketRole> {
     // Reading a table of TCP sockets takes long even if it is empty, so no more are read than it takes.
     let mut found = unix_roles(pid, inodes);
-    for table in INTERNET_TABLES {
+    // Those tables also have each socket in TIME_WAIT, of which a busy host has thousands. `sock_diag` leaves them out.
+    let listed = (found.len() < inodes.len()).then(|| TcpSockets::all_of(pid)).flatten();
+    found.extend(listed.iter().flat_map(|sockets| internet_roles(sockets.ends(), inodes)));
+    for table in INTERNET_TABLES.into_iter().filter(|table| listed.is_none() || !table.starts_with("tcp")) {
         if found.len() < inodes.len() {
-            found.extend(internet_roles(pid, table, inodes));
+            found.extend(internet_roles(in_table(pid, table), inodes));
         }
     }
     found.into_iter().filter_map(|(inode, role)| Some((inode, role?))).collect()
 }
 
-fn internet_roles(pid: u32, table: &str, inodes: &HashSet<u64>) -> HashMap<u64, Option<SocketRole>> {
-    let sockets =
-        Vec::from_iter(in_table(pid, table).filter(|socket| socket.listens || inodes.contains(&socket.inode)));
+fn internet_roles(
+    all: impl Iterator<Item = InternetSocket>,
+    inodes: &HashSet<u64>,
+) -> HashMap<u64, Option<SocketRole>> {
+    let sockets = Vec::from_iter(all.filter(|socket| socket.listens || inodes.contains(&socket.inode)));
     let mut listeners: HashMap<u16, Vec<SocketAddr>> = HashMap::new();
     for listener in sockets.iter().filter(|socket| socket.listens) {
         listeners.entry(listener.local.port()).or_default().push(listener.local);

@@ -21,6 +21,7 @@ const SOCK_DIAG_BY_FAMILY: u16 = 20;
 const INET_DIAG_INFO: u16 = 2;
 const TCP_ESTABLISHED: u8 = 1;
 const TCP_SYN_SENT: u8 = 2;
+const TCP_CLOSE_WAIT: u8 = 8;
 const TCP_LISTEN: u8 = 10;
 /// A list of more sockets is cut short.
 const MAX_SOCKETS: usize = 1 << 16;
@@ -93,6 +94,15 @@ pub struct TcpInfo {
     notsent_bytes: u32,
 }
 
+/// A TCP or UDP socket.
+pub struct InternetSocket {
+    pub inode: u64,
+    pub local: SocketAddr,
+    /// None unless it is connected.
+    pub peer: Option<SocketAddr>,
+    pub listens: bool,
+}
+
 pub struct TcpSocket {
     /// Zero for a connection that has not been accepted yet.
     pub inode: u64,
@@ -160,7 +170,7 @@ fn dump(netlink: &OwnedFd, family: i32, sockets: &mut Vec<TcpSocket>) -> Result<
         family: family as u8,
         protocol: libc::IPPROTO_TCP as u8,
         extensions: 1 << (INET_DIAG_INFO - 1),
-        states: 1 << TCP_ESTABLISHED | 1 << TCP_SYN_SENT | 1 << TCP_LISTEN,
+        states: 1 << TCP_ESTABLISHED | 1 << TCP_SYN_SENT | 1 << TCP_CLOSE_WAIT | 1 << TCP_LISTEN,
         ..DumpRequest::zeroed()
     };
     socket::send(netlink.as_raw_fd(), bytemuck::bytes_of(&request), MsgFlags::empty())?;
@@ -185,12 +195,28 @@ fn dump(netlink: &OwnedFd, family: i32, sockets: &mut Vec<TcpSocket>) -> Result<
 impl TcpSockets {
     /// Those in the process's namespace, as far as they can be listed.
     pub fn of(pid: u32) -> Self {
+        Self::list(pid).0
+    }
+
+    /// None unless they can all be listed.
+    pub fn all_of(pid: u32) -> Option<Self> {
+        let (sockets, is_whole) = Self::list(pid);
+        is_whole.then_some(sockets)
+    }
+
+    fn list(pid: u32) -> (Self, bool) {
         let mut sockets = Vec::new();
         let listed = open_netlink(pid).and_then(|netlink| {
             [libc::AF_INET, libc::AF_INET6].into_iter().try_for_each(|family| dump(&netlink, family, &mut sockets))
         });
-        listed.or_trace(format_args!("list all TCP sockets of process {pid}"));
-        Self(sockets)
+        (Self(sockets), listed.or_trace(format_args!("list all TCP sockets of process {pid}")).is_some())
+    }
+
+    pub fn ends(&self) -> impl Iterator<Item = InternetSocket> {
+        self.0.iter().map(|&TcpSocket { inode, local, remote, state, .. }| {
+            let listens = state == TCP_LISTEN;
+            InternetSocket { inode, local, peer: (!listens).then_some(remote), listens }
+        })
     }
 
     fn listener_at(&self, address: SocketAddr) -> Option<&TcpSocket> {

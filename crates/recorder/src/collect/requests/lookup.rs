@@ -10,6 +10,7 @@ use slowcall_format::{Event, EventKind, ThreadId};
 
 use super::RequestCollector;
 use super::descriptor::{Descriptor, DescriptorState, SLOW_EXCHANGE, live_image};
+use super::exchanges::Connection;
 use super::pairing::Side;
 use super::socket_call::DescriptorKey;
 use super::totals::UNKNOWN;
@@ -126,26 +127,20 @@ impl RequestCollector {
         let (now, mut seen, mut links_read) = (Nanos::now(), HashSet::new(), 0);
         let is_hurried = std::mem::take(&mut self.is_hurried);
         let (mut sockets, mut is_urgent) = (Vec::new(), false);
-        self.to_look_up.retain(|&key| {
-            let Some(descriptor) = self.descriptors.get_mut(&key).filter(|_| seen.insert(key)) else { return false };
+        for key in std::mem::take(&mut self.to_look_up) {
+            let Some(descriptor) = self.descriptors.get(&key).filter(|_| seen.insert(key)) else { continue };
             let is_due = is_hurried || now - descriptor.first_seen >= LOOKUP_DELAY;
             if descriptor.inode.is_none() && is_due && links_read < MAX_LOOKUPS {
                 links_read += 1;
-                descriptor.inode = socket_inode(images, key);
-                if let (None, DescriptorState::Unresolved { side: None, transfers }) =
-                    (descriptor.inode, &descriptor.state)
-                {
-                    self.waiting_transfers -= transfers.len().min(self.waiting_transfers);
-                    descriptor.state = DescriptorState::Ignored { transfers: 0 };
-                }
-                if descriptor.inode.is_none() {
-                    return false;
+                if !self.read_link(key, images) {
+                    continue;
                 }
             }
+            let descriptor = &self.descriptors[&key];
             sockets.extend(descriptor.inode.map(|inode| (key, inode)));
             is_urgent |= descriptor.is_urgent(now);
-            true
-        });
+            self.to_look_up.push(key);
+        }
         // A second burst is kept for the connections that have a slow exchange.
         let may_read_tables = is_hurried || self.table_time.has_time_within(if is_urgent { 2 } else { 1 });
         let Some(&(first, _)) = sockets.first().filter(|_| may_read_tables) else { return };
@@ -160,6 +155,33 @@ impl RequestCollector {
         self.to_look_up.retain(|key| !resolved.contains(key));
     }
 
+    /// Finds out whether a descriptor is a socket. Returns whether the tables are to tell more about it.
+    fn read_link(&mut self, key: DescriptorKey, images: &[Image]) -> bool {
+        let link = live_image(images, key).and_then(|_| wait_objects::read_descriptor_link(key.pid, key.descriptor));
+        let inode = link.as_deref().and_then(sockets::inode_in_link);
+        self.descriptors.entry(key).and_modify(|descriptor| descriptor.inode = inode);
+        if (link.is_none() || inode.is_some()) && self.resolve_if_forked(key) {
+            return false;
+        }
+        if inode.is_none() && self.has_unknown_side(key) {
+            self.resolve(key, None);
+        }
+        inode.is_some()
+    }
+
+    fn has_unknown_side(&self, key: DescriptorKey) -> bool {
+        let state = self.descriptors.get(&key).map(|descriptor| &descriptor.state);
+        matches!(state, Some(DescriptorState::Unresolved { side: None, .. }))
+    }
+
+    /// Takes a descriptor for the connection that its process was forked to serve, if it is that.
+    pub(super) fn resolve_if_forked(&mut self, key: DescriptorKey) -> bool {
+        let Some(listener) = self.has_unknown_side(key).then(|| self.forked.claim(key)).flatten() else { return false };
+        let connection = self.output.connection(Side::Server, &listener, Some(self.descriptors[&key].first_seen));
+        self.follow(key, connection);
+        true
+    }
+
     fn resolve(&mut self, key: DescriptorKey, role: Option<&SocketRole>) {
         let Some(Descriptor { state, first_seen, .. }) = self.descriptors.get_mut(&key) else { return };
         match (&mut *state, role) {
@@ -167,21 +189,32 @@ impl RequestCollector {
                 connection.set_ends(*ends)
             }
             (DescriptorState::Unresolved { side, transfers }, role) => {
-                let (transfers, opened) = (std::mem::take(transfers), side.map(|_| *first_seen));
-                self.waiting_transfers -= transfers.len().min(self.waiting_transfers);
+                let opened = side.map(|_| *first_seen);
                 let (side, server, ends) = match (role, *side) {
                     (Some(SocketRole::Accepted { listener, ends }), None) => (Side::Server, listener.clone(), *ends),
                     (Some(&SocketRole::Opened { ends }), _) => (Side::Client, ends[1].to_string(), Some(ends)),
                     (_, Some(side)) => (side, UNKNOWN.into(), None),
-                    (_, None) => return *state = DescriptorState::Ignored { transfers: 0 },
+                    (_, None) => {
+                        self.waiting_transfers -= transfers.len().min(self.waiting_transfers);
+                        return *state = DescriptorState::Ignored { transfers: 0 };
+                    }
                 };
                 self.has_unix_listener |= side == Side::Server && ends.is_none();
                 let mut connection = self.output.connection(side, &server, opened);
                 connection.set_ends(ends);
-                transfers.into_iter().for_each(|transfer| self.output.transfer(&mut connection, transfer));
-                *state = DescriptorState::Connection(connection);
+                self.follow(key, connection);
             }
             _ => {}
         }
+    }
+
+    /// Makes an unresolved descriptor this connection, and hands that the transfers which have waited.
+    fn follow(&mut self, key: DescriptorKey, mut connection: Box<Connection>) {
+        let Some(Descriptor { state, .. }) = self.descriptors.get_mut(&key) else { return };
+        if let DescriptorState::Unresolved { transfers, .. } = state {
+            self.waiting_transfers -= transfers.len().min(self.waiting_transfers);
+            transfers.drain(..).for_each(|transfer| self.output.transfer(&mut connection, transfer));
+        }
+        *state = DescriptorState::Connection(connection);
     }
 }

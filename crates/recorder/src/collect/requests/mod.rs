@@ -14,6 +14,7 @@
 
 mod descriptor;
 mod exchanges;
+mod forked;
 mod kernel_notes;
 mod lookup;
 mod pairing;
@@ -32,6 +33,7 @@ use slowcall_format::{Call, CallEnd, CallStats, Event, Summary, ThreadId};
 
 use descriptor::{Descriptor, DescriptorState, live_image};
 use exchanges::{Connection, ExchangeOutput, TransferWithText, as_call};
+use forked::ForkedConnections;
 use kernel_notes::KernelNotes;
 use pairing::{PairedExchange, Progress, Side, Transfer};
 use socket_call::{DescriptorKey, SocketAction, SocketCall};
@@ -72,6 +74,7 @@ pub struct RequestCollector {
     pub late_threads: Vec<ThreadId>,
     /// Whether the program serves on a Unix socket.
     pub has_unix_listener: bool,
+    forked: ForkedConnections,
     notes: KernelNotes,
     transport: TransportInspector,
     /// How many records each image had lost in the last round.
@@ -95,6 +98,7 @@ impl RequestCollector {
             threads: HashMap::default(),
             late_threads: Vec::new(),
             has_unix_listener: false,
+            forked: ForkedConnections::default(),
             notes: KernelNotes::default(),
             transport: TransportInspector::default(),
             lost: HashMap::default(),
@@ -168,6 +172,7 @@ impl RequestCollector {
             // Another thread may have got the same number anew before this `close` had its record.
             SocketAction::Close if self.descriptors.get(&key).is_none_or(|known| known.first_seen > moment) => {}
             SocketAction::Close => {
+                self.resolve_if_forked(key);
                 if self.threads.get(&thread).and_then(|serving| serving.latest).is_some_and(|(latest, _)| latest == key)
                 {
                     self.output.events.extend(self.last_served(thread, moment));
@@ -176,7 +181,11 @@ impl RequestCollector {
                 if let (DescriptorState::Ignored { .. }, Some(image)) = (&descriptor.state, live_image(images, key)) {
                     set_quiet(&image.shared, key.inner_pid, key.descriptor, false);
                 }
+                let first_seen = descriptor.first_seen;
                 if let Some(mut connection) = descriptor.into_connection(&mut self.output) {
+                    if connection.pairing.side() == Side::Server && connection.pairing.is_unused() {
+                        self.forked.closed_unused(key, first_seen, connection.server.clone());
+                    }
                     let progress = self.progress(thread).unwrap_or_default();
                     self.output.close(&mut connection, thread, moment, progress);
                 }
@@ -221,6 +230,7 @@ impl RequestCollector {
             self.output.totals.has_gaps = true;
             return;
         }
+        self.forked.see_process(key, first_seen);
         self.to_look_up.extend(matches!(state, DescriptorState::Unresolved { .. }).then_some(key));
         if let Some(old) = self.descriptors.insert(key, Descriptor { first_seen, inode: None, state }) {
             old.forget(&mut self.output);
@@ -268,6 +278,8 @@ impl RequestCollector {
     /// Drops the descriptors of the processes that have ended, and ends the replies that have long paused. The ignored
     /// descriptors are looked at anew, since `dup2` can make one a connection unseen.
     fn sweep(&mut self, images: &[Image]) {
+        let of_ended = Vec::from_iter(self.to_look_up.iter().copied().filter(|&key| live_image(images, key).is_none()));
+        of_ended.into_iter().for_each(|key| _ = self.resolve_if_forked(key));
         self.forget(|&key| live_image(images, key).is_none());
         self.descriptors.retain(|_, descriptor| {
             descriptor.inode.is_some() || !matches!(descriptor.state, DescriptorState::Ignored { .. })
@@ -277,6 +289,7 @@ impl RequestCollector {
         let threads: HashSet<ThreadId> = images.iter().flat_map(|image| image.fork_group.member_threads()).collect();
         self.threads.retain(|thread, _| threads.contains(thread));
         let now = Nanos::now();
+        self.forked.sweep(now, |id, pid| images.iter().any(|image| image.id == id && image.fork_group.is_member(pid)));
         self.waiting_transfers = 0;
         self.output.listed_threads.clear();
         for descriptor in self.descriptors.values_mut() {

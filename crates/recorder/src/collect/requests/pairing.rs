@@ -215,6 +215,11 @@ impl Pairing {
         self.asked.is_some()
     }
 
+    /// Whether the connection is followed from its start, and nothing has passed on it.
+    pub fn is_unused(&self) -> bool {
+        self.asked == Some(0) && self.irregular == 0
+    }
+
     /// Begins with a request that the thread has read before the attach.
     pub fn inherit(&mut self, thread: ThreadId, arrival: Nanos, progress: Progress) {
         let (time, read) = (Interval::new(arrival, arrival), Some(ReadLabel::default()));

@@ -295,12 +295,14 @@ INLINE void describe_descriptor(struct event *event, struct task_struct *task) {
     describe_peer(event, READ(socket->sk));
 }
 
-// Sends the event for a long wait that ends now. For a sleep, it adds the system call and perhaps the kernel stack.
+// Sends the event for a long wait that ends now. For a sleep, it adds the system call and perhaps the kernel stack,
+// unless `task` is null.
 INLINE void report_wait(struct thread *thread, struct task_struct *task, u64 now) {
     struct event *event = reserve_event(EVENT_OFF_CPU, now);
     if (!event) return;
     event->thread = *thread;
-    if (!(thread->flags & PREEMPTED)) {
+    event->syscall = -1;
+    if (task && !(thread->flags & PREEMPTED)) {
         u64 syscall = event->syscall = USER_REGISTER(task, task, orig_ax);
         event->arguments[0] = USER_REGISTER(task, task, di);
         event->arguments[1] = USER_REGISTER(task, task, si);
@@ -329,11 +331,43 @@ INLINE void add_short_wait(struct thread *thread, u64 now, u64 off, u64 ready) {
     thread->short_ready += ready;
 }
 
+// For how long a task that leaves its CPU has had it. For a real-time task it is too long.
+INLINE u64 timeslice(struct task_struct *task) { return task->se.sum_exec_runtime - task->se.prev_sum_exec_runtime; }
+
 INLINE struct thread *add_thread(struct task_struct *task) {
     u32 key = task->pid;
     struct thread fresh = {.pid = pid_of(task), .tid = tid_of(task)};
     if (map_update(&threads, &key, &fresh, 0)) count_lost(OFF_CPU);
     return map_lookup(&threads, &key);
+}
+
+// Ends a thread's wait. `task` and `previous`, which had the CPU before it, are null if that end has long passed.
+INLINE void end_wait(struct thread *thread, struct task_struct *task, struct task_struct *previous, u64 now) {
+    // A wake-up can come while the thread is still on its way to sleep.
+    if (thread->flags & PREEMPTED || thread->woken_at < thread->off_at) thread->woken_at = thread->off_at;
+    if (thread->woken_at > now) thread->woken_at = now;
+    u64 off = now - thread->off_at, ready = now - thread->woken_at;
+    add_to_histogram(OFF_CPU, off);
+    add_to_histogram(RUN_QUEUE, ready);
+    if (off < min_listed_wait) {
+        add_short_wait(thread, now, off, ready);
+    } else {
+        // `ran_instead` has the task that preempted this thread, if any. The task that ran just before this thread is
+        // blamed in its place if there was none, or if its timeslice was long enough to matter.
+        if (previous && previous->pid && ready >= min_listed_wait &&
+            (timeslice(previous) >= ready / 16 || !thread->ran_instead.name[0]))
+            describe_task(&thread->ran_instead, previous);
+        report_wait(thread, task, now);
+        clear_task(&thread->waker);
+    }
+    thread->off_at = 0;
+}
+
+// Some kernels now and then run no program for a switch. If that gave the task its CPU, its last wait seems to go on
+// when it leaves the CPU again. The wait really ended as its timeslice began.
+INLINE void end_missed_wait(struct thread *thread, struct task_struct *task, u64 now) {
+    u64 earliest = thread->woken_at > thread->off_at ? thread->woken_at : thread->off_at, ran = timeslice(task);
+    end_wait(thread, 0, 0, earliest + ran < now ? now - ran : earliest);
 }
 
 // Begins the wait of a task that leaves its CPU, if it is traced. The time goes to `now`, which spares `switch_in` a
@@ -346,7 +380,9 @@ INLINE void switch_out(struct task_struct *task, struct task_struct *next, int i
     }
     struct thread *thread = map_lookup(&threads, &key);
     if (!thread && (!is_traced(pid_of(task)) || !(thread = add_thread(task)))) return;
-    thread->off_at = *now = ktime_ns();
+    *now = ktime_ns();
+    if (thread->off_at) end_missed_wait(thread, task, *now);
+    thread->off_at = *now;
     clear_task(&thread->ran_instead);
     if (is_preempted || !state) {
         thread->flags = PREEMPTED | (is_throttled(task) ? THROTTLED : 0);
@@ -360,26 +396,7 @@ INLINE void switch_out(struct task_struct *task, struct task_struct *next, int i
 INLINE void switch_in(struct task_struct *task, struct task_struct *previous, u64 now) {
     u32 key = task->pid;
     struct thread *thread = map_lookup(&threads, &key);
-    if (!thread || !thread->off_at) return;
-    now = now ?: ktime_ns();
-    // A wake-up can come while the thread is still on its way to sleep.
-    if (thread->flags & PREEMPTED || thread->woken_at < thread->off_at) thread->woken_at = thread->off_at;
-    if (thread->woken_at > now) thread->woken_at = now;
-    u64 off = now - thread->off_at, ready = now - thread->woken_at;
-    add_to_histogram(OFF_CPU, off);
-    add_to_histogram(RUN_QUEUE, ready);
-    if (off < min_listed_wait) {
-        add_short_wait(thread, now, off, ready);
-    } else {
-        // `ran_instead` has the task that preempted this thread, if any. The task that ran just before this thread is
-        // blamed in its place if there was none, or if its timeslice was long enough to matter.
-        u64 timeslice = previous->se.sum_exec_runtime - previous->se.prev_sum_exec_runtime;
-        if (previous->pid && ready >= min_listed_wait && (timeslice >= ready / 16 || !thread->ran_instead.name[0]))
-            describe_task(&thread->ran_instead, previous);
-        report_wait(thread, task, now);
-        clear_task(&thread->waker);
-    }
-    thread->off_at = 0;
+    if (thread && thread->off_at) end_wait(thread, task, previous, now ?: ktime_ns());
 }
 
 SEC("tp_btf/sched_switch") int sched_switch(u64 *arguments) {

@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
-use serde_json::Value;
 use slowcall_format::Recording;
 use slowcall_recorder::sys::procfs;
 
@@ -60,13 +59,12 @@ fn syncing_every_write_beside_a_heavy_writer() {
     let work = Work::alone();
     let redis = Redis::start(&work, "--appendonly yes --appendfsync always");
     redis.record(|| drop(work.ok("dd if=/dev/zero of=ballast bs=1M count=1000 conv=fsync && rm ballast")));
-    let is_sync_of_the_log = |part: &Value| {
-        let is_on_the_log = part["resource"].as_str().is_some_and(|file| file.contains("/appendonly.aof"));
-        part["cause"] == "disk" && is_on_the_log && path_of(part).contains(&"flushAppendOnlyFile")
+    // The syncs have one root cause, so `explain` shows only the worst. An export has each.
+    let stalls = work.ok("slowcall export --format otlp -o -");
+    let is_sync_of_the_log = |part: &str| {
+        ["waiting for the disk on", "/appendonly.aof", "flushAppendOnlyFile"].iter().all(|it| part.contains(it))
     };
-    let explained = work.json("explain");
-    let mut parts = list(&explained["stalls"]).iter().flat_map(|stall| list(&stall["causes"]));
-    assert!(parts.any(is_sync_of_the_log), "{}", work.ok("slowcall explain"));
+    assert!(stalls.split('"').any(is_sync_of_the_log), "{}", work.ok("slowcall explain"));
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! Builds the explanation of one stall: its causes with their paths, and the other threads that they lead to.
 
+use std::collections::BTreeMap;
+
 use slowcall_format::base::interval::Interval;
 use slowcall_format::base::units::Nanos;
 use slowcall_format::{Call, CallEnd, Interleaving, ModuleId};
@@ -130,9 +132,11 @@ impl<'a> StallBuilder<'a> {
     fn named_call(self, unit: &Unit, slices: &[TimeSlice<'a>]) -> Option<Call> {
         let (index, functions) = (self.timelines.index, self.timelines.index.functions);
         let in_calls = slices.iter().filter(|slice| slice.call.is_some() && !matches!(unit.kind, UnitKind::Span(_)));
-        let longest = in_calls.max_by_key(|slice| slice.bounds.duration());
+        let mut times = BTreeMap::<_, Nanos>::new();
+        in_calls.for_each(|slice| *times.entry((slice.thread, slice.call)).or_default() += slice.time);
+        let longest = times.into_iter().max_by_key(|&(_, time)| time);
         let chain =
-            longest.into_iter().flat_map(|slice| self.timelines.window.track(slice.thread).call_stack(slice.call));
+            longest.into_iter().flat_map(|((thread, call), _)| self.timelines.window.track(thread).call_stack(call));
         let chain = Vec::from_iter(chain.map(|(_, call)| *call));
         let fits = |call: &&Call| match unit.call() {
             Some(own) if call.key() == own.key() => true,
@@ -160,6 +164,7 @@ impl<'a> StallBuilder<'a> {
             calls[calls.partition_point(|nested| nested.call.start < time.start)..].iter().map(|nested| nested.call);
         let is_long = |call: &Call| {
             call.duration.0 >= time.duration().0 / LONG_CALL_DIVISOR
+                && head.is_none_or(|head| call.key() != head.key())
                 && head
                     .filter(|_| unit.call().is_some())
                     .map_or(call.ended() <= time.end, |head| call_index::contains(&head, call))
@@ -250,7 +255,8 @@ impl<'a> StallBuilder<'a> {
             ns: blame.time,
             inferred: edge.is_inferred,
             request: self.request_of(edge.actor, edge.relation, time),
-            idle: total_time(slices.iter().filter(|slice| slice.is_idle)).0 > total_time(&slices).0 / 2,
+            idle: self.timelines.index.takes_work(edge.actor.thread)
+                && total_time(slices.iter().filter(|slice| slice.is_idle)).0 > total_time(&slices).0 / 2,
             cause: if edge.relation == Relation::Preempted { Cause::Cpu } else { Cause::Unknown },
             detail: None,
             resource: None,

@@ -68,6 +68,11 @@ impl<'a> RecordingIndex<'a> {
         self.idle_waits.get_or_init(|| IdleWaits::find(self.functions, &self.call_index, &self.event_index))
     }
 
+    /// Whether the thread is known to take work: it serves requests, or keeps coming back to one wait.
+    pub(crate) fn takes_work(&self, thread: ThreadId) -> bool {
+        self.event_index.requests.threads.contains(&thread) || self.idle_waits().loop_of(thread).is_some()
+    }
+
     /// The time for which the recording has all the calls that were kept. A snapshot can have calls that began earlier,
     /// but they lack their callees.
     pub fn recorded_time(&self) -> Interval {

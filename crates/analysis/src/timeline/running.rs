@@ -156,8 +156,9 @@ impl<'a> Timelines<'a> {
             let distance = fitting.map(|stretch| stretch.end.0.abs_diff((spin.end - period).0)).min()?;
             let spins_too =
                 track.events_in(spin).filter(|event| self.is_spinning(event.stack())).count() >= MIN_SPIN_SAMPLES;
-            (!spins_too && self.idle_times(other, spin).time_within(spin).0 < spin.duration().0 / 2)
-                .then_some((distance, other))
+            let is_idle = self.index.takes_work(other)
+                && self.idle_times(other, spin).time_within(spin).0 >= spin.duration().0 / 2;
+            (!spins_too && !is_idle).then_some((distance, other))
         });
         candidates.min().map(|(_, holder)| holder)
     }

@@ -27,7 +27,7 @@ impl WaitKind {
     /// The first release recorded the C library's sleeps and polls as `Event`. This gives a function's kind as of today.
     pub fn migrated(self, function: &str) -> Self {
         match (self, function) {
-            (Self::Event, "clock_nanosleep") => Self::Timer,
+            (Self::Event, "clock_nanosleep" | "nanosleep") => Self::Timer,
             (Self::Event, "poll" | "ppoll" | "select" | "pselect" | "epoll_wait" | "epoll_pwait") => Self::Poll,
             _ => self,
         }

@@ -1,6 +1,7 @@
 //! What gets into a recording, and what becomes of its file.
 
 mod causes;
+mod critical_path;
 mod demo;
 mod files;
 pub mod flight;

@@ -18,7 +18,7 @@ mod support;
 
 use std::time::{Duration, Instant};
 
-const BENCHMARKS: [(&str, fn()); 30] = [
+const BENCHMARKS: [(&str, fn()); 31] = [
     ("probe", probes::cycles),
     ("peers", peers::run),
     ("bpf", custom::bpf),
@@ -47,6 +47,7 @@ const BENCHMARKS: [(&str, fn()); 30] = [
     ("parquet", fleet::parquet),
     ("queries", fleet::queries),
     ("redis", servers::redis),
+    ("requests", servers::requests),
     ("unprivileged", servers::redis_without_root),
     ("postgresql", servers::postgresql),
 ];

@@ -19,12 +19,12 @@ struct Server {
 }
 
 impl Server {
-    /// `tracer` is what goes before slowcall, if the server is traced.
+    /// `tracer` is the command that records the server, if it is traced.
     fn start(tracer: Option<&str>, prepare: impl Fn(&Work, u16) -> String, ping: impl Fn(u16) -> String) -> Self {
         let (work, port) = (Work::new(), free_port());
         let running = work.start(&format!(
             "{} {} >log 2>&1",
-            tracer.map_or(String::new(), |prefix| format!("{prefix} slowcall record --")),
+            tracer.map_or(String::new(), |record| format!("{record} --")),
             prepare(&work, port)
         ));
         eventually("the server answers", || work.run(&ping(port)).status.success());
@@ -51,7 +51,7 @@ fn compare(mut servers: [Server; 2], turn: impl Fn(&Server) -> f64 + Sync) {
     ratios.sort_by(f64::total_cmp);
     let plain = median(pairs.iter().map(|[plain, _]| plain / 1e3));
     println!(
-        "  {:.3} times the {plain:.1} µs untraced (quartiles {:.3} and {:.3})",
+        "  {:.3} times the {plain:.1} µs of the baseline (quartiles {:.3} and {:.3})",
         ratios[TURNS / 2],
         ratios[TURNS / 4],
         ratios[3 * TURNS / 4]
@@ -71,20 +71,27 @@ fn compare(mut servers: [Server; 2], turn: impl Fn(&Server) -> f64 + Sync) {
 }
 
 pub fn redis() {
-    redis_traced_by("");
+    redis_traced_by([None, Some("slowcall record")]);
 }
 
 pub fn redis_without_root() {
-    redis_traced_by(support::AS_NOBODY);
+    redis_traced_by([None, Some(&format!("{} slowcall record", support::AS_NOBODY))]);
 }
 
-fn redis_traced_by(user: &str) {
+/// Without BPF and perf events, little but the following of requests is left for `--kernel off` to turn off.
+pub fn requests() {
+    let work = Work::new();
+    let record = format!("{} slowcall record", work.workload("no_perf").path("no_perf").display());
+    redis_traced_by([Some(&format!("{record} --kernel off")), Some(&record)]);
+}
+
+fn redis_traced_by(tracers: [Option<&str>; 2]) {
     for clients in [50, 1] {
         println!(" clients: {clients}");
         let requests = if clients == 1 { 10_000 } else { 40_000 };
         let command = |_: &Work, port| format!("taskset -c 0 redis-server --bind 127.0.0.1 --port {port} --save ''");
         let ping = |port| format!("redis-cli -h 127.0.0.1 -p {port} ping");
-        compare([None, Some(user)].map(|tracer| Server::start(tracer, command, ping)), |server| {
+        compare(tracers.map(|tracer| Server::start(tracer, command, ping)), |server| {
             let (before, port) = (server.cpu_time(), server.port);
             server.work.ok(&format!(
                 "taskset -c 1 redis-benchmark -h 127.0.0.1 -p {port} -q -c {clients} -n {requests} -t set,get"
@@ -104,7 +111,7 @@ pub fn postgresql() {
         )
     };
     let pgbench = |port| format!("taskset -c 1 {bin}/pgbench -h 127.0.0.1 -p {port} -U test");
-    let servers = [None, Some("")]
+    let servers = [None, Some("slowcall record")]
         .map(|tracer| Server::start(tracer, command, |port| format!("{} -i -s 4 postgres", pgbench(port))));
     compare(servers, |server| {
         let before = server.cpu_time() + reaped_time(server);

@@ -4,6 +4,7 @@ mod custom_values;
 mod exports;
 mod fleet;
 mod live;
+mod mariadb;
 mod nginx;
 mod otlp;
 mod package;

@@ -153,8 +153,8 @@ impl<'a> StallBuilder<'a> {
                     && !index.idle_waits().is_loop(functions.key(call.function))
             }
         };
-        let fitting = || chain.iter().rev().filter(fits);
-        let named = fitting().find(|call| functions.of(call).has_name && functions.of(call).wait.is_none());
+        let fitting = || chain.iter().rev().filter(|call| functions.of(call).wait.is_none()).filter(fits);
+        let named = fitting().find(|call| functions.of(call).has_name);
         named.or(unit.call()).or_else(|| fitting().next()).copied()
     }
 

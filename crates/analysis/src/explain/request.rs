@@ -83,7 +83,8 @@ fn queued_behind(timelines: Timelines<'_>, thread: ThreadId, time: Interval) -> 
             _ if slice.bounds.start < first_seen => None,
             // The work had not been handed to the thread yet.
             _ if slice.is_idle => {
-                slice.edge.map(|waker| Edge { relation: Relation::Ahead, is_inferred: true, ..waker })
+                let waker = slice.edge.filter(|waker| timelines.index.takes_work(waker.actor.thread));
+                waker.map(|waker| Edge { relation: Relation::Ahead, is_inferred: true, ..waker })
             }
             _ => Some(Edge::new(thread, Relation::Ahead, false)),
         };

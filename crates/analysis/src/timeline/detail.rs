@@ -31,6 +31,7 @@ fn meaning(function: &str) -> Option<(&'static str, Option<Cause>)> {
         "try_to_free_pages" => ("the machine was short of memory", Some(Cause::Reclaim)),
         "try_to_compact_pages" => ("compacting memory, to make room for a large page", Some(Cause::Reclaim)),
         "__refrigerator" | "do_freezer_trap" => ("its cgroup was frozen", Some(Cause::Frozen)),
+        "do_signal_stop" => ("stopped by a signal", Some(Cause::Frozen)),
         "balance_dirty_pages" => ("held back for dirtying pages faster than the disk writes them", Some(Cause::Disk)),
         "do_wp_page" | "do_huge_pmd_wp_page" => {
             ("copy-on-write, after a fork or of memory that had only been read", None)
@@ -57,7 +58,6 @@ fn lesser_meaning(function: &str) -> Option<&'static str> {
         "sk_stream_wait_memory" | "sock_alloc_send_pskb" => "the socket's buffer was full: the peer was not reading",
         "n_tty_write" => "the terminal was not taking output",
         "expand_fdtable" | "expand_files" => "growing the table of descriptors",
-        "do_signal_stop" => "stopped by a signal",
         "do_sched_yield" => "yielding its CPU, as a spin lock does",
         _ => return None,
     })

@@ -33,6 +33,8 @@ const MAX_REPLY_GAP: Nanos = Nanos(1_000_000);
 const FULL_BUFFER: u32 = 4096;
 /// The most bytes of the `ChangeCipherSpec` and the `Finished` with which a client ends a handshake of TLS 1.3.
 const TLS_FINISH_BYTES: u32 = 80;
+/// The bytes of the header of a packet of MySQL.
+const MYSQL_HEADER: u32 = 4;
 /// The most prepared statements of a connection whose verbs are remembered.
 const MAX_STATEMENTS: usize = 1024;
 
@@ -256,12 +258,18 @@ impl Pairing {
 
     fn ask(&mut self, ask: Transfer) -> Option<PairedExchange> {
         let ReadLabel { label, statement } = ask.read.unwrap_or_default();
+        let follows_header = self.current.is_some_and(|it| it.has_just_begun() && it.asked_bytes == MYSQL_HEADER);
+        let is_headless = label & framing::HEADLESS != 0;
+        let label = if is_headless && !follows_header { framing::OTHER } else { label & !framing::HEADLESS };
         let (mut framing, mut verb) = (label & 0xff, self.verb(label, statement));
         let offset = self.asked;
         self.asked = offset.map(|asked| asked + u64::from(ask.bytes));
         if let Some(unanswered) = self.current.as_mut().filter(|exchange| exchange.replies == 0) {
             if ask.moment() - unanswered.last.time.end <= MAX_ASK_GAP {
                 unanswered.add(ask);
+                if is_headless && follows_header {
+                    (unanswered.framing, unanswered.verb) = (framing, verb);
+                }
                 unanswered.asked_bytes = unanswered.asked_bytes.saturating_add(ask.bytes);
                 return None;
             }
@@ -346,6 +354,7 @@ mod tests {
             let moment = Nanos(time.parse::<u64>().unwrap() * 1_000_000);
             let (framing, verb) = match word.split_once('=') {
                 Some(("parse", verb)) => (framing::PARSE, verb),
+                Some(("headless", verb)) => (framing::SQL | framing::HEADLESS, verb),
                 Some(("resp", verb)) => (framing::RESP, verb),
                 _ if word == "bind" => (framing::BIND, ""),
                 _ if word == "hello" => (framing::TLS_HANDSHAKE, ""),
@@ -385,6 +394,7 @@ mod tests {
             ("HTTP/2", "r0:PRI w1 r2 w900", ""),
             ("WebSocket", "r0:GET w1 r100 w900", "GET0-1"),
             ("a prepared statement", "r0:bind w1 r2:parse=UPDATE w3 r4:bind w9", "0-1 UPDATE2-3 UPDATE4-9"),
+            ("a header, and then its packet", "r0:4 r1:headless=UPDATE w2 r5:headless=UPDATE w6", "UPDATE0-2 5-6"),
             ("TLS", "r0:hello w2 r3:finished w4 r500 w510", "500-510"),
             ("TLS with a request behind its handshake", "r0:hello w2 r3:finished r4 w5 w6 w90", "3-90"),
         ] {

@@ -56,6 +56,7 @@ pub(in crate::arch::x86_64::probe) fn emit_verb_table(e: &mut Emitter<'_>) -> Re
 /// 3 bytes of length, 0, COM_QUERY, text           MySQL, and the same with COM_STMT_PREPARE
 /// 3 bytes of length, 0, COM_STMT_EXECUTE, id
 /// 0x16 or 0x14, 3                                 TLS
+/// COM_QUERY, text                                 MySQL's three, without the header. The id must be below 65,536
 /// 'Q', 4 bytes of length, text                    PostgreSQL
 /// 'P', 4 bytes of length, name, 0, text
 /// 'B', 4 bytes of length, portal, 0, name, 0
@@ -65,7 +66,7 @@ pub(in crate::arch::x86_64::probe) fn emit_verb_table(e: &mut Emitter<'_>) -> Re
 ///
 /// The verb of a text is its first word, unless a comment comes before that.
 pub(super) fn emit_labelling(e: &mut Emitter<'_>, table: CodeLabel) -> Emitted {
-    let [not_mysql, not_tls, not_sql, execute, bind, portal, parse, name, name_loop, named] = e.labels();
+    let [not_mysql, not_tls, not_headless, not_sql, execute, bind, portal, parse, name, name_loop, named] = e.labels();
     let [sql, text, word, word_loop, look_up, search, found, done] = e.labels();
     let (first, statement) = (r8 + 0, dword_ptr(field(e, wait_record::PAYLOAD + 4)));
     e.asm.mov(ecx, framing::NONE)?;
@@ -93,6 +94,13 @@ pub(super) fn emit_labelling(e: &mut Emitter<'_>, table: CodeLabel) -> Emitted {
     framed_if(e, first, 0x16, framing::TLS_HANDSHAKE, done)?;
     framed_if(e, first, 0x14, framing::TLS_FINISH, done)?;
     e.place(not_tls)?;
+    framed_if(e, first, COM_QUERY, framing::SQL | framing::HEADLESS, text)?;
+    framed_if(e, first, COM_STMT_PREPARE, framing::PREPARE | framing::HEADLESS, text)?;
+    e.asm.mov(eax, dword_ptr(r8 + 1))?;
+    e.asm.cmp(eax, i32::from(u16::MAX))?;
+    e.asm.ja(not_headless)?;
+    framed_if(e, first, COM_STMT_EXECUTE, framing::EXECUTE | framing::HEADLESS, execute)?;
+    e.place(not_headless)?;
     e.asm.cmp(byte_ptr(r8 + 1), 0)?;
     e.asm.jne(not_sql)?;
     framed_if(e, first, b'Q'.into(), framing::SQL, sql)?;

@@ -46,6 +46,10 @@ pub fn repeat(work: &Work, goes_on: impl Fn(u64) -> bool) -> u64 {
             .zip(&sample.summary.functions)
             .filter(|(_, (_, once))| rounds > 0 && once.histogram.count() != 1);
         tallies.for_each(|((_, sum), (_, once))| sum.merge(once));
+        let requests = summary.requests.iter_mut().zip(&sample.summary.requests);
+        requests
+            .filter(|(_, once)| rounds > 0 && once.stats.calls() != 1)
+            .for_each(|(sum, once)| sum.stats.merge(&once.stats));
         rounds += 1;
     }
     summary.time_ns = sample.start.time_ns + Nanos(rounds * span.0);

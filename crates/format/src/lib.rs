@@ -16,8 +16,8 @@ mod values;
 mod writer;
 
 pub use events::{
-    Coverage, Event, EventHeader, EventKind, EventTag, Exchange, Interleaving, NamedThread, OffCpu, RuntimeActivity,
-    RuntimeCause, SampleMode, Socket, TaskWait, TaskWaker, TransportState, WaitDetails, WaitObject,
+    BorrowedExchange, Coverage, Event, EventHeader, EventKind, EventTag, Exchange, Interleaving, NamedThread, OffCpu,
+    RuntimeActivity, RuntimeCause, SampleMode, Socket, TaskWait, TaskWaker, TransportState, WaitDetails, WaitObject,
 };
 pub use model::*;
 pub use reader::{OpenError, Recording, Timeline, has_magic};

@@ -58,7 +58,7 @@ fn a_request_is_followed_across_threads_to_the_task_that_held_its_lock() {
 fn a_collection_that_stops_a_process_is_the_cause_on_each_of_its_threads() {
     let mut sketch = server(None);
     sketch.event(worker(1), 12 * MS, 290 * MS, EventKind::OffCpu(OffCpu::default()));
-    sketch.event(ThreadId { tid: 0, ..MAIN }, 12 * MS, 290 * MS, EventKind::Runtime(activity(RuntimeCause::Gc).into()));
+    sketch.event(ThreadId { tid: 0, ..MAIN }, 12 * MS, 290 * MS, EventKind::Runtime(activity(RuntimeCause::Gc)));
     let stall = &sketch.stalls()[0];
     assert!(chief_part(stall)["cause"] == "gc" && chief_part(stall)["ns"] == 290_000_000, "{stall}");
 }

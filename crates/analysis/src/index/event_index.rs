@@ -8,7 +8,7 @@ use slowcall_format::base::interval::Interval;
 use slowcall_format::base::units::Nanos;
 use slowcall_format::{Coverage, Event, EventHeader, EventKind, EventTag, Recording, ThreadId, Timeline, WaitObject};
 
-use super::exchanges::{ExchangeIndex, TimedExchange};
+use super::exchanges::{ExchangeIndex, LongExchanges, TimedExchange};
 use super::intervals::{EMPTY_HULL, HasInterval, IntervalIndex, IntervalSet, ThreadLifetimes};
 use super::limits::{MAX_LISTED, MAX_SHORT_EVENT, MIN_DECODED_EVENT, MIN_LISTED_READY};
 
@@ -87,7 +87,11 @@ pub struct EventIndex {
 impl EventIndex {
     /// Also returns the lifetime of each thread that has an event.
     pub fn build(recording: &Recording, timeline: &Timeline) -> (Self, ThreadLifetimes) {
-        let mut scan = EventScan::default();
+        let mut scan = EventScan {
+            long_requests: LongExchanges::new(&recording.summary.requests),
+            long_dependencies: LongExchanges::new(&recording.summary.dependencies),
+            ..EventScan::default()
+        };
         for chunk in 0..timeline.event_chunks() {
             scan.add_chunk(recording, timeline, chunk);
         }
@@ -106,8 +110,8 @@ struct EventScan {
     probe_chunks: Vec<(Interval, usize)>,
     long_probe_events: Vec<(Interval, Event)>,
     long_spans: Vec<Event>,
-    long_requests: Vec<TimedExchange>,
-    long_dependencies: Vec<TimedExchange>,
+    long_requests: LongExchanges,
+    long_dependencies: LongExchanges,
     last_served: Vec<TimedExchange>,
     serving: BTreeSet<ThreadId>,
     calling: BTreeSet<ThreadId>,
@@ -123,7 +127,11 @@ impl EventScan {
             if event.is_exchange() {
                 let threads = if event.tag == EventTag::Dependency { &mut self.calling } else { &mut self.serving };
                 threads.insert(event.thread);
-                return duration >= MIN_DECODED_EVENT;
+                return match event.tag {
+                    EventTag::Request => duration >= self.long_requests.floor,
+                    EventTag::Dependency => duration >= self.long_dependencies.floor,
+                    _ => true,
+                };
             }
             if event.is_custom() {
                 // A span may have begun on another thread, so only its end shows that this thread lived.
@@ -152,9 +160,7 @@ impl EventScan {
         }
         self.state_chunks.push((state_time, chunk));
         self.probe_chunks.push((probe_time, chunk));
-        for exchanges in [&mut self.long_requests, &mut self.long_dependencies, &mut self.last_served] {
-            keep_longest(exchanges, |exchange| exchange.time.duration());
-        }
+        keep_longest(&mut self.last_served, |exchange| exchange.time.duration());
         keep_longest(&mut self.long_spans, |span| span.duration);
         keep_longest(&mut self.file_waits, |(time, _)| time.duration());
         keep_longest(&mut self.ready, |wait| wait.time.duration());
@@ -217,8 +223,12 @@ impl EventScan {
             state_events: locator(self.state_chunks, self.long_state_events),
             probe_events: locator(self.probe_chunks, self.long_probe_events),
             long_spans: self.long_spans,
-            requests: ExchangeIndex::new(self.long_requests, self.serving, &recording.summary.requests),
-            dependencies: ExchangeIndex::new(self.long_dependencies, self.calling, &recording.summary.dependencies),
+            requests: ExchangeIndex::new(self.long_requests.list, self.serving, &recording.summary.requests),
+            dependencies: ExchangeIndex::new(
+                self.long_dependencies.list,
+                self.calling,
+                &recording.summary.dependencies,
+            ),
             last_served: IntervalIndex::new(self.last_served.into_iter().map(|one| (one.time, one))),
             inherited_lock_waits: self.inherited_lock_waits,
         };

@@ -1,13 +1,16 @@
 //! The long requests and dependencies of a recording, and what is usual for each.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use slowcall_format::base::interval::Interval;
+use slowcall_format::base::units::Nanos;
 use slowcall_format::{CallStats, Event, Exchange, ExchangeStats, Summary, ThreadId};
 
 use super::intervals::{HasInterval, IntervalIndex};
-use crate::thresholds::Usual;
+use super::limits::{MAX_LISTED, MAX_USUAL_EXCHANGES, MIN_DECODED_EVENT};
+use crate::thresholds::{LONG_DELAY, Usual};
 
 /// An event that is about an exchange.
 #[derive(Clone, Debug)]
@@ -41,9 +44,42 @@ pub struct Population {
     pub count: u64,
 }
 
+/// Gathers the long exchanges. A busy server has millions that are long and yet usual, and only the longest of those stay.
+#[derive(Default)]
+pub(super) struct LongExchanges {
+    pub list: Vec<TimedExchange>,
+    /// A shorter one would not stay.
+    pub floor: Nanos,
+    /// No shorter one is late.
+    least_limit: Nanos,
+    /// The list's length after it was last cut.
+    kept: usize,
+}
+
+impl LongExchanges {
+    pub fn new(all: &[ExchangeStats]) -> Self {
+        let mut by_server = BTreeMap::new();
+        ExchangeStats::add_by_server(all, &mut by_server);
+        let populations = all.iter().map(|one| &one.stats).chain(by_server.values());
+        let limits =
+            populations.filter_map(|stats| Some(Usual::of(stats)?.limit).filter(|&limit| stats.max() >= Some(limit)));
+        Self { list: Vec::new(), floor: MIN_DECODED_EVENT, least_limit: limits.fold(LONG_DELAY, Nanos::min), kept: 0 }
+    }
+
+    pub fn push(&mut self, exchange: TimedExchange) {
+        self.list.push(exchange);
+        if self.list.len() > 2 * self.kept.max(MAX_USUAL_EXCHANGES) {
+            self.list.sort_by_key(|one| Reverse(one.time.duration()));
+            let maybe_late = self.list.partition_point(|one| one.time.duration() >= self.least_limit);
+            self.kept = maybe_late.clamp(MAX_USUAL_EXCHANGES, MAX_LISTED);
+            self.floor = self.list.drain(self.kept..).next().map_or(self.floor, |dropped| dropped.time.duration());
+        }
+    }
+}
+
 /// The exchanges of one direction.
 pub struct ExchangeIndex {
-    /// Those of [`MIN_DECODED_EVENT`](super::limits::MIN_DECODED_EVENT) or more.
+    /// What [`LongExchanges`] has gathered.
     pub long: IntervalIndex<TimedExchange>,
     /// The threads that have read such a request, or sent one, of any length.
     pub threads: BTreeSet<ThreadId>,
@@ -55,9 +91,7 @@ pub struct ExchangeIndex {
 impl ExchangeIndex {
     pub fn new(mut long: Vec<TimedExchange>, threads: BTreeSet<ThreadId>, all: &[ExchangeStats]) -> Self {
         // A snapshot can have an exchange twice, unfinished and then whole. The longer one stays.
-        long.sort_by_key(|one| {
-            (one.thread, one.time.start, one.exchange.socket.connection, std::cmp::Reverse(one.time.end))
-        });
+        long.sort_by_key(|one| (one.thread, one.time.start, one.exchange.socket.connection, Reverse(one.time.end)));
         long.dedup_by_key(|one| (one.thread, one.time.start, one.exchange.socket.connection));
         let population = |stats: &CallStats| Some(Population { usual: Usual::of(stats)?, count: stats.calls() });
         let (mut by_label, mut sums) = (HashMap::<_, HashMap<_, _>>::new(), BTreeMap::new());

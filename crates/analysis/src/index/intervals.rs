@@ -28,7 +28,7 @@ impl HasInterval for Event {
     }
 }
 
-impl HasInterval for EventHeader {
+impl HasInterval for EventHeader<'_> {
     #[inline]
     fn interval(&self) -> Interval {
         Interval::new(self.start, self.end)

@@ -17,5 +17,8 @@ pub const MIN_LISTED_READY: Nanos = crate::thresholds::LONG_DELAY;
 /// A list of spans, exchanges or waits that grows to twice this length is cut to this many of the longest.
 pub const MAX_LISTED: usize = 200_000;
 
+/// Of the requests that are not late, and likewise of the dependencies, at least this many of the longest are listed.
+pub const MAX_USUAL_EXCHANGES: usize = 8192;
+
 /// A longer event is held in memory, so that its chunk needn't be read for every window of time that it touches.
 pub const MAX_SHORT_EVENT: Nanos = Nanos(5_000_000_000);

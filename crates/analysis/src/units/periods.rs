@@ -14,12 +14,11 @@
 //! tenth. A period counts only if, outside of the periods, few units are as slow.
 
 use std::cmp::Reverse;
-use std::collections::HashMap;
-use std::sync::Arc;
 
+use foldhash::HashMap;
 use slowcall_format::base::interval::Interval;
 use slowcall_format::base::units::Nanos;
-use slowcall_format::{CallEnd, CallStats, EventTag};
+use slowcall_format::{CallEnd, CallStats, EventHeader, EventTag, ThreadId};
 
 use super::{Search, Unit, requests};
 use crate::index::exchanges::TimedExchange;
@@ -39,16 +38,47 @@ const MAX_PERIODS: usize = 32;
 /// The recorder lists the requests from this duration on.
 const MIN_LISTED_REQUEST: Nanos = Nanos(200_000);
 
-#[derive(Clone, Default)]
-pub(crate) struct SlowPeriod {
+/// While it is being found, a period has something cheaper in place of each unit.
+pub(crate) struct SlowPeriod<Member = Unit> {
     pub time: Interval,
     /// How many of its units were slow.
     pub count: u64,
     /// The time that those lost together.
     pub lost: Nanos,
     slowest: Nanos,
-    /// Some of those, in order. Their `typical` is the time that the period is slow beside.
-    pub sampled: Vec<Unit>,
+    /// The time that the period is slow beside. It is also its units' `typical`.
+    usual: Nanos,
+    /// Some of the slow units, in order.
+    pub sampled: Vec<Member>,
+}
+
+impl<Member> SlowPeriod<Member> {
+    fn empty(usual: Nanos) -> Self {
+        Self { time: Interval::default(), count: 0, lost: Nanos(0), slowest: Nanos(0), usual, sampled: Vec::new() }
+    }
+
+    fn with_sampled<Other>(&self, sampled: Vec<Other>) -> SlowPeriod<Other> {
+        let Self { time, count, lost, slowest, usual, .. } = *self;
+        SlowPeriod { time, count, lost, slowest, usual, sampled }
+    }
+
+    fn with_units(&self, units: impl Iterator<Item = Unit>) -> SlowPeriod {
+        self.with_sampled(units.map(|unit| Unit { typical: self.usual, ..unit }).collect())
+    }
+}
+
+/// Where a request's event lies in the recording.
+#[derive(Clone, Copy, PartialEq)]
+struct RequestPlace {
+    chunk: usize,
+    thread: ThreadId,
+    time: Interval,
+}
+
+impl HasInterval for RequestPlace {
+    fn interval(&self) -> Interval {
+        self.time
+    }
 }
 
 impl SlowPeriod {
@@ -60,23 +90,23 @@ impl SlowPeriod {
 }
 
 /// Scores one population against one usual duration.
-struct Scorer {
+struct Scorer<Member> {
     usual: Nanos,
     slow_from: Nanos,
     score: u64,
     best_score: u64,
     /// The run so far, and what it was at its best score, but for the samples.
-    run: SlowPeriod,
-    best: SlowPeriod,
+    run: SlowPeriod<Member>,
+    best: SlowPeriod<Member>,
     /// One in this many of the run's slow units is sampled.
     stride: u64,
     /// How many units there have been, and how many were slow.
     all: u64,
     slow: u64,
-    periods: Vec<SlowPeriod>,
+    periods: Vec<SlowPeriod<Member>>,
 }
 
-impl Scorer {
+impl<Member: HasInterval> Scorer<Member> {
     /// One for the median, and one for the quickest tenth if that is far quicker. Units under `min_seen` aren't listed.
     fn all_for(stats: &CallStats, min_seen: Nanos) -> Vec<Self> {
         let [low, median] =
@@ -87,8 +117,8 @@ impl Scorer {
             slow_from: moderately_slow(usual).max(min_seen),
             score: 0,
             best_score: 0,
-            run: SlowPeriod::default(),
-            best: SlowPeriod::default(),
+            run: SlowPeriod::empty(usual),
+            best: SlowPeriod::empty(usual),
             stride: 1,
             all: 0,
             slow: 0,
@@ -109,13 +139,14 @@ impl Scorer {
     }
 
     #[inline]
-    fn add(&mut self, time: Interval, unit: impl FnOnce() -> Unit) {
+    fn add(&mut self, member: Member) {
+        let time = member.interval();
         if time.duration() < self.slow_from {
             return self.add_quick(1);
         }
         let run = &mut self.run;
         if run.count.is_multiple_of(self.stride) {
-            run.sampled.push(Unit { typical: self.usual, ..unit() });
+            run.sampled.push(member);
         }
         if run.sampled.len() > 2 * SAMPLED {
             (run.sampled, self.stride) =
@@ -126,18 +157,19 @@ impl Scorer {
             (run.count + 1, run.lost + (time.duration() - self.usual), run.slowest.max(time.duration()));
         (self.all, self.slow, self.score) = (self.all + 1, self.slow + 1, self.score + 1);
         if self.score > self.best_score {
-            (self.best_score, self.best) = (self.score, SlowPeriod { sampled: Vec::new(), ..*run });
+            (self.best_score, self.best) = (self.score, run.with_sampled(Vec::new()));
         }
     }
 
     fn end_run(&mut self) {
-        let (run, best) = (std::mem::take(&mut self.run), std::mem::take(&mut self.best));
+        let [run, best] =
+            [&mut self.run, &mut self.best].map(|it| std::mem::replace(it, SlowPeriod::empty(self.usual)));
         (self.score, self.best_score, self.stride) = (0, 0, 1);
         if best.count >= MIN_CALLS
             && best.lost >= MIN_PERIOD_LOSS
             && best.time.duration().0 / MIN_LENGTH_FACTOR >= best.slowest.0
         {
-            let sampled = run.sampled.into_iter().filter(|unit| best.time.covers(unit.time)).collect();
+            let sampled = run.sampled.into_iter().filter(|member| best.time.covers(member.interval())).collect();
             self.periods.push(SlowPeriod { sampled, ..best });
         }
         if self.periods.len() > 2 * MAX_PERIODS {
@@ -148,7 +180,7 @@ impl Scorer {
         }
     }
 
-    fn finish(mut self) -> Vec<SlowPeriod> {
+    fn finish(mut self) -> Vec<SlowPeriod<Member>> {
         self.end_run();
         let within: u64 = self.periods.iter().map(|period| period.count).sum();
         let (outside, slow_outside) = (self.all - within, self.slow - within);
@@ -156,7 +188,7 @@ impl Scorer {
     }
 }
 
-fn of_calls(index: &RecordingIndex<'_>, search: Search<'_>) -> Vec<Scorer> {
+fn of_calls(index: &RecordingIndex<'_>, search: Search<'_>) -> Vec<SlowPeriod> {
     let (functions, min_kept) = (index.functions, index.recording.start.min_duration_ns);
     let scorers_of = |(key, info): (_, &FunctionInfo)| {
         let is_unit = search.selects(key)
@@ -172,52 +204,76 @@ fn of_calls(index: &RecordingIndex<'_>, search: Search<'_>) -> Vec<Scorer> {
         index.call_index.for_each_as_written(
             |call| is_scored[functions.key(call.function).0 as usize] && call.end != CallEnd::Open,
             |call| {
-                scorers[functions.key(call.function).0 as usize]
-                    .iter_mut()
-                    .for_each(|scorer| scorer.add(call.interval(), || Unit::of_call(call, functions)));
+                scorers[functions.key(call.function).0 as usize].iter_mut().for_each(|scorer| scorer.add(*call));
             },
         );
     }
-    scorers.into_iter().flatten().collect()
+    let periods = scorers.into_iter().flatten().flat_map(Scorer::finish);
+    periods.map(|period| period.with_units(period.sampled.iter().map(|call| Unit::of_call(call, functions)))).collect()
 }
 
-fn of_requests(index: &RecordingIndex<'_>) -> Vec<Scorer> {
-    // By listener and label: the ordinal of the next request, and the scorers.
-    let mut populations: HashMap<(Arc<str>, Option<Arc<str>>), _> = HashMap::new();
-    for one in &index.recording.summary.requests {
-        let key = (one.server.as_str().into(), one.label.as_deref().map(Into::into));
-        populations.insert(key, (None::<u64>, Scorer::all_for(&one.stats, MIN_LISTED_REQUEST)));
-    }
-    populations.retain(|_, (_, scorers)| !scorers.is_empty());
-    let chunks = 0..if populations.is_empty() { 0 } else { index.timeline.event_chunks() };
-    for event in chunks
-        .flat_map(|chunk| index.recording.read_events(index.timeline, chunk, |event| event.tag == EventTag::Request))
-    {
-        let Some(exchange) = event.exchange().filter(|exchange| exchange.ended_by.is_some()) else { continue };
-        let Some((next, scorers)) = populations.get_mut(&(exchange.server.clone(), exchange.label.clone())) else {
-            continue;
-        };
-        let unlisted = exchange.ordinal.saturating_sub(next.replace(exchange.ordinal.saturating_add(1)).unwrap_or(0));
-        for scorer in scorers {
-            scorer.add_quick(unlisted);
-            scorer.add(event.interval(), || requests::unit(index, TimedExchange::new(&event, exchange)));
+fn of_requests(index: &RecordingIndex<'_>) -> Vec<SlowPeriod> {
+    let RecordingIndex { recording, timeline, .. } = index;
+    // For each listener and label: the ordinal of the next request, and the scorers.
+    let (mut populations, mut positions) = (Vec::new(), HashMap::default());
+    for one in &recording.summary.requests {
+        let scorers = Scorer::all_for(&one.stats, MIN_LISTED_REQUEST);
+        if !scorers.is_empty() {
+            positions.insert((one.server.as_str(), one.label.as_deref()), populations.len());
+            populations.push((None::<u64>, scorers));
         }
     }
-    populations.into_values().flat_map(|(_, scorers)| scorers).collect()
+    for chunk in 0..if populations.is_empty() { 0 } else { timeline.event_chunks() } {
+        let mut score = |event: EventHeader<'_>| {
+            let exchange = event.exchange().filter(|exchange| exchange.ended_by.is_some())?;
+            let (next, scorers) = &mut populations[*positions.get(&(exchange.server, exchange.label))?];
+            let unlisted =
+                exchange.ordinal.saturating_sub(next.replace(exchange.ordinal.saturating_add(1)).unwrap_or(0));
+            for scorer in scorers {
+                scorer.add_quick(unlisted);
+                scorer.add(RequestPlace { chunk, thread: event.thread, time: event.interval() });
+            }
+            Some(())
+        };
+        recording.read_events(timeline, chunk, |event| {
+            if event.tag == EventTag::Request {
+                score(event);
+            }
+            false
+        });
+    }
+    let read = |places: &[RequestPlace]| {
+        let chunk = places[0].chunk;
+        let events = recording.read_events(timeline, chunk, |event| {
+            event.tag == EventTag::Request
+                && places.contains(&RequestPlace { chunk, thread: event.thread, time: event.interval() })
+        });
+        events
+            .into_iter()
+            .filter_map(|event| Some(requests::unit(index, TimedExchange::new(&event, event.exchange()?))))
+    };
+    let periods = populations.into_iter().flat_map(|(_, scorers)| scorers).flat_map(Scorer::finish);
+    periods.map(|period| period.with_units(period.sampled.chunk_by(|a, b| a.chunk == b.chunk).flat_map(read))).collect()
 }
 
 /// The periods, of which none has half of another's time. That of a request stands for those of the calls under it, and
 /// that of a caller for its callees'.
 pub(crate) fn find(index: &RecordingIndex<'_>, search: Search<'_>) -> Vec<SlowPeriod> {
-    let of_requests = if search.is_selected.is_none() { of_requests(index) } else { Vec::new() };
-    let mut all = Vec::from_iter(of_requests.into_iter().chain(of_calls(index, search)).flat_map(Scorer::finish));
+    let mut all = Vec::new();
+    let of_calls = rayon::in_place_scope(|scope| {
+        if search.is_selected.is_none() {
+            scope.spawn(|_| all = of_requests(index));
+        }
+        of_calls(index, search)
+    });
+    all.extend(of_calls);
     all.retain(|period| !period.sampled.is_empty() && !(search.is_repeat)(period.time));
     // Nested calls lose about the same time, so that is compared only roughly.
     let order = |period: &SlowPeriod| {
         (
             period.sampled[0].request().is_none(),
             Reverse(period.lost.0.ilog2() / 2),
-            Reverse(period.sampled[0].typical),
+            Reverse(period.usual),
             Reverse(period.lost),
             period.time,
         )

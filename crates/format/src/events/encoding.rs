@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Event, EventKind};
+use super::{BorrowedExchange, Event, EventKind};
 use crate::ThreadId;
 use crate::base::log::LogError;
 use crate::base::units::Nanos;
@@ -124,14 +124,20 @@ impl EventEncoder {
 
 /// The part of an event that a reader can filter on before the rest is decoded.
 #[derive(Clone, Copy)]
-pub struct EventHeader {
+pub struct EventHeader<'a> {
     pub thread: ThreadId,
     pub start: Nanos,
     pub end: Nanos,
     pub tag: EventTag,
+    fields: &'a [u8],
 }
 
-impl EventHeader {
+impl<'a> EventHeader<'a> {
+    /// The start of the event's exchange, if it has one. That is far quicker to decode than all of it.
+    pub fn exchange(self) -> Option<BorrowedExchange<'a>> {
+        self.is_exchange().then(|| postcard::from_bytes(self.fields).or_log("decode an exchange"))?
+    }
+
     pub fn is_exchange(self) -> bool {
         matches!(self.tag, EventTag::Request | EventTag::Dependency | EventTag::LastServed)
     }
@@ -158,7 +164,7 @@ pub fn decode(mut bytes: &[u8], mut is_wanted: impl FnMut(EventHeader) -> bool, 
         (bytes, end) = (rest, end.wrapping_add_signed(end_delta));
         let (start, (&tag, fields)) = (Nanos(end.checked_sub(duration)?), payload.split_first()?);
         match EventTag::of(tag) {
-            Some(tag) if !is_wanted(EventHeader { thread, start, end: Nanos(end), tag }) => {}
+            Some(tag) if !is_wanted(EventHeader { thread, start, end: Nanos(end), tag, fields }) => {}
             tag => match tag.map(|tag| tag.decode(fields)) {
                 Some(Ok(kind)) => events.push(Event { thread, start, duration: Nanos(duration), kind }),
                 _ => unknown += 1,
@@ -195,6 +201,20 @@ mod tests {
         assert_eq!((decode(&bytes, is_wanted, &mut read), &read[..]), (Some(()), &events[..]));
         assert_eq!(tags, [EventTag::OffCpu, EventTag::Woken, EventTag::Dependency]);
         assert_eq!(decode(&bytes[..bytes.len() - 1], |_| true, &mut read), None);
+    }
+
+    #[test]
+    fn an_exchange_can_be_borrowed() {
+        let (server, label, ended_by) = ("[::]:80".into(), Some("GET".into()), Some(ThreadId::default()));
+        let exchange = crate::Exchange { server, label, ordinal: 700, ended_by, ..Default::default() };
+        let mut encoder = EventEncoder::default();
+        encoder.push(&event(4, EventKind::Request(exchange.into())));
+        let fits = |header: EventHeader| {
+            let BorrowedExchange { server, label, ordinal, ended_by: ender, .. } = header.exchange().unwrap();
+            (server, label, ordinal, ender) == ("[::]:80", Some("GET"), 700, ended_by)
+        };
+        let mut read = Vec::new();
+        assert_eq!((decode(&encoder.take(), fits, &mut read), read.len()), (Some(()), 1));
     }
 
     #[test]

@@ -32,6 +32,19 @@ pub struct Exchange {
     pub interleaving: Interleaving,
 }
 
+/// The first fields of an [`Exchange`], in its order.
+#[derive(Clone, Copy, Deserialize)]
+pub struct BorrowedExchange<'a> {
+    pub socket: Socket,
+    pub offset: Option<u64>,
+    pub server: &'a str,
+    pub label: Option<&'a str>,
+    pub text: Option<&'a str>,
+    pub ordinal: u64,
+    pub queued: Nanos,
+    pub ended_by: Option<ThreadId>,
+}
+
 /// The program's end of a connection.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Socket {

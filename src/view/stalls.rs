@@ -59,6 +59,7 @@ pub fn stall_json(indexed: &IndexedFile<'_>, stall: &Stall) -> Value {
     json!({
         "headline": plain(&stall.headline()),
         "function": stall.function.as_deref().map(plain),
+        "subject": plain(&stall.subject()),
         "key": stall.call.map(|call| CallKey::of(&call).to_string()),
         "thread": indexed.thread_json(stall.thread_id),
         "involved": Vec::from_iter(involved_threads(stall).iter().map(|id| format!("{}.{}", id.pid, id.tid))),

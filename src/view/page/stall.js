@@ -146,7 +146,7 @@ export function stallList({ file, summary }, current) {
       h(
         "div",
         {},
-        h("span", { class: "name", title: stall.function }, stall.function ?? "between calls"),
+        h("span", { class: "name", title: stall.function }, stall.subject),
         h("b", {}, duration(stall.duration)),
       ),
       h(

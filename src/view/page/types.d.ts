@@ -74,6 +74,8 @@ export type Path = [name: string, module: string][];
 
 export interface Stall {
   headline: string;
+  /** What the stall is of, in a word or two. */
+  subject: string;
   function: string | null;
   key: string | null;
   thread: Thread;

@@ -18,6 +18,7 @@ const MIN_MISSING_SAMPLES: u64 = 4;
 const TIME_PER_FAULT_SAMPLE: Nanos = Nanos(5_000_000);
 /// A spin has a holder inferred if it has this many samples.
 const MIN_SPIN_SAMPLES: usize = 3;
+const IN_PROBES: &str = "slowcall's own probes";
 const SPINNING: &str = "spinning, with no sleep";
 
 #[derive(Clone, Copy)]
@@ -132,13 +133,21 @@ impl<'a> Timelines<'a> {
             }
             (SampleMode::Kernel, _) if !is_faulting => slice(Cause::Kernel, time, sample.stack),
             (SampleMode::Kernel | SampleMode::Faulting, _) => slice(Cause::PageFaults, time, sample.stack),
-            _ => slice(Cause::Cpu, time, sample.stack),
+            _ => {
+                let is_in_probe = sample.stack.first().is_some_and(|frame| frame.module == ModuleId::PROBES);
+                TimeSlice { detail: is_in_probe.then_some(IN_PROBES), ..slice(Cause::Cpu, time, sample.stack) }
+            }
         }));
     }
 
+    /// Whether a sample is at a `pause` instruction, or in the system call that yields the CPU.
     fn is_spinning(&self, stack: &[StackFrame]) -> bool {
-        let innermost = stack.first().filter(|frame| frame.module != ModuleId::KERNEL);
-        innermost.and_then(|frame| self.index.recording.frame_symbols.get(frame)).is_some_and(|symbol| symbol.spins)
+        match stack.iter().take_while(|frame| frame.module == ModuleId::KERNEL).count() {
+            0 => {
+                stack.first().and_then(|frame| self.index.recording.frame_symbols.get(frame)).is_some_and(|it| it.spins)
+            }
+            depth => self.index.frame_table.names(&stack[..depth]).any(|name| name.ends_with("sys_sched_yield")),
+        }
     }
 
     /// A spin lock doesn't name its holder. That is taken to be the thread of the process that was off its CPU, or in one

@@ -241,9 +241,7 @@ export class Timeline {
     const onPath = path
       .map(([name]) => longest(bars.filter(({ bar }) => picture.names[bar[2]] === name)))
       .findLast(Boolean);
-    const spot =
-      (cause !== "cpu" && longest(states.filter(({ state }) => state.kind === cause))) ||
-      onPath;
+    const spot = (cause !== "cpu" && longest(states.filter(({ state }) => state.kind === cause))) || onPath;
     this.choose(spot ?? null);
     this.show(spot ? padded(within(spot), 0.15) : this.home);
     this.details.scrollIntoView({ block: "nearest" });

@@ -77,6 +77,26 @@ fn a_worker_that_is_seldom_needed_is_idle_whatever_its_queue_is_named() {
 }
 
 #[test]
+fn a_wait_keeps_its_kind_through_the_functions_that_make_its_system_call() {
+    let mut sketch = Sketch::new(Some(BPF));
+    let mut now = 0;
+    for turn in 0..50 {
+        let (idle, slept) = (if turn == 20 { 900 * MS } else { MS }, if turn == 30 { 80 * MS } else { 0 });
+        sketch.call(MAIN, &["epoll_wait", "cancellable", "raw_call"], now, idle);
+        sketch.call(
+            MAIN,
+            &["handle", "clock_nanosleep", "cancellable", "raw_call"][..if slept > 0 { 4 } else { 1 }],
+            now + idle,
+            slept + 10,
+        );
+        sketch.event(MAIN, now + idle + 1, slept, EventKind::OffCpu(OffCpu::default()));
+        now += idle + slept + 10;
+    }
+    let stalls = sketch.stalls();
+    assert!(stalls.len() == 1 && chief_part(&stalls[0])["cause"] == "sleep", "{stalls:?}");
+}
+
+#[test]
 fn a_background_thread_that_always_waits_for_a_cpu_is_no_stall() {
     let mut sketch = Sketch::new(Some(BPF));
     run_loop(&mut sketch, MAIN, |turn| (&["handle"], if turn == 250 { 6 * MS } else { 10 }));

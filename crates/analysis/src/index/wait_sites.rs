@@ -42,20 +42,21 @@ pub struct Nesting {
     pub role: CallRole,
 }
 
-/// Whether `call` only makes the system call for its caller, which waits. A static C library has such functions.
-pub fn is_wait_helper(functions: &FunctionTable, call: &Call, caller: &Call) -> bool {
-    functions.of(caller).wait.is_some()
-        && functions.of(call).wait.is_none()
-        && call.duration.0 >= caller.duration.0 / 10 * 9
+fn fills(call: &Call, caller: &Call) -> bool {
+    call.duration.0 >= caller.duration.0 / 10 * 9
+}
+
+/// Whether `call` only makes the system call for `outer`, which waits. A static C library has such functions, which may
+/// call one another.
+pub fn is_wait_helper(functions: &FunctionTable, call: &Call, outer: &Call) -> bool {
+    functions.of(outer).wait.is_some() && functions.of(call).wait.is_none() && fills(call, outer)
 }
 
 impl Nesting {
     pub fn of(functions: &FunctionTable, call: &Call, caller: Option<(&Call, Self)>) -> Self {
         let (function, wait) = (functions.key(call.function), functions.of(call).wait);
         let role = match caller {
-            Some((caller, outer))
-                if outer.role != CallRole::Work && (wait.is_some() || is_wait_helper(functions, call, caller)) =>
-            {
+            Some((caller, outer)) if outer.role != CallRole::Work && (wait.is_some() || fills(call, caller)) => {
                 CallRole::Helper
             }
             // A lock may do its waiting in the way that a condition does.

@@ -31,6 +31,8 @@ use crate::index::wait_sites::is_wait_helper;
 const COUNTER_RESOLUTION: Nanos = Nanos(10_000_000);
 /// Without recorded switches, a call that waits and takes this long is inferred to have slept.
 const MIN_INFERRED_SLEEP: Nanos = Nanos(500_000);
+/// At most this many functions lie between one that waits and its system call.
+const MAX_WAIT_HELPERS: usize = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ThreadState {
@@ -108,10 +110,11 @@ pub fn segments<'a>(
     let pauses = Vec::from_iter(pauses);
     while now < time.end {
         let (in_call, call) = track.innermost_at(now);
-        let mut callers = track.call_stack(call).zip(track.call_stack(call).skip(1));
+        let mut calls = track.call_stack(call).take(1 + MAX_WAIT_HELPERS);
         // Only the function that waits tells what kind of wait it is.
-        let helper = callers.next().filter(|((_, call), (_, caller))| is_wait_helper(functions, call, caller));
-        let call = helper.map(|(_, (caller, _))| caller).or(call);
+        let helped =
+            calls.next().and_then(|(_, inner)| calls.find(|(_, outer)| is_wait_helper(functions, inner, outer)));
+        let call = helped.map(|(wait, _)| wait).or(call);
         let next_off = track.off_cpu.partition_point(|event| event.ended() <= now);
         let pause = pauses.iter().filter(|pause| pause.end > now).min();
         let pause_edge = pause.map_or(time.end, |pause| if pause.start <= now { pause.end } else { pause.start });

@@ -18,12 +18,13 @@ mod support;
 
 use std::time::{Duration, Instant};
 
-const BENCHMARKS: [(&str, fn()); 31] = [
+const BENCHMARKS: [(&str, fn()); 32] = [
     ("probe", probes::cycles),
     ("peers", peers::run),
     ("bpf", custom::bpf),
     ("tracepoint", custom::tracepoint),
     ("perl", probes::perl),
+    ("burst", probes::burst),
     ("start", attaching::start),
     ("plan", attaching::plan),
     ("pause", attaching::pause),

@@ -34,6 +34,16 @@ pub fn cycles() {
     }
 }
 
+/// How much longer a stall gets that is made of calls which were rare until then.
+pub fn burst() {
+    let work = Work::new();
+    work.workload("burst");
+    let time = |recorder: &str| work.ok(&format!("{recorder} ./burst")).trim().parse::<f64>().unwrap();
+    let (plain, traced): (Vec<_>, Vec<_>) = (0..5).map(|_| (time(""), time("slowcall record --"))).unzip();
+    let (plain, traced) = (crate::median(plain), crate::median(traced));
+    println!("  {:.2} times the {plain:.0} ms untraced", traced / plain);
+}
+
 pub fn perl() {
     let work = Work::new();
     let perl = format!("/usr/bin/perl '{}'", source("tests/workloads/words.pl").display());

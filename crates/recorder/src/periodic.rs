@@ -1,11 +1,33 @@
-//! Bounds the time that the event loop gives to a task. One that is slow is repeated less often.
+//! Bounds the CPU time that the event loop gives to a task. One that is slow is repeated less often.
 
 use std::time::{Duration, Instant};
+
+use nix::time::ClockId;
+use slowcall_format::base::log::LogError;
 
 /// After a run of a task, [`Periodic::repeat`] waits this many times as long as the run took.
 const IDLE_FACTOR: u32 = 1000;
 /// However slow a task is, its period grows by no more than this factor.
 const MAX_BACKOFF: u32 = 20;
+
+/// Measures the calling thread's CPU time. The time for which it yields to the program is no cost.
+pub struct Stopwatch(Duration);
+
+impl Stopwatch {
+    fn start() -> Self {
+        Self(
+            ClockId::CLOCK_THREAD_CPUTIME_ID
+                .now()
+                .or_log("read the thread's CPU time")
+                .map(Into::into)
+                .unwrap_or_default(),
+        )
+    }
+
+    fn elapsed(&self) -> Duration {
+        Self::start().0.saturating_sub(self.0)
+    }
+}
 
 pub struct Periodic {
     due: Instant,
@@ -17,21 +39,21 @@ impl Periodic {
     }
 
     pub fn is_due(&self) -> bool {
-        self.begin().is_some()
+        Instant::now() >= self.due
     }
 
-    /// The present time if the task is due, to be passed to [`Self::repeat`] when it has run.
-    pub fn begin(&self) -> Option<Instant> {
-        Some(Instant::now()).filter(|&now| now >= self.due)
+    /// None unless the task is due. It is to be passed to [`Self::repeat`] when the task has run.
+    pub fn begin(&self) -> Option<Stopwatch> {
+        self.is_due().then(Stopwatch::start)
     }
 
     /// Makes the task due again after `period`, or later if it would take more than 0.1% of the time.
-    pub fn repeat(&mut self, began: Instant, period: Duration) {
+    pub fn repeat(&mut self, began: Stopwatch, period: Duration) {
         *self = Self::after((began.elapsed() * IDLE_FACTOR).clamp(period, period * MAX_BACKOFF));
     }
 
     /// Makes the task due again after `period`, or later if it would take more than 0.5% of the time.
-    pub fn repeat_often(&mut self, began: Instant, period: Duration) {
+    pub fn repeat_often(&mut self, began: Stopwatch, period: Duration) {
         *self = Self::after((began.elapsed() * IDLE_FACTOR / 5).clamp(period, period * MAX_BACKOFF));
     }
 }
@@ -60,8 +82,8 @@ impl TimeAllowance {
 
     /// Runs the task, whether or not there is time for it.
     pub fn spend<T>(&mut self, task: impl FnOnce() -> T) -> T {
-        let (began, result) = (Instant::now(), task());
-        self.paid_at = self.paid_at.max(began) + began.elapsed() * self.divisor;
+        let (began, stopwatch, result) = (Instant::now(), Stopwatch::start(), task());
+        self.paid_at = self.paid_at.max(began) + stopwatch.elapsed() * self.divisor;
         result
     }
 }

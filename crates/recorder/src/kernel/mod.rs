@@ -215,7 +215,7 @@ impl KernelCollector {
         self.has_lost_samples |= self.sources.drain_samples(&self.tasks, unwind);
         // The rest needs the kernel's symbols. Blocking until they are loaded would let the sample rings overflow.
         if self.sources.symbolizer().is_some_and(|symbolizer| symbolizer.is_loading()) {
-            return;
+            return self.sources.drain_socket_notes(batch);
         }
         self.sources.flush_samples(batch);
         let mut has_lost_samples = std::mem::take(&mut self.has_lost_samples);

@@ -4,7 +4,7 @@
 //! possible. A few tiny functions make most calls, so retiring those keeps nearly all the others traced.
 //!
 //! **Method.** The probes' cost is not measured in the process. It is estimated for each function from its number of
-//! calls, over a window of at least 50 ms of CPU time. If the sum is more than is allowed, the functions that may be
+//! calls, over a window of at least 50 ms of CPU time, or 3 ms in a burst. If the sum is more than is allowed, the functions that may be
 //! retired are sorted by how often they are called, and are retired from the hottest on until the rest cost less than
 //! the goal. A function is *tiny* if its probes cost more than the budget's share of its own time. Tiny functions go
 //! first, since the others are what a stall is measured by.
@@ -22,8 +22,9 @@ use std::collections::HashMap;
 use slowcall_format::FunctionId;
 use slowcall_format::base::units::{Nanos, Share};
 
-/// The least CPU time that a decision rests on.
-const MIN_WINDOW: Nanos = Nanos(50_000_000);
+/// The least CPU time that a decision rests on: usually, and in a burst of calls.
+pub const MIN_WINDOW: Nanos = Nanos(50_000_000);
+pub const BURST_WINDOW: Nanos = Nanos(3_000_000);
 /// A decision aims at this share of the allowed cost, so that the next isn't due at once.
 const TARGET: f64 = 0.8;
 /// A decision must save at least this share of the allowed cost, or functions would be lost for nothing.
@@ -176,8 +177,13 @@ impl Governor {
     }
 
     /// The functions to retire now. `cpu` is all the CPU time of the traced processes so far.
-    pub fn decide(&mut self, cpu: Nanos, may_retire: impl Fn(FunctionId) -> bool) -> Vec<FunctionId> {
-        if cpu - self.cpu_before < MIN_WINDOW {
+    pub fn decide(
+        &mut self,
+        cpu: Nanos,
+        min_window: Nanos,
+        may_retire: impl Fn(FunctionId) -> bool,
+    ) -> Vec<FunctionId> {
+        if cpu - self.cpu_before < min_window {
             return Vec::new();
         }
         let (window_cpu, mut loads) = ((cpu - self.cpu_before).0 as f64, self.loads(cpu));
@@ -240,13 +246,24 @@ mod tests {
         for (id, &(calls, each)) in (0..).zip(load) {
             governor.observe(FunctionId(id), calls, Nanos(calls * each));
         }
-        governor.decide(cpu, |function| !kept.contains(&function.0)).into_iter().map(|function| function.0).collect()
+        governor
+            .decide(cpu, MIN_WINDOW, |function| !kept.contains(&function.0))
+            .into_iter()
+            .map(|function| function.0)
+            .collect()
     }
 
     #[test]
     fn nothing_is_retired_within_the_budget_or_on_little_evidence() {
         assert_eq!(decide(&[(300_000, 10), (20_000, 900)], SECOND, &[]), [0; 0]);
         assert_eq!(decide(&[(400_000, 10)], Nanos(20_000_000), &[]), [0; 0]);
+    }
+
+    #[test]
+    fn a_burst_is_judged_by_a_few_milliseconds() {
+        let (mut governor, cpu) = (Governor::new(Some(Share(0.02)), 40.0), Nanos(10_000_000));
+        governor.observe(FunctionId(0), 200_000, Nanos(2_000_000));
+        assert_eq!([MIN_WINDOW, BURST_WINDOW].map(|window| governor.decide(cpu, window, |_| true).len()), [0, 1]);
     }
 
     #[test]
@@ -272,7 +289,7 @@ mod tests {
         let mut governor = Governor::new(Some(Share(0.02)), 40.0);
         let retired = [1, 2, 3, 4].map(|second| {
             (0..5000).for_each(|id| governor.observe(FunctionId(id), 400, Nanos(4000)));
-            governor.decide(Nanos(second * SECOND.0), |_| true).len()
+            governor.decide(Nanos(second * SECOND.0), MIN_WINDOW, |_| true).len()
         });
         assert!(retired[..3] == [0, 0, 0] && (4500..5000).contains(&retired[3]), "{retired:?}");
     }
@@ -282,7 +299,7 @@ mod tests {
         let estimate = |functions: u32| {
             let mut governor = Governor::new(None, 40.0);
             (0..functions).for_each(|id| governor.observe(FunctionId(id), 10_000_000 / u64::from(functions), Nanos(0)));
-            assert!(governor.decide(SECOND, |_| true).is_empty());
+            assert!(governor.decide(SECOND, MIN_WINDOW, |_| true).is_empty());
             governor.estimate(SECOND).0 / 10_000_000
         };
         assert_eq!((estimate(1), estimate(100_000)), (40, 179));

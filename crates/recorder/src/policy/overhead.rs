@@ -8,7 +8,7 @@ use slowcall_format::base::units::{Nanos, Share};
 use slowcall_format::{FunctionId, Summary};
 use tracing::{debug, warn};
 
-use super::governor::Governor;
+use super::governor::{BURST_WINDOW, Governor, MIN_WINDOW};
 use super::retirements::Retirements;
 use crate::binaries::registry::BinaryRegistry;
 use crate::image::StatsByFunction;
@@ -77,11 +77,17 @@ impl OverheadControl {
 
     /// Retires functions if the probes are over the budget, and revives some if they are well within it. None if there
     /// is no budget.
-    pub fn decide(&mut self, registry: &BinaryRegistry, cpu: Nanos, now: Nanos) -> Option<SwitchChanges> {
+    pub fn decide(
+        &mut self,
+        registry: &BinaryRegistry,
+        cpu: Nanos,
+        now: Nanos,
+        is_burst: bool,
+    ) -> Option<SwitchChanges> {
         let may_retire =
             |function| !self.retirements.contains(function) && reason_to_stay(registry, function).is_none();
         self.governor.set_residual_share(self.retirements.residual_share());
-        let retired = self.governor.decide(cpu, may_retire);
+        let retired = self.governor.decide(cpu, if is_burst { BURST_WINDOW } else { MIN_WINDOW }, may_retire);
         let Share(budget) = self.budget?;
         for &function in &retired {
             let share = self.governor.last_share(function);

@@ -5,7 +5,8 @@
 //!
 //! **Method.** Probes make no system call to wake the recorder, so it polls. Each round runs under the tracer's lock,
 //! and leaves to the patcher all that pauses a process or plans a binary. The sleep between rounds follows the load: it
-//! is halved or skipped when the rings fill, and grows by a quarter when they don't.
+//! is halved or skipped when the rings fill, and grows by a quarter when they don't. While they have room to spare, the
+//! loop [yields](crate::sys::priority) its CPU to the program.
 //!
 //! ```text
 //!  +--> lock --> urgent:    read the gates, drain the rings, collect events, govern
@@ -29,6 +30,8 @@ use super::control::ControlRequest;
 use super::output_mode::OutputMode;
 use crate::launch::child::Child;
 use crate::periodic::Periodic;
+use crate::sys::priority::{self, Yielder};
+use crate::sys::ptrace::while_nothing_is_paused;
 use crate::sys::signals::Signals;
 use crate::tracer::Tracer;
 
@@ -36,6 +39,10 @@ const MIN_SLEEP: Duration = Duration::from_micros(50);
 const MAX_SLEEP: Duration = Duration::from_millis(10);
 /// A flight recorder has no rings to drain, and waking up is most of what it costs.
 const MAX_FLIGHT_SLEEP: Duration = Duration::from_millis(30);
+/// With a shorter sleep, the rings fill too fast for the loop to be late.
+const MIN_SLEEP_TO_YIELD: Duration = Duration::from_millis(4);
+/// After this many early decisions, a burst is taken to be of functions that can't be retired.
+const MAX_EARLY_DECISIONS: u32 = 3;
 const SECOND: Duration = Duration::from_secs(1);
 const CLOCK_POINT_EVERY: Duration = Duration::from_secs(10);
 
@@ -73,6 +80,8 @@ pub struct EventLoop {
     last_switch: Instant,
     /// Whether the governor has just changed switches. The calls of retired functions get this one round to end.
     has_just_switched: bool,
+    /// How many decisions in a row a burst has brought forward, to no effect.
+    early_decisions: u32,
 }
 
 impl EventLoop {
@@ -86,6 +95,7 @@ impl EventLoop {
             max_sleep: if matches!(output_mode, OutputMode::Flight(_)) { MAX_FLIGHT_SLEEP } else { MAX_SLEEP },
             last_switch: Instant::now(),
             has_just_switched: false,
+            early_decisions: 0,
         }
     }
 
@@ -102,9 +112,13 @@ impl EventLoop {
             tracer.finish_retiring();
             tracer.remove_hottest_jumps();
         }
-        if self.govern.is_due() {
+        let is_burst = tracer.collectors.take_burst()
+            && tracer.options().budget.is_some()
+            && self.early_decisions < MAX_EARLY_DECISIONS;
+        if self.govern.is_due() || is_burst {
             tracer.remove_hottest_jumps();
-            self.has_just_switched = tracer.govern();
+            self.has_just_switched = tracer.govern(is_burst);
+            self.early_decisions = if is_burst && !self.has_just_switched { self.early_decisions + 1 } else { 0 };
             if self.has_just_switched {
                 self.last_switch = Instant::now();
             }
@@ -140,6 +154,8 @@ impl EventLoop {
         let began = Instant::now();
         (self.sleep, self.last_switch, self.sweep) = (MIN_SLEEP, began, Periodic::after(MAX_SLEEP));
         let end = tracer.lock().options().duration.and_then(|duration| began.checked_add(duration.into()));
+        // Without a budget, the user wants every call, whatever that costs.
+        let mut yielder = tracer.lock().options().budget.and_then(|_| Yielder::new());
         let (mut is_stop_requested, mut has_outlived_command) = (false, false);
         while end.is_none_or(|end| Instant::now() < end) {
             let mut guard = tracer.lock();
@@ -179,6 +195,12 @@ impl EventLoop {
             }
             // The patcher may have a process paused, so it must get the lock even if this loop doesn't sleep.
             MutexGuard::unlock_fair(guard);
+            match &mut yielder {
+                Some(yielder) if self.sleep >= MIN_SLEEP_TO_YIELD => {
+                    _ = while_nothing_is_paused(|| yielder.yield_for(self.sleep))
+                }
+                _ => priority::stop_yielding(),
+            }
             let left = end.map_or(self.sleep, |end| end.saturating_duration_since(Instant::now()));
             match (signals.sleep(self.sleep.min(left)), running) {
                 (None, _) => {}

@@ -1,4 +1,4 @@
-//! Thin layers over the kernel's interfaces: ptrace, `/proc`, signals, seccomp, SELinux and cgroups.
+//! Thin layers over the kernel's interfaces: ptrace, `/proc`, signals, scheduling, seccomp, SELinux and cgroups.
 
 pub mod alarm;
 pub mod cgroup;
@@ -6,6 +6,7 @@ mod classic_bpf;
 pub mod headroom;
 pub mod maps;
 pub(crate) mod pidfd;
+pub mod priority;
 pub mod procfs;
 pub mod ptrace;
 pub mod rights;

@@ -10,7 +10,7 @@ use nix::sys::wait::{WaitPidFlag, waitpid};
 use parking_lot::RwLock;
 use slowcall_format::base::log::LogError;
 
-use super::alarm;
+use super::{alarm, priority};
 use crate::arch::x86_64::Registers;
 
 /// The nice value of a tracer thread.
@@ -72,6 +72,8 @@ pub fn on_tracer_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
     };
     let run = || {
         let _tracing = TRACING.read_recursive();
+        // The event loop may have a lock that the work needs.
+        priority::stop_yielding();
         std::thread::scope(|scope| scope.spawn(work).join())
     };
     super::stderr::deferring(run).unwrap_or_else(|panic| std::panic::resume_unwind(panic))

@@ -24,6 +24,8 @@ const COLLECT_EVERY: Duration = Duration::from_millis(5);
 const CGROUPS_EVERY: Duration = Duration::from_millis(100);
 /// The hooks of a read or a write cost about as much as this many timed calls.
 const SOCKET_HOOK_PROBES: f64 = 1.5;
+/// A round has a burst of calls if this many of its samples are in the probes, and they are a quarter of all.
+const MIN_BURST_SAMPLES: usize = 2;
 
 /// The default has no collector, as with `--kernel off`, and its methods do nothing.
 #[derive(Default)]
@@ -32,6 +34,7 @@ pub struct Collectors {
     follows_children: bool,
     /// What the hooks add to a call that gets a record, in nanoseconds.
     socket_call_cost: f64,
+    has_seen_burst: bool,
 }
 
 /// The kernel's latencies in a batch, each as if it were a call of a function that stands for its kind.
@@ -60,10 +63,16 @@ fn latencies_as_calls(batch: &EventBatch) -> impl Iterator<Item = Call> {
     )
 }
 
+fn has_burst(events: &[Event]) -> bool {
+    let samples = || events.iter().filter(|event| matches!(event.kind, EventKind::Sample { weight: Nanos(1..), .. }));
+    let in_probes = samples().filter(|sample| sample.stack().first().is_some_and(|it| it.module == ModuleId::PROBES));
+    in_probes.count() >= MIN_BURST_SAMPLES.max(samples().count() / 4)
+}
+
 impl Collectors {
     pub(super) fn new(kernel: KernelCollector, follows_children: bool, clock: &Clock) -> Self {
         let socket_call_cost = SOCKET_HOOK_PROBES * clock.probe_cost();
-        Self { sched: Some(SchedCollector::new(kernel)), follows_children, socket_call_cost }
+        Self { sched: Some(SchedCollector::new(kernel)), follows_children, socket_call_cost, has_seen_burst: false }
     }
 
     pub fn is_enabled(&self) -> bool {
@@ -175,6 +184,7 @@ impl Collectors {
                 }
             }
         });
+        self.has_seen_burst |= has_burst(&batch.events);
         sched.kernel.enforce_budget(cpu, &sched.watchdog.busy, &mut batch);
         // The kernel's notes are made within the calls, so they have all come for the records that were read before.
         let (notes, limit) = (std::mem::take(&mut batch.socket_notes), triggers.limit(FunctionId::REQUEST));
@@ -213,6 +223,11 @@ impl Collectors {
     /// The requests that are still owed a reply, as if they were open calls.
     pub fn unanswered_requests(&self, now: Nanos) -> impl Iterator<Item = Call> {
         self.sched.iter().flat_map(move |sched| sched.requests.unanswered(now))
+    }
+
+    /// Whether the samples have shown a burst of calls since the last time.
+    pub fn take_burst(&mut self) -> bool {
+        std::mem::take(&mut self.has_seen_burst)
     }
 
     /// How full the fullest wait ring has been since the last time, as a share of its size.

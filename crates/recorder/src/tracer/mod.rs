@@ -298,11 +298,11 @@ impl Tracer {
 /// Carrying out the policy.
 impl Tracer {
     /// Retires functions if the probes are over the budget, and revives some if they are well within it. Returns
-    /// whether it did either.
-    pub fn govern(&mut self) -> bool {
+    /// whether it did either. `is_burst` says that samples have found the probes far over the budget just now.
+    pub fn govern(&mut self, is_burst: bool) -> bool {
         self.finish_retiring();
         let (cpu, now) = (self.update_usage(), Nanos::now());
-        let Some(changes) = self.overhead.decide(&self.registry, cpu, now) else { return false };
+        let Some(changes) = self.overhead.decide(&self.registry, cpu, now, is_burst) else { return false };
         self.targets.switch(&changes.retired, SwitchPosition::Closing, &self.clock);
         self.targets.switch(&changes.revived, SwitchPosition::On, &self.clock);
         if now - self.output.start().time_ns > WARM_UP && !self.overhead.has_warned() {

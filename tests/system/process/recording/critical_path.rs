@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use serde_json::Value;
 use slowcall_format::{Recording, folder};
 
-use crate::support::echo::{Echo, ask};
+use crate::support::echo::{Echo, ask, hang_up};
 use crate::support::*;
 
 fn record(work: &Work, prefix: &str, options: &str, arguments: &str) -> Echo {
@@ -119,6 +119,31 @@ fn a_request_that_was_stuck_before_the_attach_is_timed_from_its_arrival() {
     let part = chief_part(stall);
     assert!(part["cause"] == "lock" && part["other"]["tid"] == server.running.pid(), "{stall}");
     assert!(part["inferred"] == true && path_of(part).contains(&"answer"), "{stall}");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_request_that_was_unread_at_the_attach_counts_its_queue_time_unless_its_client_has_gone() {
+    let work = Work::alone();
+    let mut server = Echo::start(work.workload("one_loop"), "./one_loop");
+    let mut stuck = server.connect();
+    server.running.ask();
+    begin(&mut server, &mut stuck, "GET /m");
+    let (mut patient, mut gone) = (server.connect(), server.connect());
+    patient.write_all(b"PUT /").unwrap();
+    gone.write_all(b"POST /").unwrap();
+    gone.shutdown(std::net::Shutdown::Write).unwrap();
+    sleep(Duration::from_secs(2));
+    let mut recorder = work.attach(server.running.pid(), "");
+    server.running.ask();
+    gone.read_to_end(&mut Vec::new()).unwrap();
+    hang_up(patient);
+    recorder.interrupt();
+
+    let requests = Recording::open(&work.path("slowcall.data")).unwrap().summary.requests;
+    let seconds =
+        |label| requests.iter().find(|row| row.label.as_deref() == Some(label)).unwrap().stats.total_ns.0 as f64 / 1e9;
+    assert!(seconds("PUT") > 1.9 && seconds("POST") < 1.9, "{requests:?}");
 }
 
 #[test]

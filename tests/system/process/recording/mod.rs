@@ -10,3 +10,4 @@ mod liveness;
 mod requests;
 mod size;
 mod verbose;
+mod yielding;

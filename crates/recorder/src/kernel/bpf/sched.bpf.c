@@ -67,7 +67,7 @@ struct file { struct inode *f_inode; void *private_data; struct path f_path; };
 struct fdtable { u32 max_fds; struct file **fd; };
 struct files_struct { struct fdtable *fdt; };
 struct in6_addr { int unused; };
-struct sock_common { u32 skc_daddr; u16 skc_dport, skc_family; struct in6_addr skc_v6_daddr; };
+struct sock_common { u32 skc_daddr; u16 skc_dport, skc_family; u8 skc_state; struct in6_addr skc_v6_daddr; };
 struct sk_buff_head { u32 qlen; };
 struct sock { struct sock_common __sk_common; struct sk_buff_head sk_receive_queue; };
 struct inet_connection_sock { struct { u32 lrcvtime; } icsk_ack; };
@@ -98,7 +98,7 @@ struct task_struct {
 // The kernel's constants. THREAD_SIZE and the numbers of the system calls are those of x86-64.
 enum { HASH = 1, PERCPU_ARRAY = 6, LRU_HASH = 9, RINGBUF = 27, NO_WAKEUP = 1, UNREAD_BYTES = 0 };
 enum { TASK_UNINTERRUPTIBLE = 2, TASK_DEAD = 0x80, PF_KTHREAD = 0x200000, THREAD_SIZE = 16384 };
-enum { AF_UNIX = 1, AF_INET = 2, AF_INET6 = 10, TCP_SYN_SENT = 2 };
+enum { AF_UNIX = 1, AF_INET = 2, AF_INET6 = 10, TCP_ESTABLISHED = 1, TCP_SYN_SENT = 2 };
 enum { S_IFMT = 0170000, S_IFSOCK = 0140000, SYS_FUTEX = 202, SYS_EPOLL_WAIT = 232 };
 
 // The loader sets these. All times in this file are in nanoseconds.
@@ -144,6 +144,7 @@ struct event {
     struct thread thread;  // a block I/O sets only the ids, and `off_at` to the time of its submission
     // The other fields are set for a sleep. The last three kinds set the ids and the descriptor in `arguments[0]`. A
     // connect also sets the peer, and a read `arguments[1]` to the bytes' age: in jiffies for TCP, else in nanoseconds.
+    // Its `arguments[2]` says whether the other end has hung up.
     u64 syscall, arguments[3], inode;
     u16 address_family;  // zero unless the descriptor is a socket
     u16 peer_port;       // in network byte order
@@ -521,10 +522,11 @@ INLINE struct event *reserve_socket_event(u32 kind) {
     return event;
 }
 
-INLINE void report_read(u32 kind, u64 age) {
+INLINE void report_read(u32 kind, u64 age, int has_hung_up) {
     struct event *event = reserve_socket_event(kind);
     if (!event) return;
     event->arguments[1] = age;
+    event->arguments[2] = has_hung_up;
     ring_submit(event, NO_WAKEUP);
 }
 
@@ -533,7 +535,8 @@ INLINE void report_read(u32 kind, u64 age) {
 SEC("tp_btf/tcp_rcv_space_adjust") int tcp_rcv_space_adjust(u64 *arguments) {
     struct inet_connection_sock *sock = (void *)arguments[0];
     u32 age = (u32)jiffies() - READ(sock->icsk_ack.lrcvtime);
-    if ((int)age > 1) report_read(EVENT_TCP_READ, age);
+    if ((int)age > 1)
+        report_read(EVENT_TCP_READ, age, READ(((struct sock *)sock)->__sk_common.skc_state) != TCP_ESTABLISHED);
     return 0;
 }
 
@@ -559,7 +562,7 @@ SEC("tp_btf/sock_recv_length") int sock_recv_length(u64 *arguments) {
     if (since) {
         u64 age = ktime_ns() - *since;
         map_delete(&unread_since, &key);
-        if (age >= MIN_UNIX_QUEUE_TIME) report_read(EVENT_UNIX_READ, age);
+        if (age >= MIN_UNIX_QUEUE_TIME) report_read(EVENT_UNIX_READ, age, 0);
     } else if (!map_lookup(&unix_names, &name)) {
         u32 pid = current_pid();
         if (is_traced(pid)) map_update(&unix_names, &name, &pid, 0);

@@ -33,6 +33,9 @@ pub struct BpfSource {
     jiffy: Nanos,
     /// How many processes could not be put in the program's map.
     failed_watches: u64,
+    loaded_at: Nanos,
+    /// The records that were read while the kernel's symbols were still being loaded.
+    postponed: Vec<RawEvent>,
     /// The program's count of lost waits when `drain` last read it.
     lost_waits: u64,
     /// Whether that count was rising when it was last read.
@@ -96,7 +99,9 @@ impl BpfSource {
                 .map(Duration::from)
                 .unwrap_or_default()
                 .into(),
+            loaded_at: Nanos::now(),
             failed_watches: 0,
+            postponed: Vec::new(),
             lost_waits: 0,
             is_losing: false,
             bios_checked_at: Nanos(0),
@@ -121,16 +126,30 @@ impl BpfSource {
         self.program.watches_tcp && (!on_unix || self.program.watch_unix_sockets())
     }
 
+    /// Takes only the notes on sockets, which must not come later than the probes' records of their calls. The other
+    /// records are put off until the next drain.
+    pub fn drain_socket_notes(&mut self, batch: &mut EventBatch) {
+        for _ in self.postponed.len()..self.program.ring_capacity() {
+            match self.program.next_event() {
+                Some(raw) if raw.kind >= raw::EVENT_TCP_READ => self.add_event(&raw, batch),
+                Some(raw) => self.postponed.push(raw),
+                None => break,
+            }
+        }
+    }
+
     /// Reads at most one ring's worth of records. Returns whether the ring may have been full since the last call.
     fn drain_ring(&mut self, batch: &mut EventBatch) -> bool {
         let (mut count, capacity) = (0, self.program.ring_capacity());
+        let postponed = std::mem::take(&mut self.postponed);
+        postponed.iter().for_each(|raw| self.add_event(raw, batch));
         while count < capacity
             && let Some(raw) = self.program.next_event()
         {
             self.add_event(&raw, batch);
             count += 1;
         }
-        count >= capacity / 4
+        count + postponed.len() >= capacity / 4
     }
 
     fn add_event(&mut self, raw: &RawEvent, batch: &mut EventBatch) {
@@ -159,10 +178,13 @@ impl BpfSource {
                 batch.block_io.push((thread.id(), start, end - start));
             }
             kind => {
-                let [descriptor, age, _] = raw.arguments;
+                let [descriptor, age, has_hung_up] = raw.arguments;
                 let fact = match kind {
                     // The first and the last of those jiffies may hardly have been a part of the time.
-                    raw::EVENT_TCP_READ => Some(SocketFact::Queued(Nanos(age.saturating_sub(1) * self.jiffy.0))),
+                    raw::EVENT_TCP_READ => Some(Nanos(age.saturating_sub(1) * self.jiffy.0))
+                        // A client that is gone may have left before the recording began.
+                        .filter(|&queued| has_hung_up == 0 || end - queued >= self.loaded_at)
+                        .map(SocketFact::Queued),
                     raw::EVENT_UNIX_READ => Some(SocketFact::Queued(Nanos(age))),
                     raw::EVENT_CONNECT => peer(raw).map(SocketFact::Peer),
                     _ => None,

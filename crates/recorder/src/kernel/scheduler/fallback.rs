@@ -244,6 +244,10 @@ impl EventSources {
         self.sampler.flush(self.chain.bpf_mut().map(BpfSource::symbolizer_mut), &mut batch.events);
     }
 
+    pub fn drain_socket_notes(&mut self, batch: &mut EventBatch) {
+        self.chain.bpf_mut().into_iter().for_each(|bpf| bpf.drain_socket_notes(batch));
+    }
+
     /// Adds the new scheduler events to `batch`. Returns whether any may have been lost.
     pub fn drain_scheduler(&mut self, tasks: &TracedTasks, batch: &mut EventBatch) -> bool {
         self.chain.drain(&mut DrainContext { tasks, activity: &mut self.budget.activity, batch })

@@ -14,7 +14,7 @@ use slowcall_format::base::units::{Bytes, Nanos, Share};
 use slowcall_instrument::abi::geometry::{MAX_RING_BYTES, MIN_RING_BYTES};
 use slowcall_instrument::ebpf;
 use slowcall_instrument::elf::debug::DebugSearch;
-use slowcall_recorder::options::{Buffers, Keep, Options, TraceTarget};
+use slowcall_recorder::options::{Buffers, Keep, Options, Timing, TraceTarget};
 use slowcall_recorder::{Capture, ClockChoice, Limit, ProbeSpecs, RecordOutcome, Rule, Selection, Usdt};
 use tracing::{info, warn};
 use wildmatch::WildMatch;
@@ -79,9 +79,12 @@ pub struct TracingArguments {
     /// Keep calls this long one by one; shorter ones are only in the histograms
     #[arg(long, value_name = "TIME", default_value = "5us")]
     min_duration: Nanos,
-    /// Retire the hottest tiny functions until the probes take no more than this share of CPU time
+    /// Make the hottest tiny functions light, or retire them, until tracing takes no more than this share of CPU time
     #[arg(long, value_name = "SHARE|off", default_value = "2%", value_parser = budget)]
     budget: BudgetArgument,
+    /// Which probe times a function; with --budget off, auto is exact
+    #[arg(long, value_name = "HOW", value_enum, ignore_case = true, default_value = "auto")]
+    timing: Timing,
     /// Trace only the functions that match GLOB or GLOB@MODULE, and never retire them; repeatable
     #[arg(long, value_name = "GLOB")]
     only: Vec<Pattern>,
@@ -194,6 +197,7 @@ impl TracingArguments {
             duration: self.duration,
             min_duration: self.min_duration,
             budget: self.budget.0,
+            timing: self.timing,
             selection: Selection {
                 only: self.only,
                 skip: self.skip,
@@ -274,10 +278,11 @@ pub fn run(arguments: Arguments, debug: DebugSearch) -> Result<u8> {
 pub fn describe(outcome: &RecordOutcome) -> String {
     let all_stats = || outcome.summary.functions.iter().map(|(_, stats)| stats);
     let calls = counted(all_stats().map(|stats| stats.calls()).fold(0, u64::saturating_add), "call");
-    let retired = match all_stats().filter(|stats| stats.retired).count() {
-        0 => String::new(),
-        count => format!(" ({} retired)", grouped(count as u64)),
-    };
+    let light = all_stats().filter(|stats| stats.light.is_some() && !stats.retired).count();
+    let steps = [(light, "light"), (all_stats().filter(|stats| stats.retired).count(), "retired")];
+    let steps = steps.into_iter().filter(|&(count, _)| count > 0);
+    let steps = Vec::from_iter(steps.map(|(count, step)| format!("{} {step}", grouped(count as u64))));
+    let steps = if steps.is_empty() { String::new() } else { format!(" ({})", steps.join(", ")) };
     let kept = match outcome.snapshots {
         Some(count) => format!("wrote {} and a summary", counted(count, "snapshot")),
         None if outcome.kept_hits > 0 => {
@@ -285,5 +290,5 @@ pub fn describe(outcome: &RecordOutcome) -> String {
         }
         None => format!("kept {}", grouped(outcome.kept_calls)),
     };
-    format!("timed {calls} of {}{retired} and {kept}", counted(all_stats().count() as u64, "function"))
+    format!("timed {calls} of {}{steps} and {kept}", counted(all_stats().count() as u64, "function"))
 }

@@ -90,6 +90,11 @@ impl Collector for Families {
                 seconds(summary.probes_ns),
             ),
             (
+                "slowcall_recorder_cpu_seconds",
+                "CPU time of the recorder, since it began to trace.",
+                seconds(summary.recorder_ns),
+            ),
+            (
                 "slowcall_lost_calls",
                 "Calls that should have been kept one by one and were not.",
                 summary.lost_calls as f64,
@@ -115,7 +120,7 @@ impl Collector for Families {
         for (name, help, value) in [
             (
                 "slowcall_overhead_ratio",
-                "The estimated share of time that went to probes and pauses, since it began.",
+                "The estimated share of time that went to probes, the recorder and pauses, since it began.",
                 summary.known_overhead().unwrap_or(f64::NAN),
             ),
             (

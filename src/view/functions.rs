@@ -30,6 +30,7 @@ fn with_latencies(mut row: Value, stats: &CallStats) -> Value {
     }
     row["max"] = json!(stats.max());
     row["hasGaps"] = json!(stats.has_gaps);
+    row["samples"] = json!(stats.light.map(|light| light.samples));
     row["buckets"] = json!(Vec::from_iter(buckets));
     row
 }

@@ -51,11 +51,12 @@ struct DrawnBar {
     function: FunctionKey,
     count: u64,
     ending: CallEnd,
+    depth: u32,
 }
 
 impl Serialize for DrawnBar {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        (self.start, self.duration, self.function.0, self.count, self.ending).serialize(serializer)
+        (self.start, self.duration, self.function.0, self.count, self.ending, self.depth).serialize(serializer)
     }
 }
 
@@ -166,6 +167,7 @@ fn track(indexed: &IndexedFile<'_>, thread: ThreadId, bars: &Bars, window: Optio
         function: indexed.index.functions.key(bar.function),
         count: bar.count,
         ending: bar.ending,
+        depth: bar.depth,
     };
     let lanes = bars.lanes.get(&thread).into_iter().flatten().enumerate().filter(|(_, lane)| !lane.is_empty());
     let spacing = Nanos(bars.resolution().0.saturating_mul(SAMPLE_SPACING));

@@ -316,6 +316,9 @@ pub struct Summary {
     pub cpu_ns: Nanos,
     /// The part of `cpu_ns` that the probes and the kernel's events are estimated to have taken.
     pub probes_ns: Nanos,
+    /// The recorder's own CPU time since the first process was patched, and how long ago that was.
+    pub recorder_ns: Nanos,
+    pub elapsed_ns: Nanos,
     pub pauses: u64,
     pub longest_pause_ns: Nanos,
     /// How long the processes were paused, summed over them.
@@ -402,11 +405,32 @@ pub struct LockStats {
 }
 
 impl Summary {
-    /// The estimated overhead: the share of the CPU time that went to tracing, plus the share of the time that went to
-    /// pauses.
-    pub fn overhead(&self) -> f64 {
+    /// A summary that has only the times that the overhead is made of, each combined from the two summaries' own.
+    pub fn combine_costs(&self, other: &Self, combine: impl Fn(Nanos, Nanos) -> Nanos) -> Self {
+        Self {
+            cpu_ns: combine(self.cpu_ns, other.cpu_ns),
+            probes_ns: combine(self.probes_ns, other.probes_ns),
+            recorder_ns: combine(self.recorder_ns, other.recorder_ns),
+            elapsed_ns: combine(self.elapsed_ns, other.elapsed_ns),
+            paused_ns: combine(self.paused_ns, other.paused_ns),
+            traced_ns: combine(self.traced_ns, other.traced_ns),
+            ..Self::default()
+        }
+    }
+
+    /// The three parts of the overhead: the share of the processes' CPU time that went to probes and kernel events; the
+    /// recorder's CPU time as a share of theirs, or of one core if they used less; and the share of their time in pauses.
+    pub fn overhead_parts(&self) -> [f64; 3] {
         let share = |part: Nanos, whole: Nanos| if whole.0 == 0 { 0.0 } else { part.0 as f64 / whole.0 as f64 };
-        (share(self.probes_ns, self.cpu_ns) + share(self.paused_ns, self.traced_ns)).min(1.0)
+        [
+            share(self.probes_ns, self.cpu_ns),
+            share(self.recorder_ns, self.cpu_ns.max(self.elapsed_ns)),
+            share(self.paused_ns, self.traced_ns),
+        ]
+    }
+
+    pub fn overhead(&self) -> f64 {
+        self.overhead_parts().into_iter().sum::<f64>().min(1.0)
     }
 
     /// The overhead, unless no time was measured to relate it to.
@@ -433,9 +457,50 @@ pub struct CallStats {
     /// Whether the function was retired for a while, so that the calls of that time are missing.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub has_gaps: bool,
+    /// Present if some of the calls were counted by a light probe.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub light: Option<LightCalls>,
+    /// How long after the recording's start a function got its probes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub from_ns: Option<Nanos>,
+    /// How long after the recording's start a function was retired.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub until_ns: Option<Nanos>,
+}
+
+/// The calls that a light probe has counted. Most of them were not timed. They are in the histogram and the total all the
+/// same, with the durations that the samples had.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct LightCalls {
+    /// How many calls have an estimated duration, and from how many samples.
+    pub estimated: u64,
+    pub samples: u64,
+    /// The time between two ticks. A call of two ticks or more was kept, and may have begun a tick earlier than it says.
+    pub tick_ns: Nanos,
+}
+
+impl LightCalls {
+    fn merged(self, other: Self) -> Self {
+        Self {
+            estimated: self.estimated.saturating_add(other.estimated),
+            samples: self.samples.saturating_add(other.samples),
+            tick_ns: self.tick_ns.max(other.tick_ns),
+        }
+    }
 }
 
 impl CallStats {
+    /// Whether the function's kept calls are missing at some times, when it was retired or light.
+    pub fn has_unseen_calls(&self) -> bool {
+        self.retired || self.has_gaps || self.light.is_some()
+    }
+
+    /// The word for the probe that gave the figures.
+    pub fn timing(&self) -> &'static str {
+        if self.light.is_some() { "light" } else { "exact" }
+    }
+
     /// How often the function was entered.
     pub fn calls(&self) -> u64 {
         self.histogram.count().saturating_add(self.open).saturating_add(self.untimed)
@@ -455,6 +520,9 @@ impl CallStats {
         self.untimed = self.untimed.saturating_add(other.untimed);
         self.retired |= other.retired;
         self.has_gaps |= other.has_gaps;
+        self.light = self.light.into_iter().chain(other.light).reduce(LightCalls::merged);
+        self.from_ns = self.from_ns.into_iter().chain(other.from_ns).min();
+        self.until_ns = self.until_ns.max(other.until_ns);
     }
 
     /// The duration that `share` of the calls did not exceed. None if no call has ended.

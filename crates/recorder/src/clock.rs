@@ -36,8 +36,6 @@ const MAX_SEGMENTS: usize = 1 << 16;
 const SCALE_UNIT: f64 = (1u128 << 64) as f64;
 /// With a slower TSC, a corrected tick could come to a whole nanosecond, which a scale can't express.
 const MIN_TICKS_PER_NANO: f64 = 1.15;
-/// A call's entry and exit probes cost this many times their two reads of the clock, by `cargo bench -- probe`.
-const PROBE_COST_FACTOR: f64 = 1.3;
 
 /// The value of `--clock`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -179,19 +177,6 @@ impl Clock {
             time_ns: time,
             unix_ns: unix.as_nanos() as i64,
         }
-    }
-
-    /// What the probes add to one call in a tight loop, in nanoseconds, estimated from the cost of this clock here.
-    pub fn probe_cost(&self) -> f64 {
-        const PAIRS: u32 = 200;
-        let rounds = (0..10).map(|_| {
-            let start = Nanos::now();
-            for _ in 0..2 * PAIRS {
-                std::hint::black_box(self.now());
-            }
-            Nanos::now() - start
-        });
-        rounds.min().unwrap_or_default().0 as f64 / f64::from(PAIRS) * PROBE_COST_FACTOR
     }
 }
 

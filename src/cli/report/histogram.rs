@@ -21,6 +21,7 @@ pub fn draw(out: &mut impl Write, sides: &[(&str, &FunctionReport)]) -> io::Resu
         if row.timed_calls > 0 {
             write!(out, ", p50 {}, p99 {}, p99.9 {}, max {}", row.p50_ns, row.p99_ns, row.p999_ns, row.max_ns)?;
         }
+        row.light.iter().try_for_each(|light| write!(out, ", estimated from {}", counted(light.samples, "sample")))?;
         writeln!(out, "{}", if row.retired { ", until it was retired" } else { "" })?;
     }
     let filled = |step: u16| {

@@ -50,7 +50,7 @@ fn rows<'a>(
         for time in [row.total_ns, row.p50_ns, row.p99_ns, row.p999_ns, row.max_ns] {
             if row.timed_calls == 0 { write!(out, " {:>9}", "-") } else { write!(out, " {time:>9}") }?;
         }
-        let marks = [(row.retired, " [retired]"), (row.has_gaps, " [gaps]")];
+        let marks = [(row.light.is_some(), " [light]"), (row.retired, " [retired]"), (row.has_gaps, " [gaps]")];
         let marks = String::from_iter(marks.into_iter().filter_map(|(holds, mark)| holds.then_some(mark)));
         writeln!(out, "  {}{marks}", name(row))?;
     }
@@ -161,6 +161,15 @@ pub fn table(out: &mut impl Write, report: &Report) -> io::Result<()> {
             counted(report.pauses, "pause"),
             report.longest_pause_ns
         )?;
+    }
+    let ticks = || report.functions.iter().filter_map(|function| function.light).map(|light| light.tick_ns);
+    if let Some(tick) = ticks().max() {
+        let (functions, long) = (counted(ticks().count() as u64, "function"), tick + tick);
+        writeln!(
+            out,
+            "{functions} timed lightly: the count is exact, and the times are estimated from one call in 256."
+        )?;
+        writeln!(out, "  Every call of {long} or more was kept, and may have been about {tick} longer than it says.")?;
     }
     if let retired @ 1.. = report.functions.iter().filter(|function| function.retired).count() as u64 {
         writeln!(out, "{} retired to hold the budget, and counted only until then.", counted(retired, "function"))?;

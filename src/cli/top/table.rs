@@ -86,16 +86,8 @@ impl LiveTable {
         let exchanges = [(REQUESTS_MODULE, &summary.requests), (DEPENDENCIES_MODULE, &summary.dependencies)];
         let exchanges = exchanges.into_iter().flat_map(|(module, entries)| as_functions(module, entries));
         self.rows = stats.functions.into_iter().chain(exchanges).map(row).collect();
-        self.overhead = self.last.take().filter(|(_, last)| summary.cpu_ns > last.cpu_ns).map(|(_, last)| {
-            Summary {
-                cpu_ns: summary.cpu_ns - last.cpu_ns,
-                probes_ns: summary.probes_ns - last.probes_ns,
-                paused_ns: summary.paused_ns - last.paused_ns,
-                traced_ns: summary.traced_ns - last.traced_ns,
-                ..last
-            }
-            .overhead()
-        });
+        let last = self.last.take().filter(|(_, last)| summary.cpu_ns > last.cpu_ns);
+        self.overhead = last.map(|(_, last)| summary.combine_costs(&last, |now, before| now - before).overhead());
         (self.last, self.retired) = (Some((now, summary)), stats.retired);
         self.arrange();
     }

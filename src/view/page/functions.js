@@ -180,6 +180,7 @@ export function functionView(page, row) {
     row.source,
     counted(row.calls, "call"),
     row.max !== null && `${duration(row.total)} in all`,
+    row.samples !== null && `timed lightly, so the times are estimated from ${counted(row.samples, "sample")}`,
     row.isRetired && "counted only until it was retired",
     row.hasGaps && "not counted while it was switched off",
   ];

@@ -206,7 +206,7 @@ export class Timeline {
       );
     } else {
       const [title = "", ...rest] = describe(this.picture, spot).filter(Boolean);
-      const key = `${threadKey(spot.track.thread)}/${BigInt(this.picture.origin) + BigInt(spot.from)}/${spot.depth}`;
+      const key = `${threadKey(spot.track.thread)}/${BigInt(this.picture.origin) + BigInt(spot.from)}/${spot.bar?.[5]}`;
       const link = spot.bar?.[3] === 1 && callLink(this.page.file, key, "Explain this call");
       fill(
         this.details,

@@ -45,6 +45,8 @@ export interface Latencies {
   p999: number | null;
   max: number | null;
   hasGaps: boolean;
+  /** How many samples the times are estimated from, if the function was light. */
+  samples: number | null;
   buckets: [low: number, high: number, count: number][];
 }
 
@@ -141,7 +143,7 @@ export interface Contrast {
   leftOut: number;
 }
 
-export type Bar = [start: number, length: number, row: number, count: number, end: string];
+export type Bar = [start: number, length: number, row: number, count: number, end: string, depth: number];
 export type Sample = [time: number, kind: string, stack: string[]];
 
 export interface State {

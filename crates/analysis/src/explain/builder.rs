@@ -115,6 +115,7 @@ impl<'a> StallBuilder<'a> {
             captured: Vec::new(),
             events: Vec::new(),
             origin: None,
+            tick_ns: call.and_then(|call| functions.of(&call).stats.light).map(|light| light.tick_ns),
             call,
             call_typical: call.and_then(|call| functions.of(&call).typical()).unwrap_or_default(),
             long_calls: self.long_calls(head, call),

@@ -40,6 +40,9 @@ pub struct Stall {
     /// The function whose typical time `typical_ns` is. It is empty if that is of requests or of turns.
     pub typical_of: String,
     pub end: CallEnd,
+    /// Present if `function` was light. Its call may then have begun about this much earlier than is known.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tick_ns: Option<Nanos>,
     /// The function's callers, as far as they are known, the outermost first.
     pub callers: Vec<SourceFrame>,
     /// The longest part is first. The parts add up to the duration.

@@ -171,6 +171,9 @@ impl Stall {
         let text = self.request.as_ref().and_then(|request| request.identity.short_text());
         text.into_iter()
             .chain(call)
+            .chain(self.tick_ns.map(|tick| {
+                format!("{} was timed lightly, so it may have begun {tick} earlier", Escaped(self.subject()))
+            }))
             .chain(calls.map(|(function, values)| format!("in {}{values}", Escaped(function))))
             .chain(hits.iter().map(describe))
             .collect()

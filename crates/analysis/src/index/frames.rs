@@ -33,8 +33,8 @@ pub struct FrameTable {
     names: Vec<QualifiedName>,
     /// By [`FunctionKey`]: the function, at its first line.
     starts: Vec<PathFrame>,
-    /// By [`FunctionKey`].
-    is_retired: Vec<bool>,
+    /// By [`FunctionKey`]: whether the function was retired or light, so that it may be on a stack without a kept call.
+    is_unseen: Vec<bool>,
     /// For each frame of a stack: the function that has its code, and then the functions that are inlined there.
     symbolized: HashMap<StackFrame, Vec<PathFrame>>,
 }
@@ -91,7 +91,7 @@ impl FrameTable {
         Self {
             names,
             starts: (0..).zip(functions.iter()).map(start).collect(),
-            is_retired: functions.iter().map(|info| info.stats.retired).collect(),
+            is_unseen: functions.iter().map(|info| info.stats.has_unseen_calls()).collect(),
             symbolized,
         }
     }
@@ -150,8 +150,8 @@ impl FrameTable {
         // inside.
         let after_outermost_match =
             || matches[..path_calls].iter().flatten().next_back().map_or(frames.len().min(1), |frame| frame + 1);
-        let is_retired = |frame: &usize| self.is_retired.get(frames[*frame][0].name.0 as usize) == Some(&true);
-        let before_caller = |&caller: &usize| (after_outermost_match()..caller).find(is_retired).unwrap_or(caller);
+        let is_unseen = |frame: &usize| self.is_unseen.get(frames[*frame][0].name.0 as usize) == Some(&true);
+        let before_caller = |&caller: &usize| (after_outermost_match()..caller).find(is_unseen).unwrap_or(caller);
         let mut remaining = match head {
             Some(_) => matches[path_calls..].iter().flatten().next().map_or_else(after_outermost_match, before_caller),
             None => frames.len(),
@@ -176,7 +176,7 @@ impl FrameTable {
                     // Between a matched caller and a matched callee, leave out the frames from a retired one outwards.
                     let has_caller = matches[index..].iter().any(Option::is_some);
                     if let Some(callee) = matches[..index].iter().flatten().next_back().filter(|_| has_caller) {
-                        remaining = (callee + 1..remaining).find(is_retired).unwrap_or(remaining);
+                        remaining = (callee + 1..remaining).find(is_unseen).unwrap_or(remaining);
                     }
                 }
             }
@@ -214,7 +214,7 @@ mod tests {
                 .map(|name| QualifiedName { function: name.into(), module: String::new(), origin: Origin::Native })
                 .into(),
             starts: (0..5).map(path_frame).collect(),
-            is_retired: vec![false, true, false, false, true],
+            is_unseen: vec![false, true, false, false, true],
             symbolized: (0..5).map(|name| (frame(name.into()), vec![path_frame(name)])).collect(),
         };
         let path = |head| {

@@ -99,12 +99,9 @@ struct SiteJudge<'a> {
 }
 
 impl SiteJudge<'_> {
-    /// The site's callers that were timed throughout. A retired one is on the path at some times and not at others.
+    /// The site's callers that were timed throughout. A light or retired one is on the path at some times and not at others.
     fn steady_callers<'a>(&'a self, site: &'a Site) -> impl Iterator<Item = FunctionKey> + 'a {
-        site.callers
-            .iter()
-            .copied()
-            .filter(|&caller| !self.functions[caller].stats.retired && !self.functions[caller].stats.has_gaps)
+        site.callers.iter().copied().filter(|&caller| !self.functions[caller].stats.has_unseen_calls())
     }
 
     /// Whether the thread may have come to the site often. A busy thread mostly finds work without waiting for long.

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use slowcall_format::base::histogram::{Histogram, bounds};
+use slowcall_format::base::histogram::bounds;
 use slowcall_format::base::text::unnamed_function;
 use slowcall_format::base::units::Nanos;
 
@@ -29,8 +29,8 @@ fn latencies_of(function: &FunctionReport) -> Latencies {
 
 /// The lowest and the highest time that the true percentile can have, given this sample of calls. If the calls are too
 /// few to give one of the bounds, that side is unbounded.
-fn confidence_interval(histogram: &Histogram, share: f64) -> (Nanos, Nanos) {
-    let count = histogram.count() as f64;
+fn confidence_interval(function: &FunctionReport, share: f64) -> (Nanos, Nanos) {
+    let (histogram, count) = (&function.buckets, function.effective_calls());
     // The extra calls make up for the skew of a count that is expected to be small.
     let slack = (DEVIATIONS * (count * share * (1.0 - share)).sqrt() + 2.0) / count;
     let at = |share: f64| (0.0..=1.0).contains(&share).then(|| histogram.bucket_at(share)).flatten().map(bounds);
@@ -46,7 +46,7 @@ fn changed(old: &FunctionReport, new: &FunctionReport) -> Vec<&'static str> {
     let is_changed = |&((before, after), (_, share)): &((Nanos, Nanos), (&str, f64))| {
         let (low, high) = (before.min(after), before.max(after));
         let ((old_min, old_max), (new_min, new_max)) =
-            (confidence_interval(&old.buckets, share), confidence_interval(&new.buckets, share));
+            (confidence_interval(old, share), confidence_interval(new, share));
         high - low >= MIN_DIFFERENCE
             && high.0 as f64 >= FACTOR * low.0 as f64
             && (old_max < new_min || new_max < old_min)

@@ -2,12 +2,13 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::Add;
 
 use foldhash::HashMap;
 use serde::Serialize;
 use slowcall_format::base::histogram::{Histogram, bounds};
 use slowcall_format::base::units::Nanos;
-use slowcall_format::{BpfMaps, CallStats, ExchangeStats, MapEntry, Recording, Summary, Value};
+use slowcall_format::{BpfMaps, CallStats, ExchangeStats, LightCalls, MapEntry, Recording, Summary, Value};
 
 use super::change::Change;
 use super::cpu_profile::SampledFunction;
@@ -39,10 +40,8 @@ pub struct ReportMerger {
     locks: Vec<LockReport>,
     lost_calls: u64,
     lost_events: u64,
-    cpu: Nanos,
-    probes: Nanos,
-    paused: Nanos,
-    traced: Nanos,
+    /// Has only the times that the overhead is made of.
+    cost: Summary,
     shortfalls: BTreeSet<String>,
     pauses: u64,
     longest_pause: Nanos,
@@ -96,8 +95,8 @@ pub struct Report {
     pub bpf_faults: Option<u64>,
     /// Whether every recording could be read whole.
     pub complete: bool,
-    /// The estimated share of the traced processes' CPU time that went to probes and kernel events, plus the share
-    /// of their time that went to pauses. None if neither was measured.
+    /// The estimated share of the traced processes' CPU time that went to probes, kernel events and the recorder,
+    /// plus the share of their time that went to pauses. None if neither was measured.
     pub overhead: Option<f64>,
     /// Whether a recording lacks its last summary, so that from some time on only its kept calls are counted.
     pub partial_figures: bool,
@@ -132,6 +131,15 @@ pub struct FunctionReport {
     pub retired: bool,
     /// Whether it was switched off for a while, so that the calls of that time are missing.
     pub has_gaps: bool,
+    /// `light` if a light probe counted some of the calls, and else `exact`.
+    pub timing: &'static str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub light: Option<LightCalls>,
+    /// For a function: from how long after the recording's start its calls were counted, and until when if it was retired.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub from_ns: Option<Nanos>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub until_ns: Option<Nanos>,
     /// The buckets that aren't empty, if they were asked for.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub histogram: Option<Vec<Bucket>>,
@@ -160,9 +168,22 @@ impl FunctionReport {
             max_ns: stats.max().unwrap_or_default(),
             retired: stats.retired,
             has_gaps: stats.has_gaps,
+            timing: stats.timing(),
+            light: stats.light,
+            from_ns: stats.from_ns,
+            until_ns: stats.until_ns,
             histogram: None,
             buckets: stats.histogram,
         }
+    }
+
+    /// How many exactly timed calls would say as much of the percentiles as this row's calls do.
+    pub fn effective_calls(&self) -> f64 {
+        let all = self.timed_calls as f64;
+        let Some(LightCalls { estimated, samples, .. }) = self.light else { return all };
+        // Kish's effective sample size, where each sample weighs as much as the calls that it stands for.
+        let (estimated, exact) = (estimated as f64, (all - estimated as f64).max(0.0));
+        all * all / (exact + estimated * estimated / samples.max(1) as f64).max(all).max(1.0)
     }
 
     pub fn list_buckets(&self) -> Vec<Bucket> {
@@ -261,10 +282,7 @@ impl ReportMerger {
             locks: summary.locks.iter().map(lock).collect(),
             lost_calls: summary.lost_calls,
             lost_events: summary.lost_events,
-            cpu: summary.cpu_ns,
-            probes: summary.probes_ns,
-            paused: summary.paused_ns,
-            traced: summary.traced_ns,
+            cost: summary.combine_costs(&Summary::default(), Nanos::add),
             shortfalls: summary.shortfalls.iter().cloned().collect(),
             pauses: summary.pauses,
             longest_pause: summary.longest_pause_ns,
@@ -332,10 +350,7 @@ impl ReportMerger {
         self.lost_calls = self.lost_calls.saturating_add(other.lost_calls);
         self.lost_events = self.lost_events.saturating_add(other.lost_events);
         self.lost_hits = self.lost_hits.saturating_add(other.lost_hits);
-        self.cpu += other.cpu;
-        self.probes += other.probes;
-        self.paused += other.paused;
-        self.traced += other.traced;
+        self.cost = self.cost.combine_costs(&other.cost, Nanos::add);
         self.shortfalls.extend(other.shortfalls);
         self.pauses = self.pauses.saturating_add(other.pauses);
         self.longest_pause = self.longest_pause.max(other.longest_pause);
@@ -358,8 +373,7 @@ impl ReportMerger {
         });
         let mut outliers = Vec::from_iter(sums.iter().flat_map(|(name, sum)| sum.by_host.outliers(name, &self.hosts)));
         outliers.sort_by(|a, b| b.weight.total_cmp(&a.weight));
-        let (paused_ns, traced_ns) = (self.paused, self.traced);
-        let cost = Summary { cpu_ns: self.cpu, probes_ns: self.probes, paused_ns, traced_ns, ..Summary::default() };
+        let cost @ Summary { paused_ns, traced_ns, .. } = self.cost;
         Report {
             functions: sums
                 .into_iter()

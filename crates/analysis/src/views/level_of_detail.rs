@@ -1,6 +1,7 @@
 //! Reduces the calls of an interval to the detail that a screen can show, by merging those that are too short to tell
 //! apart into one bar. Each chunk's coarse bars are made only once and kept, so a wide view decodes no calls.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
 
@@ -29,6 +30,8 @@ pub struct Bar {
     pub longest: Nanos,
     /// How the longest call ended.
     pub ending: CallEnd,
+    /// The depth of the longest call. That is also the bar's lane, unless it lies within a light function's call.
+    pub depth: u32,
 }
 
 impl Bar {
@@ -59,32 +62,28 @@ impl Bars {
 
     /// The calls that last at least the resolution, and so have a bar of their own.
     pub fn long_calls(&self) -> impl Iterator<Item = Call> {
-        self.iter().filter(|(.., bar)| bar.longest >= self.resolution()).map(|(thread, depth, bar)| Call {
+        self.iter().filter(|(.., bar)| bar.longest >= self.resolution()).map(|(thread, bar)| Call {
             thread,
             function: bar.function,
             start: bar.time.start,
             duration: bar.longest,
-            depth,
+            depth: bar.depth,
             end: bar.ending,
         })
     }
 
-    fn iter(&self) -> impl Iterator<Item = (ThreadId, u32, &Bar)> {
-        let lanes = self
-            .lanes
-            .iter()
-            .flat_map(|(&thread, lanes)| lanes.iter().zip(0..).map(move |(lane, depth)| (thread, depth, lane)));
-        lanes.flat_map(|(thread, depth, lane)| lane.iter().map(move |bar| (thread, depth, bar)))
+    fn iter(&self) -> impl Iterator<Item = (ThreadId, &Bar)> {
+        self.lanes.iter().flat_map(|(&thread, lanes)| lanes.iter().flatten().map(move |bar| (thread, bar)))
     }
 
     fn add_call(&mut self, call: &Call) {
-        let bar =
-            Bar { time: call.interval(), count: 1, function: call.function, longest: call.duration, ending: call.end };
-        self.add(call.thread, call.depth, &bar);
+        let Call { function, duration: longest, end: ending, depth, .. } = *call;
+        self.add(call.thread, &Bar { time: call.interval(), count: 1, function, longest, ending, depth });
     }
 
     #[inline]
-    fn add(&mut self, thread: ThreadId, depth: u32, bar: &Bar) {
+    fn add(&mut self, thread: ThreadId, bar: &Bar) {
+        let depth = bar.depth;
         if depth > MAX_DEPTH {
             return self.has_deeper = true;
         }
@@ -105,7 +104,7 @@ impl Bars {
     fn join_neighbours(&mut self) {
         let resolution = self.resolution();
         for lane in self.lanes.values_mut().flatten() {
-            lane.sort_by_key(|bar| bar.time.start);
+            lane.sort_by_key(|bar| (bar.time.start, Reverse(bar.time.end)));
             lane.dedup_by(|next, last| {
                 let is_alike = next.function == last.function || next.time.start - last.time.start < resolution;
                 let joins = is_alike
@@ -118,6 +117,38 @@ impl Bars {
             });
         }
     }
+}
+
+/// A light function has no frame, so its callees have the same depth as its own call. This moves them, and all below them,
+/// down a lane. Each lane is in the order of the starts.
+fn lower_callees_of_light_calls(lanes: &mut Vec<Vec<Bar>>, resolution: Nanos) {
+    let mut lane = 0;
+    while lane < lanes.len().min(MAX_DEPTH as usize) {
+        let mut callers: Vec<Interval> = Vec::new();
+        for pair in lanes[lane].windows(2).filter(|pair| pair[0].longest >= resolution) {
+            if is_within(pair[0].time, &pair[1]) && callers.last().is_none_or(|&outer| !is_within(outer, &pair[0])) {
+                callers.push(pair[0].time);
+            }
+        }
+        if !callers.is_empty() {
+            let is_callee = |bar: &mut Bar| {
+                let before = callers.partition_point(|caller| caller.start <= bar.time.start);
+                callers[..before].last().is_some_and(|&caller| is_within(caller, bar))
+            };
+            let mut lowered = Vec::new();
+            for bars in &mut lanes[lane..] {
+                let next = bars.extract_if(.., is_callee).collect();
+                bars.append(&mut std::mem::replace(&mut lowered, next));
+                bars.sort_by_key(|bar| (bar.time.start, Reverse(bar.time.end)));
+            }
+            lanes.extend(Some(lowered).filter(|bars| !bars.is_empty()));
+        }
+        lane += 1;
+    }
+}
+
+fn is_within(caller: Interval, bar: &Bar) -> bool {
+    caller.start <= bar.time.start && bar.time.end < caller.end
 }
 
 /// The coarse bars of each of a recording's chunks, which are made when they are first needed.
@@ -151,7 +182,7 @@ impl Overview {
                 let coarse = self.coarse(index, chunk);
                 bars.has_deeper = coarse.has_deeper;
                 let seen = coarse.iter().filter(|(.., bar)| bar.time.touches(time));
-                seen.for_each(|(thread, depth, bar)| bars.add(thread, depth, bar));
+                seen.for_each(|(thread, bar)| bars.add(thread, bar));
             } else {
                 index.call_index.scan(chunk, |call| {
                     if call.interval().touches(time) {
@@ -164,10 +195,11 @@ impl Overview {
         let mut all = Bars::new(power);
         for part in index.call_index.chunks_in(time).into_par_iter().map(of_chunk).collect::<Vec<_>>() {
             all.has_deeper |= part.has_deeper;
-            part.iter().for_each(|(thread, depth, bar)| all.add(thread, depth, bar));
+            part.iter().for_each(|(thread, bar)| all.add(thread, bar));
         }
         index.call_index.late_in(time).for_each(|call| all.add_call(call));
         all.join_neighbours();
+        all.lanes.values_mut().for_each(|lanes| lower_callees_of_light_calls(lanes, Nanos(1 << power)));
         all
     }
 }

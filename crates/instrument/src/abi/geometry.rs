@@ -3,6 +3,7 @@
 use slowcall_format::base::address::PAGE;
 
 use super::layout::{PAGE_OWNERS, PROBE_MASK, block, capture, frame, record, ring, wait_record};
+use super::light::{self, tick_log};
 
 /// Where one ring lies, and how it is written.
 #[derive(Clone, Copy, Debug)]
@@ -44,6 +45,8 @@ pub struct ShmLayout {
     pub capture_size: u32,
     /// The room for eBPF maps.
     pub map_bytes: u64,
+    /// How many chunks of slots each process has for the light probes. With none, no function can be light.
+    pub light_chunks: u32,
     /// How many records the alarm ring holds. The wait ring holds four times as many.
     alarm_records: u64,
 }
@@ -59,8 +62,8 @@ impl ShmLayout {
     /// The default sizes. They only reserve address space: memory is used as it is touched.
     pub fn new(cpus: u32, functions: u32, ring_bytes: u64, rings: RingMode, is_flight: bool) -> Self {
         let probes = functions.saturating_add(MIN_SPARE_PROBES).min(PROBE_MASK.div_ceil(2)).next_power_of_two();
-        // The block index has an entry for each shard and probe, and must stay within a 32-bit offset.
-        let shards = cpus.next_power_of_two().min(MAX_SHARDS).min((1 << 27) / probes);
+        // The block index has up to two entries for each shard and probe, and must stay within a 32-bit offset.
+        let shards = cpus.next_power_of_two().min(MAX_SHARDS).min((1 << 26) / probes);
         let blocks = u64::from(functions / 2 + 4096) * u64::from(shards + 2);
         Self {
             shards,
@@ -72,6 +75,7 @@ impl ShmLayout {
             is_flight,
             capture_size: 0,
             map_bytes: 0,
+            light_chunks: 0,
             alarm_records: ALARM_RECORDS,
         }
     }
@@ -89,10 +93,22 @@ impl ShmLayout {
         }
     }
 
+    pub fn has_light(&self) -> bool {
+        self.light_chunks > 0
+    }
+
+    /// How many histograms there can be: one for each probe id and, with light probes, one for its samples.
+    pub fn histogram_ids(&self) -> u32 {
+        self.probes << u32::from(self.has_light())
+    }
+
     /// The most memory that becomes resident, apart from a stack page for each thread and the table entries of the
     /// functions that are called.
     pub fn resident_bound(&self) -> u64 {
-        u64::from(self.block_bytes) + (self.maps() - self.alarm_ring().offset) + self.map_bytes
+        u64::from(self.block_bytes)
+            + (self.maps() - self.alarm_ring().offset)
+            + self.map_bytes
+            + u64::from(self.light_chunks * light::GRANULE)
     }
 
     /// Halves the largest parts until `resident_bound` is within `memory` and the whole size is within `space`, while
@@ -139,14 +155,23 @@ impl ShmLayout {
         self.longest() + 8 * self.probes as i32
     }
 
-    /// The offset of a `u64` for each probe: how many calls got no frame or no histogram block, and were only counted.
+    /// The offset of a `u64` for each histogram: how many calls got no frame or no histogram block, and were only counted.
     pub fn untimed(&self) -> i32 {
         self.limits() + 8 * self.probes as i32
     }
 
+    pub fn tick_log(&self) -> i32 {
+        self.untimed() + 8 * self.histogram_ids() as i32
+    }
+
+    /// The offset of a [`light::state`] for each probe.
+    pub fn light_states(&self) -> i32 {
+        self.tick_log() + tick_log::SIZE as i32
+    }
+
     /// The offset of the stack pages. The first is never handed out, so that offset zero can mean none.
     pub fn stacks(&self) -> i32 {
-        self.untimed() + 8 * self.probes as i32
+        if self.has_light() { self.light_states() + (light::state::SIZE * self.probes) as i32 } else { self.tick_log() }
     }
 
     pub fn stack_bytes(&self) -> u32 {
@@ -159,7 +184,7 @@ impl ShmLayout {
         self.stacks() + self.stack_bytes() as i32
     }
 
-    /// The offset of the block index, which has a `u32` for each row and probe: its block's offset. There is a row for
+    /// The offset of the block index, which has a `u32` for each row and histogram: its block's offset. There is a row for
     /// each shard, and then one for each range of buckets in the shared blocks.
     pub fn block_index(&self) -> i32 {
         self.blocks() + self.block_bytes as i32 + PAGE as i32
@@ -174,7 +199,7 @@ impl ShmLayout {
 
     /// The alarm ring. It has a second copy of each call that was over its limit, where other calls can't overwrite it.
     pub fn alarm_ring(&self) -> RingLayout {
-        let index_bytes = 4 * u64::from(self.shards + block::BUCKET_RANGES) * u64::from(self.probes);
+        let index_bytes = 4 * u64::from(self.shards + block::BUCKET_RANGES) * u64::from(self.histogram_ids());
         RingLayout {
             offset: self.block_index() as u64 + index_bytes,
             records: self.alarm_records,
@@ -214,8 +239,18 @@ impl ShmLayout {
         self.maps() + self.map_bytes + u64::from(frame / frame::SIZE as u32) * u64::from(self.capture_size)
     }
 
+    /// The offset of a shard's row of light counters, which has a `u64` for each probe.
+    pub fn light_counters(&self, shard: u32) -> u64 {
+        self.capture_slot(self.stack_bytes()) + 8 * u64::from(shard) * u64::from(self.probes)
+    }
+
     pub fn shared_size(&self) -> u64 {
-        self.capture_slot(self.stack_bytes())
+        self.light_counters(if self.has_light() { self.shards } else { 0 })
+    }
+
+    /// The size of the light probes' private memory, which follows the shared part.
+    pub fn light_size(&self) -> u64 {
+        if self.has_light() { light::private_size(self.light_chunks) } else { 0 }
     }
 }
 
@@ -243,6 +278,7 @@ mod tests {
         for cpus in [1, 2, 96, 4096] {
             for functions in [0, 100_000, u32::MAX] {
                 let layout = ShmLayout::new(cpus, functions, u64::MAX, RingMode::PerCpu, true);
+                let layout = ShmLayout { light_chunks: light::MAX_CHUNKS, ..layout };
                 assert!(layout.ring(0).offset < i32::MAX as u64, "{layout:?}");
                 assert!(layout.ring_stride() < i32::MAX as u64 && layout.ring(0).offset.is_multiple_of(PAGE));
             }

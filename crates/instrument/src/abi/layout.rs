@@ -19,6 +19,7 @@
 //!           | longest          |  probe id -> its longest call
 //!           | limits           |  probe id -> the duration that raises an alarm
 //!           | untimed          |  probe id -> its calls that were only counted
+//!           | light state      |  the times of past ticks, and a few words for each probe id
 //!           | stack pages      |  the shadow stacks: a frame for each open call
 //!           | histogram blocks |  128 buckets each
 //!           | block index      |  (row, probe id) -> block
@@ -27,6 +28,9 @@
 //!           | call rings       |  kept calls and messages, one ring for each CPU
 //!           | eBPF maps        |
 //!           | capture slots    |  frame -> its call's captured arguments
+//!           | light counters   |  (CPU, probe id) -> its light calls
+//!           +==================+  private again
+//!           | light slots      |  see `light`
 //!           +------------------+
 //! ```
 //!
@@ -53,10 +57,15 @@ pub const OWN_PID: i32 = -(PAGE as i32);
 /// A `u32`: how many thread slots are [`thread_slot::SHARED`] or [`thread_slot::LENT`]. While there are any, only the exit probe's
 /// fast path uses rseq.
 pub const TCB_SHARERS: i32 = OWN_PID + 8;
+/// A `u32`: how many thread slots are [`thread_slot::MUTED`], with the highest bit set along with [`HAS_SWITCHED`]. Unless
+/// this and the word before are zero, light probes leave every call to the exact ones.
+pub const LIGHT_BARS: i32 = TCB_SHARERS + 4;
 /// A `u32`: whether any frame has been parked.
 pub const HAS_PARKED: i32 = OWN_PID + 16;
 /// A `u32`: whether a thread is known to have switched stacks.
 pub const HAS_SWITCHED: i32 = OWN_PID + 24;
+/// A `u32`: how many of the light probes' chunks are taken.
+pub const TAKEN_CHUNKS: i32 = OWN_PID + 32;
 /// A hash table of [`parked`] frames.
 pub const PARKED: i32 = OWN_PID - parked::BUCKETS as i32 * parked::BUCKET_SIZE;
 /// For each [`thread_slot`], a `u64`: the pointer that its thread has passed to the read or `connect` in progress, or
@@ -130,7 +139,7 @@ pub mod parked {
 
 /// The name of the memfd, by which a later slowcall finds what an earlier one left in a process. The number changes
 /// with the private part of the layout.
-pub const MEMFD_NAME: &str = "slowcall-3";
+pub const MEMFD_NAME: &str = "slowcall-4";
 
 /// An entry of the module table. All its fields are `u64`.
 pub mod module_entry {
@@ -165,6 +174,8 @@ pub mod header {
     pub const BPF_FAULTS: i32 = 2368;
     /// A `u64`: how often eBPF programs have asked for a snapshot.
     pub const BPF_TRIGGERS: i32 = 2432;
+    /// A `u64` with the light probes' current tick in its upper half.
+    pub const TICK: i32 = 2496;
     /// For each eBPF program, a `u32`: how often it has run out of fuel.
     pub const BPF_EXHAUSTED: i32 = 2560;
     /// The [`quiet`](super::quiet) descriptors.
@@ -223,6 +234,8 @@ pub mod frame {
     pub const RESUMED: u32 = 1 << 28;
     /// In a parked or resumed frame: the call was long enough to keep when it was suspended.
     pub const KEPT: u32 = 1 << 27;
+    /// A light probe has counted the call, and has picked it as a sample.
+    pub const SAMPLED: u32 = 1 << 26;
 }
 
 /// A stack page's header, which takes the place of its first frame. Its `SP`, `TAG` and `TID` are set so that an entry
@@ -249,7 +262,8 @@ pub const MAX_CHAIN_DEPTH: u32 = 125_000;
 /// can't use rseq, are counted in blocks that all CPUs share.
 pub mod block {
     pub const SIZE: u32 = 1088;
-    /// A `u32`: the probe id, and above it the number of the block's range of 128 buckets.
+    /// A `u32`: the probe id, and above it the number of the block's range of 128 buckets. A function's sampled calls
+    /// have a histogram of their own, whose id is greater by the number of probe ids.
     pub const PROBE_AND_RANGE: i32 = 0;
     /// A `u64`: the negated sum of the durations, in ticks.
     pub const MINUS_TOTAL: i32 = 8;
@@ -287,6 +301,8 @@ pub mod record {
     /// From the lowest bit: the probe id, how the call ended, the depth, and the lap.
     pub const CALL: i32 = 24;
 
+    /// Added to the probe id of a call that a light probe has caught. No probe id is as large.
+    pub const CAUGHT: u32 = 1 << (super::PROBE_BITS - 1);
     pub const END_SHIFT: u32 = super::PROBE_BITS;
     pub const RETURN: u32 = 0;
     pub const TAIL: u32 = 1;

@@ -3,3 +3,4 @@
 pub mod geometry;
 pub mod label;
 pub mod layout;
+pub mod light;

@@ -6,9 +6,10 @@ use std::ops::RangeInclusive;
 
 use slowcall_format::base::units::{Nanos, Ticks};
 use slowcall_format::{Call, CallEnd, Event, FunctionId, ThreadId};
-use slowcall_instrument::abi::layout::record;
+use slowcall_instrument::abi::layout::{ProbeId, record};
 
 use super::fork_group::ForkGroup;
+use super::light::CaughtNesting;
 use super::probe_table::{ProbeTable, RunningCall};
 use super::timebase::Timebase;
 use crate::binaries::registry::BinaryRegistry;
@@ -33,12 +34,13 @@ pub(super) struct RecordTranslator<'a> {
 }
 
 impl RecordTranslator<'_> {
-    /// `thread` finds the id of the record's owner, and is called only for a record that is otherwise valid.
+    /// Records must come in the order of their ends. `thread` finds the id of the record's owner, and is called only for a record that is otherwise valid.
     #[inline]
     pub fn call(
         &self,
         record: &RingRecord,
         probes: &mut ProbeTable,
+        nesting: &mut CaughtNesting,
         thread: impl FnOnce() -> Option<ThreadId>,
     ) -> Result<Call, Rejection> {
         let end = match record.end {
@@ -50,14 +52,23 @@ impl RecordTranslator<'_> {
         let start = self.timebase.to_recorder(record.start);
         let ended = Ticks(start.0.saturating_add(record.duration.0));
         let is_plausible = self.plausible.contains(&start) && self.plausible.contains(&ended);
-        let info = probes.get_mut(record.probe).filter(|_| is_plausible).ok_or(Rejection::Corrupt)?;
+        let has_light = probes.has_had_light();
+        let info = probes
+            .get_mut(ProbeId(record.probe.0 & !record::CAUGHT))
+            .filter(|_| is_plausible)
+            .ok_or(Rejection::Corrupt)?;
         if ended > info.retired_at {
             return Err(Rejection::Retired);
         }
         let thread = thread().ok_or(Rejection::Corrupt)?;
         let (start, ended) = (self.clock.time(start), self.clock.time(ended));
-        info.update_longest(record.duration, ended - start);
-        Ok(Call { thread, function: info.function, start, duration: ended - start, depth: record.depth, end })
+        let mut call =
+            Call { thread, function: info.function, start, duration: ended - start, depth: record.depth, end };
+        if has_light {
+            nesting.fit(&mut call, record.is_caught());
+        }
+        info.update_longest(record.duration, call.duration);
+        Ok(call)
     }
 }
 
@@ -84,13 +95,13 @@ impl<'a> ImageDecoder<'a> {
         }
     }
 
-    /// The calls among these records. Words of messages and rejected records are left out.
+    /// The calls among these records, which are in the order of their ends. Words of messages and rejected records are left out.
     pub(super) fn translate(&mut self, records: &[RingRecord]) -> Vec<Call> {
         self.identify_owners(records);
-        let (translator, mut threads) = (self.translator(), HashMap::new());
+        let (translator, mut threads, mut nesting) = (self.translator(), HashMap::new(), CaughtNesting::default());
         let call = |record: &RingRecord| {
             let thread = || *threads.entry(record.owner).or_insert_with(|| self.fork_group.known_id(record.owner));
-            translator.call(record, self.probes, thread).ok()
+            translator.call(record, self.probes, &mut nesting, thread).ok()
         };
         records.iter().filter(|record| !record.is_message_word()).filter_map(call).collect()
     }
@@ -107,14 +118,16 @@ impl<'a> ImageDecoder<'a> {
     /// For a flight recorder: adds the calls that ended at `since` or later. If some of them have been overwritten,
     /// returns the time from which the rings have every call.
     pub fn add_recent_calls(&mut self, since: Nanos, calls: &mut Vec<Call>) -> Option<Nanos> {
-        let (now, mut complete_from) = (self.clock.now(), None);
+        let (now, mut complete_from, mut records) = (self.clock.now(), None, Vec::new());
         for recent in self.recent_records(since) {
-            let found = self.translate(&recent.records);
             if recent.is_incomplete {
-                complete_from = complete_from.max(Some(found.last().map_or(self.clock.time(now), Call::ended)));
+                let oldest = recent.records.iter().rev().find_map(|record| self.translate(&[*record]).pop());
+                complete_from = complete_from.max(Some(oldest.map_or(self.clock.time(now), |call| call.ended())));
             }
-            calls.extend(found.into_iter().rev().filter(|call| call.ended() >= since));
+            records.extend(recent.records.into_iter().rev());
         }
+        records.sort_by_key(RingRecord::ended);
+        calls.extend(self.translate(&records).into_iter().filter(|call| call.ended() >= since));
         complete_from.filter(|&time| time > since)
     }
 

@@ -9,7 +9,8 @@
 //! | [`RingConsumer`] | moves the rings' records to the recording |
 //! | [`Reaper`] | records the open calls of the threads that have ended |
 //! | [`CustomProbes`] | reads the maps and snapshot requests of the user's eBPF programs |
-//! | [`Switchboard`] | turns probes off and on |
+//! | [`Switchboard`] | switches probes between exact, light and off |
+//! | [`light`] | gives the light probes their ticks, and makes sense of what they count and catch |
 //! | [`GateState`] | knows which gates make a thread wait, and which are being served |
 //! | [`UnpatchedSamples`] | counts the samples in functions that are not patched yet |
 //! | [`AddressSpaces`] | knows where the code lies, for unwinding |
@@ -19,6 +20,7 @@ mod custom_probes;
 mod decoder;
 pub mod fork_group;
 mod gates;
+pub mod light;
 mod messages;
 mod probe_table;
 mod reaper;
@@ -27,6 +29,7 @@ mod switches;
 mod timebase;
 mod unpatched;
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -42,6 +45,7 @@ use custom_probes::CustomProbes;
 use decoder::ImageDecoder;
 use fork_group::{Crash, ForkGroup};
 use gates::GateState;
+use light::{ImageTicks, Ticker};
 use probe_table::ProbeTable;
 use reaper::Reaper;
 use ring_consumer::RingConsumer;
@@ -52,12 +56,12 @@ use unpatched::UnpatchedSamples;
 use crate::binaries::registry::BinaryRegistry;
 use crate::binaries::unwinder::AddressSpace;
 use crate::clock::Clock;
+use crate::install::{StubSwitches, SwitchPosition};
 use crate::output::sink::RecordingSink;
 use crate::shm::stacks::{self, NamespacedThread, StackPage};
 use crate::shm::{SharedMemory, histograms, wait_records};
 
-pub use probe_table::StatsByFunction;
-pub use switches::SwitchPosition;
+pub use probe_table::{NewCalls, StatsByFunction};
 pub use unpatched::Widening;
 
 /// How many bytes of histogram blocks the recorder allocates ahead of the probes.
@@ -93,6 +97,9 @@ pub struct Image {
     /// The same instant as `began`, in the recording's time.
     began_at: Nanos,
     rings: RingConsumer,
+    ticks: Arc<ImageTicks>,
+    /// The functions that are light now.
+    light_probes: HashSet<ProbeId>,
     /// Shorter calls are only counted, and not recorded.
     min_duration: Ticks,
     /// How many bytes of histogram blocks [`Self::allocate_ahead`] has allocated.
@@ -110,10 +117,13 @@ impl Image {
         clock_offset: i64,
     ) -> Self {
         static COUNT: AtomicU64 = AtomicU64::new(0);
+        let (began, clock_offset) = (clock.now(), clock_offset as u64);
+        // The period is whole microseconds, which the conversions have rounded.
+        let tick_period = Nanos((clock.nanos(settings.tick_period).0 + 500) / 1000 * 1000);
         let image = Self {
             id: ImageId(COUNT.fetch_add(1, Relaxed)),
             fork_group,
-            probes: ProbeTable::new(shared.layout.probes as usize),
+            probes: ProbeTable::new(shared.layout.probes as usize, tick_period),
             switchboard: Switchboard::default(),
             gates: GateState::new(settings),
             unpatched: UnpatchedSamples::default(),
@@ -122,10 +132,12 @@ impl Image {
             wait_records: wait_records::WaitRecordReader::default(),
             first_pages: Vec::new(),
             rings: RingConsumer::new(&shared),
+            ticks: Arc::new(ImageTicks::new(shared.clone(), Timebase::new(began, clock_offset))),
+            light_probes: HashSet::new(),
             shared,
             began_at: Nanos::now(),
-            began: clock.now(),
-            clock_offset: clock_offset as u64,
+            began,
+            clock_offset,
             min_duration: settings.min_duration,
             allocated_blocks: 0,
             extinct_since: None,
@@ -171,6 +183,50 @@ impl Image {
     /// Shows the probes that the recorder is alive, so that a thread may wait for it at a gate.
     pub fn heartbeat(&self, clock: &Clock) {
         crate::shm::gates::write_heartbeat(&self.shared, self.timebase().to_probes(clock.now()));
+    }
+
+    /// Takes the switches of a function's new stubs. `from` is the time since the recording's start.
+    pub fn connect(
+        &mut self,
+        probe: ProbeId,
+        switches: StubSwitches,
+        position: SwitchPosition,
+        from: Nanos,
+        clock: &Clock,
+    ) {
+        self.probes.set_from(probe, from);
+        let is_refused = position == SwitchPosition::Light && !switches.can_be_light();
+        let position = if is_refused { SwitchPosition::Exact } else { position };
+        self.prepare_switch(probe, position, clock);
+        self.switchboard.connect(probe, switches, position);
+    }
+
+    pub fn switch(&mut self, function: FunctionId, position: SwitchPosition, clock: &Clock) {
+        let Some(probe) = self.probes.probe(function) else { return };
+        let is_refused = position == SwitchPosition::Light && self.switchboard.can_be_light(probe) != Some(true);
+        let position = if is_refused { SwitchPosition::Exact } else { position };
+        self.prepare_switch(probe, position, clock);
+        self.switchboard.set(probe, position);
+        self.probes.set_retired_at(probe, (position == SwitchPosition::Off).then(|| clock.now()));
+    }
+
+    /// Makes the stamps that a function has left behind mean nothing, if it becomes light again or goes off.
+    fn prepare_switch(&mut self, probe: ProbeId, position: SwitchPosition, clock: &Clock) {
+        let has_old_stamps = match position {
+            SwitchPosition::Light => self.light_probes.insert(probe) && self.probes.add_light(probe),
+            _ => {
+                self.light_probes.remove(&probe);
+                position == SwitchPosition::Off && self.probes.was_light(probe)
+            }
+        };
+        if has_old_stamps {
+            crate::shm::light::set_since(&self.shared, probe, self.ticks.advance(clock));
+        }
+    }
+
+    /// Has the ticker serve this image for as long as any of its functions is light.
+    pub fn update_ticks(&self, ticker: &Ticker) {
+        ticker.set(&self.ticks, !self.light_probes.is_empty());
     }
 
     /// Switches every probe off for good, and lets no thread wait at a gate, where it would keep the stubs in use.
@@ -237,19 +293,22 @@ impl Image {
         Reaper { decoder, rings, registry, sink, finished, min_duration, is_closing: false }.run(stacks)
     }
 
-    /// Takes all that the rings and the shadow stacks still hold, and adds the image's histograms to `finished`.
+    /// Takes all that the rings and the shadow stacks still hold, and adds the image's histograms to `finished`. `report`
+    /// gets the last new calls.
     pub fn close(
         &mut self,
         clock: &Clock,
         registry: &BinaryRegistry,
         sink: &mut RecordingSink,
         finished: &mut StatsByFunction,
+        report: impl FnMut(FunctionId, NewCalls),
     ) {
         let min_duration = clock.nanos(self.min_duration);
         let (mut decoder, rings) = self.readers(clock);
         rings.drain_fully(&mut decoder, registry, sink, true);
         let stacks = reaper::stacks_by_owner(decoder.shared, decoder.fork_group);
         Reaper { decoder, rings, registry, sink, finished, min_duration, is_closing: true }.run(stacks);
+        self.probes.take_new_calls(&self.shared, clock, report);
         self.probes.add_histograms(&self.shared, clock, finished, |_| true);
     }
 

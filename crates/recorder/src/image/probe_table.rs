@@ -2,17 +2,19 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use slowcall_format::base::histogram::{Histogram, bucket_of};
 use slowcall_format::base::units::{Nanos, Ticks};
 use slowcall_format::base::wait::WaitKind;
-use slowcall_format::{CallStats, FunctionId};
+use slowcall_format::{CallStats, FunctionId, LightCalls};
 use slowcall_instrument::abi::layout::ProbeId;
 use slowcall_instrument::plan::Role;
 
+use super::light::LightEstimate;
 use super::timebase::Timebase;
 use crate::binaries::registry::Binary;
 use crate::clock::Clock;
 use crate::shm::stacks::StackPage;
-use crate::shm::{SharedMemory, histograms};
+use crate::shm::{SharedMemory, histograms, light};
 
 /// A function has no mean duration until it has had this many calls.
 const MIN_CALLS_FOR_MEAN: u64 = 20;
@@ -28,6 +30,8 @@ pub struct ProbeInfo {
     /// When the function's exit probes were switched off, or `u64::MAX`. A call that was open then ends at a time that
     /// means nothing.
     pub retired_at: Ticks,
+    /// How long after the recording's start the function got its stubs.
+    from: Option<Nanos>,
     /// The longest call that was read from the rings, as the probes measured it and as the recording has it.
     longest_ticks: Ticks,
     longest_nanos: Nanos,
@@ -40,6 +44,14 @@ pub struct ProbeInfo {
 pub struct CallSum {
     pub calls: u64,
     pub total: Ticks,
+}
+
+/// The calls that a function has had since the last time.
+#[derive(Clone, Copy, Default)]
+pub struct NewCalls {
+    pub exact: u64,
+    pub light: u64,
+    pub time: Nanos,
 }
 
 /// A call that is open on a shadow stack.
@@ -72,11 +84,15 @@ pub struct ProbeTable {
     /// Maps the first function of each binary to its probe id.
     first_probes: BTreeMap<FunctionId, ProbeId>,
     has_exit_probe: bool,
+    /// The functions that are or were light. Each has an estimate once it has had light calls.
+    light: HashMap<ProbeId, Option<Box<LightEstimate>>>,
+    tick_period: Nanos,
 }
 
 impl ProbeTable {
-    pub(super) fn new(capacity: usize) -> Self {
-        Self { probes: Vec::new(), capacity, first_probes: BTreeMap::new(), has_exit_probe: false }
+    pub(super) fn new(capacity: usize, tick_period: Nanos) -> Self {
+        let (first_probes, light) = Default::default();
+        Self { probes: Vec::new(), capacity, first_probes, has_exit_probe: false, light, tick_period }
     }
 
     /// Gives a binary's functions consecutive probe ids, unless they have some, and returns the first. None if they
@@ -93,6 +109,7 @@ impl ProbeTable {
                 function: binary.function_id(index),
                 wait: binary.functions[index].wait,
                 retired_at: NEVER,
+                from: None,
                 longest_ticks: Ticks(0),
                 longest_nanos: Nanos(0),
                 counted: CallSum::default(),
@@ -131,7 +148,28 @@ impl ProbeTable {
         self.probes[probe.0 as usize].retired_at = time.unwrap_or(NEVER);
     }
 
-    /// Adds the wanted functions' ended calls to `stats`.
+    /// `from` is how long after the recording's start the function has got stubs.
+    pub(super) fn set_from(&mut self, probe: ProbeId, from: Nanos) {
+        self.probes[probe.0 as usize].from.get_or_insert(from);
+    }
+
+    /// Notes that the function is about to be light. Returns whether it has been before.
+    pub(super) fn add_light(&mut self, probe: ProbeId) -> bool {
+        let is_known = self.was_light(probe);
+        self.light.entry(probe).or_default();
+        is_known
+    }
+
+    pub(super) fn was_light(&self, probe: ProbeId) -> bool {
+        self.light.contains_key(&probe)
+    }
+
+    #[inline]
+    pub(super) fn has_had_light(&self) -> bool {
+        !self.light.is_empty()
+    }
+
+    /// Adds the wanted functions' ended calls to `stats`. Light calls are as of the last [`Self::take_new_calls`].
     pub(super) fn add_histograms(
         &self,
         shared: &SharedMemory,
@@ -139,9 +177,22 @@ impl ProbeTable {
         stats: &mut StatsByFunction,
         is_wanted: impl Fn(FunctionId) -> bool,
     ) {
-        for block in histograms::blocks(shared) {
-            if let Some(function) = self.function(block.probe).filter(|&function| is_wanted(function)) {
-                let stats = stats.entry(function).or_default();
+        for (probe, estimate) in self.light.iter().filter_map(|(probe, estimate)| Some((probe, estimate.as_ref()?))) {
+            let (info, estimated) = (&self.probes[probe.0 as usize], estimate.histogram.count());
+            if estimate.calls > 0 && is_wanted(info.function) {
+                stats.entry(info.function).or_default().merge(&CallStats {
+                    histogram: estimate.histogram.clone(),
+                    total_ns: estimate.total,
+                    untimed: estimate.calls.saturating_sub(estimated),
+                    light: Some(LightCalls { estimated, samples: estimate.samples.count(), tick_ns: self.tick_period }),
+                    ..CallStats::default()
+                });
+            }
+        }
+        for block in histograms::blocks(shared).filter(|block| !block.is_sampled) {
+            if let Some(info) = self.get(block.probe.0 as usize).filter(|info| is_wanted(info.function)) {
+                let stats = stats.entry(info.function).or_default();
+                stats.from_ns = stats.from_ns.into_iter().chain(info.from).min();
                 block.buckets().for_each(|(bucket, count)| stats.histogram.add(bucket, count));
                 stats.total_ns += clock.nanos(block.total);
             }
@@ -159,18 +210,49 @@ impl ProbeTable {
     }
 
     /// Passes `report` the calls that each function has had since the last time.
-    pub fn take_new_calls(&mut self, shared: &SharedMemory, mut report: impl FnMut(FunctionId, CallSum)) {
+    pub fn take_new_calls(
+        &mut self,
+        shared: &SharedMemory,
+        clock: &Clock,
+        mut report: impl FnMut(FunctionId, NewCalls),
+    ) {
         let mut sums: HashMap<ProbeId, CallSum> = HashMap::new();
+        let mut blocks_of_light: HashMap<ProbeId, Vec<_>> = HashMap::new();
         for block in histograms::blocks(shared) {
-            let sum = sums.entry(block.probe).or_default();
-            sum.calls = sum.calls.wrapping_add(block.calls());
-            sum.total = Ticks(sum.total.0.wrapping_add(block.total.0));
+            if !block.is_sampled {
+                let sum = sums.entry(block.probe).or_default();
+                sum.calls = sum.calls.wrapping_add(block.calls());
+                sum.total = Ticks(sum.total.0.wrapping_add(block.total.0));
+            }
+            if self.light.contains_key(&block.probe) {
+                blocks_of_light.entry(block.probe).or_default().push(block);
+            }
         }
         for (probe, sum) in sums {
             let Some(info) = self.get_mut(probe).filter(|info| sum.calls > info.counted.calls) else { continue };
             let before = std::mem::replace(&mut info.counted, sum);
-            let total = Ticks(sum.total.0.saturating_sub(before.total.0));
-            report(info.function, CallSum { calls: sum.calls - before.calls, total });
+            let time = clock.nanos(Ticks(sum.total.0.saturating_sub(before.total.0)));
+            report(info.function, NewCalls { exact: sum.calls - before.calls, light: 0, time });
+        }
+        let first_long_bucket = bucket_of(self.tick_period);
+        for (probe, estimate) in &mut self.light {
+            let Some(calls) = light::counted_calls(shared, *probe) else { continue };
+            let estimate = estimate.get_or_insert_default();
+            let (calls_before, total_before) = (estimate.calls, estimate.total);
+            let buckets = |is_sampled| {
+                let blocks = blocks_of_light.get(probe).into_iter().flatten();
+                blocks.filter(move |block| block.is_sampled == is_sampled).flat_map(|block| block.buckets())
+            };
+            if calls != calls_before {
+                let short = || Histogram::from(Vec::from_iter(buckets(false).filter(|it| it.0 < first_long_bucket)));
+                estimate.update(calls, Vec::from_iter(buckets(true)).into(), short);
+                let new = NewCalls {
+                    exact: 0,
+                    light: calls.saturating_sub(calls_before),
+                    time: estimate.total - total_before,
+                };
+                report(self.probes[probe.0 as usize].function, new);
+            }
         }
     }
 

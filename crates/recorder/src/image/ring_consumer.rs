@@ -7,6 +7,7 @@ use slowcall_format::{Call, ThreadId};
 
 use super::decoder::{ImageDecoder, Rejection};
 use super::fork_group::ForkGroup;
+use super::light::CaughtNesting;
 use super::messages::MessageReader;
 use crate::binaries::registry::BinaryRegistry;
 use crate::output::sink::RecordingSink;
@@ -34,6 +35,7 @@ pub(super) struct RingConsumer {
     reader: rings::RingReader,
     alarms: flight::AlarmReader,
     messages: MessageReader,
+    nesting: CaughtNesting,
     /// How many records were rejected as [`Rejection::Corrupt`].
     corrupt_records: u64,
 }
@@ -44,6 +46,7 @@ impl RingConsumer {
             reader: rings::RingReader::new(shared),
             alarms: flight::AlarmReader::default(),
             messages: MessageReader::default(),
+            nesting: CaughtNesting::default(),
             corrupt_records: 0,
         }
     }
@@ -79,7 +82,7 @@ impl RingConsumer {
                     })
                 }
             };
-            match translator.call(&record, probes, thread) {
+            match translator.call(&record, probes, &mut self.nesting, thread) {
                 Ok(call) => {
                     last = Some(LastCall { owner: record.owner, thread: call.thread, ended: call.ended() });
                     sink.push(registry, &call);

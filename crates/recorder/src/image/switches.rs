@@ -1,21 +1,13 @@
-//! Turns an image's probes off and on, function by function, while its processes run.
+//! Switches an image's probes between exact, light and off, function by function, while its processes run.
 //!
-//! A function is *announced* when its callers may rely on its being timed. A tail call of an announced function extends
+//! A function is *announced* when its callers may rely on its being timed exactly. A tail call of an announced function extends
 //! its caller's call, and a tail call of any other ends it.
 
 use std::collections::HashMap;
 
 use slowcall_instrument::abi::layout::ProbeId;
 
-use crate::install::StubSwitches;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum SwitchPosition {
-    On,
-    /// The entry probes are off and the exit probes are on, so only the calls that have already begun are timed.
-    Closing,
-    Off,
-}
+use crate::install::{StubSwitches, SwitchPosition};
 
 struct SwitchState {
     /// One entry for each address at which the function's module has stubs.
@@ -26,15 +18,15 @@ struct SwitchState {
 }
 
 impl SwitchState {
-    fn apply(&self) {
-        let is_on = self.position == SwitchPosition::On;
-        for switches in &self.switches {
-            // A caller that jumps to the function must never wait for a probe that is off.
-            if !is_on {
+    fn apply(&mut self) {
+        let is_exact = self.position == SwitchPosition::Exact;
+        for switches in &mut self.switches {
+            // A caller that jumps to the function must never wait for a frame that isn't pushed.
+            if !is_exact {
                 switches.mark_timed(false);
             }
-            switches.set(is_on, self.position != SwitchPosition::Off);
-            switches.mark_timed(is_on && self.is_everywhere == Some(true));
+            switches.set(self.position);
+            switches.mark_timed(is_exact && self.is_everywhere == Some(true));
         }
     }
 }
@@ -43,12 +35,12 @@ impl SwitchState {
 pub struct Switchboard(HashMap<ProbeId, SwitchState>);
 
 impl Switchboard {
-    /// Takes the switches of a function's new stubs, which are on, and puts them in this position.
+    /// Takes the switches of a function's new stubs, which are exact, and puts them in this position.
     pub fn connect(&mut self, probe: ProbeId, switches: StubSwitches, position: SwitchPosition) {
         let function =
             self.0.entry(probe).or_insert(SwitchState { switches: Vec::new(), position, is_everywhere: None });
         function.switches.push(switches);
-        if position != SwitchPosition::On {
+        if position != SwitchPosition::Exact {
             function.apply();
         }
     }
@@ -57,7 +49,7 @@ impl Switchboard {
     pub fn announce(&mut self, probes: &[ProbeId]) {
         for probe in probes {
             let Some(function) = self.0.get_mut(probe) else { continue };
-            let is_timed = *function.is_everywhere.get_or_insert(true) && function.position == SwitchPosition::On;
+            let is_timed = *function.is_everywhere.get_or_insert(true) && function.position == SwitchPosition::Exact;
             function.switches.iter().for_each(|switches| switches.mark_timed(is_timed));
         }
     }
@@ -70,6 +62,11 @@ impl Switchboard {
         }
     }
 
+    /// None if the function has no stubs in this image.
+    pub fn can_be_light(&self, probe: ProbeId) -> Option<bool> {
+        self.0.get(&probe).map(|function| function.switches.iter().all(StubSwitches::can_be_light))
+    }
+
     pub fn set(&mut self, probe: ProbeId, position: SwitchPosition) {
         if let Some(function) = self.0.get_mut(&probe) {
             function.position = position;
@@ -79,9 +76,9 @@ impl Switchboard {
 
     /// Ends all tracing, also in the processes that can't be paused.
     pub fn shut_down(&mut self) {
-        let all = || self.0.values().flat_map(|function| &function.switches);
-        all().for_each(|switches| switches.set(false, true));
-        all().for_each(|switches| switches.set(false, false));
+        for position in [SwitchPosition::Closing, SwitchPosition::Off] {
+            self.0.values_mut().flat_map(|function| &mut function.switches).for_each(|switches| switches.set(position));
+        }
         self.0.clear();
     }
 

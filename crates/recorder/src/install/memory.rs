@@ -3,14 +3,15 @@
 //! ```text
 //!                     base
 //!                      v
-//! | private part       | shared part                | name page, only under SELinux |
-//!   anonymous            a memfd, or anonymous        a memfd
-//!   one per process      one for all of an image
+//! | private part       | shared part                | light slots, if any | name page, unless the memfd is last |
+//!   anonymous            a memfd, or anonymous        anonymous             a memfd
+//!   one per process      one for all of an image      one per process
 //! ```
 //!
 //! The memfd's name marks the memory as slowcall's. None of slowcall's memory is ever both writable and executable, and
 //! nothing becomes executable later, so this works under `MemoryDenyWriteExecute`.
 
+use std::io;
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 
@@ -71,8 +72,13 @@ impl ProbeMemory {
                     let Range { start: base, end } = mapping.range;
                     found.push(Self { base, end, inode: mapping.inode, is_shareable: false })
                 }
-                // The name page after shared anonymous memory. Its offset in the memfd is the size of the two parts
-                // before it.
+                // The name page. Its offset in the memfd is the size of the parts before it.
+                Some(last)
+                    if last.inode == mapping.inode && last.range().start + mapping.offset == mapping.range.start =>
+                {
+                    last.end = mapping.range.end
+                }
+                // The name page after shared anonymous memory.
                 _ => {
                     let base = mapping.range.start + PRIVATE_SIZE.wrapping_sub(mapping.offset);
                     let shared = mapping_at(&maps, base).filter(|shared| shared.shared && shared.range.start == base);
@@ -113,7 +119,7 @@ impl ProbeMemory {
     ) -> Result<(Self, SharedMemory)> {
         let label = Confinement::of(control.process).map(|confinement| confinement.label);
         let (shared_size, is_anonymous) = (layout.shared_size(), label.is_some());
-        let mapper = MemoryMapper { hint, shared_size, is_locked: locks_memory(control), is_anonymous };
+        let mapper = MemoryMapper { hint, layout, is_locked: locks_memory(control), is_anonymous };
         let uses = |file, row| mapper.calls(file, row);
         let own = memfd::create(MEMFD_NAME).map_err(|error| failure("memfd_create", &error))?;
         let sent = if is_anonymous { None } else { memfd::send_to(control, &own, &uses)? };
@@ -139,9 +145,8 @@ impl ProbeMemory {
     /// Maps the same shared memory at the same address in one more process, which is then as if it had been forked from
     /// the first. On failure nothing is left mapped.
     pub fn join(&self, control: &mut ProcessControl<'_>, shared: &SharedMemory) -> Result<()> {
-        let shared_size = self.end - self.base;
         let (hint, is_locked) = (self.range().start, locks_memory(control));
-        let mapper = MemoryMapper { hint, shared_size, is_locked, is_anonymous: false };
+        let mapper = MemoryMapper { hint, layout: shared.layout, is_locked, is_anonymous: false };
         let uses = |file, row| mapper.calls(file, row);
         let sent = if self.is_shareable { memfd::send_to(control, shared.file(), &uses)? } else { None };
         let Some(results) = sent else { bail!("it can't be sent a descriptor") };
@@ -172,11 +177,10 @@ impl ProbeMemory {
 /// Builds the calls that map the private and the shared part in one process, and checks their results.
 struct MemoryMapper {
     hint: LiveAddress,
-    shared_size: u64,
+    layout: ShmLayout,
     /// Whether the process has locked memory, so that the new mappings may be locked too.
     is_locked: bool,
-    /// Whether the shared part is anonymous. One more page then stays mapped from the memfd, so that the name can be
-    /// found.
+    /// Whether the shared part is anonymous.
     is_anonymous: bool,
 }
 
@@ -184,28 +188,56 @@ impl MemoryMapper {
     /// How many of the last calls may fail without harm.
     const OPTIONAL_CALLS: usize = 2;
 
+    /// The last page is always the memfd's, so that the name and the end can be found.
     fn size(&self) -> u64 {
-        PRIVATE_SIZE + self.shared_size + if self.is_anonymous { PAGE } else { 0 }
+        let name_page = if self.is_anonymous || self.layout.has_light() { PAGE } else { 0 };
+        PRIVATE_SIZE + self.layout.shared_size() + self.layout.light_size() + name_page
     }
 
     /// The first call reserves the whole range with the memfd, so that a killed recorder leaves no mapping that lacks
     /// slowcall's name. If that call fails, the others get addresses that are not page-aligned, and the kernel refuses
     /// them.
     fn calls(&self, file: SyscallArgument, first_row: usize) -> Vec<Syscall> {
-        let (size, wiped) = (self.size(), u64::from(THREAD_TABLE.unsigned_abs()));
+        let (size, shared_size, wiped) =
+            (self.size(), self.layout.shared_size(), u64::from(THREAD_TABLE.unsigned_abs()));
         let at = |offset, call: Syscall| call.with(0, SyscallArgument::ResultOf(first_row, offset));
         let shared = match self.is_anonymous {
-            true => map_anonymous(0, self.shared_size),
-            false => map_shared(0, self.shared_size, MAP_FIXED).with(4, file),
+            true => map_anonymous(0, shared_size),
+            false => map_shared(0, shared_size, MAP_FIXED).with(4, file),
         };
-        let mut calls =
-            vec![map_shared(self.hint.0, size, 0).with(4, file), at(PRIVATE_SIZE, shared), at(0, map_private(0))];
+        let mut calls = vec![
+            map_shared(self.hint.0, size, 0).with(4, file),
+            at(PRIVATE_SIZE, shared),
+            at(0, map_private(0, PRIVATE_SIZE)),
+        ];
         // The memory becomes accessible only after it is unlocked, or `mlockall` would make all of it resident.
         calls.extend(self.is_locked.then(|| at(0, Syscall::new(SYS_munlock, [0, size]))));
-        calls.push(at(0, make_writable(0, PRIVATE_SIZE + self.shared_size)));
+        calls.push(at(0, make_writable(0, PRIVATE_SIZE + shared_size)));
         calls.push(at(PRIVATE_SIZE - wiped, advise(0, wiped, MADV_WIPEONFORK)));
         calls.extend([MADV_DONTDUMP, MADV_NOHUGEPAGE].map(|advice| at(0, advise(0, size, advice))));
         calls
+    }
+
+    /// Replaces the reserved room after the shared part with the light probes' private memory.
+    fn map_light_slots(&self, control: &mut ProcessControl<'_>, base: LiveAddress) -> Result<()> {
+        let (at, size) = (base.0 + self.layout.shared_size(), self.layout.light_size());
+        if size == 0 {
+            return Ok(());
+        }
+        let mut calls = vec![map_private(at, size)];
+        calls.extend(self.is_locked.then(|| Syscall::new(SYS_munlock, [at, size])));
+        calls.push(make_writable(at, size));
+        calls.extend([MADV_WIPEONFORK, MADV_DONTDUMP, MADV_NOHUGEPAGE].map(|advice| advise(at, size, advice)));
+        self.check(&control.syscalls(&calls, &[], |_, _, _| {})?)
+    }
+
+    fn failure(&self, error: &io::Error) -> anyhow::Error {
+        failure(&format!("mapping {}", Bytes(self.size())), error)
+    }
+
+    fn check(&self, results: &SyscallResults) -> Result<()> {
+        let error = results[..results.len() - Self::OPTIONAL_CALLS].iter().find_map(|result| result.as_ref().err());
+        error.map_or(Ok(()), |error| Err(self.failure(error)))
     }
 
     /// Checks the results of the calls, and passes the base address to `finish`. If a required call or `finish` has
@@ -216,10 +248,10 @@ impl MemoryMapper {
         results: SyscallResults,
         finish: impl FnOnce(&ProcessControl<'_>, LiveAddress) -> Result<T>,
     ) -> Result<T> {
-        let failed = |error| failure(&format!("mapping {}", Bytes(self.size())), error);
-        let start = LiveAddress(*results[0].as_ref().map_err(failed)?);
-        let error = results[..results.len() - Self::OPTIONAL_CALLS].iter().find_map(|result| result.as_ref().err());
-        let result = error.map_or_else(|| finish(control, start + PRIVATE_SIZE), |error| Err(failed(error)));
+        let start = LiveAddress(*results[0].as_ref().map_err(|error| self.failure(error))?);
+        let base = start + PRIVATE_SIZE;
+        let mapped = self.check(&results).and_then(|()| self.map_light_slots(control, base));
+        let result = mapped.and_then(|()| finish(control, base));
         if result.is_err() {
             syscalls::unmap_all(control, &[start..start + self.size()])
                 .or_log("unmap the probes' memory after a failure");

@@ -43,7 +43,8 @@ pub use claim::recorder_identity;
 pub use jumps::{MapProbeMemory, ModuleToPatch, StubAddressTaken};
 pub use memory::{ProbeMemory, check_can_map};
 pub use restore::{Uninstalled, uninstall};
-pub use stubs::{ModuleStubs, StubCapacity, StubSwitches, StubsSpec};
+pub use stub_file::switches::{StubSwitches, SwitchPosition};
+pub use stubs::{ModuleStubs, StubCapacity, StubsSpec};
 pub use trial::try_mapping;
 
 /// The rest of the recorder reaches an installation through the probes' memory. These methods only forward.

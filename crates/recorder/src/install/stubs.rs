@@ -2,19 +2,19 @@
 //! processes run the existing ones.
 //!
 //! ```text
-//! header | semaphores | undo table | bitmap | probes | stubs
+//! header | semaphores | undo table | bitmap | probes | stubs | the light probes' blocks
 //! ```
 //!
 //! The bitmap has a bit for each byte of the module's code. A set bit tells the probes that a jump to that address
 //! leads to traced code.
 
 use std::ops::Range;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use slowcall_format::base::address::{Bias, FileAddress, LiveAddress, PAGE};
 use slowcall_instrument::arch::x86_64::probe::{self, Probes};
-use slowcall_instrument::arch::x86_64::stub::{self, Patch, ProbeSwitch};
+use slowcall_instrument::arch::x86_64::stub::{self, Patch};
 use slowcall_instrument::plan::{Plan, Skip};
 use slowcall_instrument::probe::ModuleActions;
 use slowcall_instrument::probe::ModuleCode;
@@ -22,6 +22,7 @@ use slowcall_instrument::probe::ProbeSettings;
 use slowcall_instrument::probe::StubSpec;
 
 use super::stub_file::StubFile;
+use super::stub_file::switches::{BlockRoom, StubSwitches};
 use super::syscalls::{MAX_CALLS_PER_TABLE, failure};
 use super::tables::{HEADER_SIZE, MappedStubs, StubsHeader, UNDO_COUNT_OFFSET, UNDO_RECORD_SIZE, UndoRecord};
 use crate::sys::maps::Mapping;
@@ -33,11 +34,14 @@ pub struct StubCapacity {
     pub code: u64,
     /// The number of records in the undo table.
     pub patches: u64,
+    /// The bytes for the light probes' blocks, which are written only when a function becomes light.
+    pub light: u64,
 }
 
 impl StubCapacity {
     pub fn add(&mut self, plan: &Plan, actions: usize) {
         self.code += stub::size_bound(plan, actions);
+        self.light += stub::light_size_bound(plan);
         self.patches += plan.originals().count() as u64;
     }
 }
@@ -64,6 +68,7 @@ struct Offsets {
     bitmap: u64,
     probes: u64,
     stubs: u64,
+    blocks: u64,
     size: u64,
 }
 
@@ -73,7 +78,8 @@ impl StubsSpec<'_> {
         let bitmap = undo + self.capacity.patches * UNDO_RECORD_SIZE as u64;
         let probes = (bitmap + (self.code.end - self.code.start) / 8 + 8).next_multiple_of(PAGE);
         let stubs = probes + self.probes_size;
-        Offsets { undo, bitmap, probes, stubs, size: (stubs + self.capacity.code).next_multiple_of(PAGE) }
+        let blocks = (stubs + self.capacity.code).next_multiple_of(PAGE);
+        Offsets { undo, bitmap, probes, stubs, blocks, size: (blocks + self.capacity.light).next_multiple_of(PAGE) }
     }
 
     /// How much address space the module's stubs take.
@@ -102,43 +108,11 @@ pub struct ModuleStubs {
     pub(super) header: StubsHeader,
     offsets: Offsets,
     pub(super) probes: Probes,
+    block_room: Arc<BlockRoom>,
     pub(super) built: Vec<BuiltFunction>,
     /// The room that the functions in `built` have taken.
     used: StubCapacity,
     undo_count: u64,
-}
-
-/// Turns one function's probes off and on, in every process at once.
-pub struct StubSwitches {
-    file: Weak<StubFile>,
-    /// Each switch, with its offset in the file.
-    switches: Box<[(u64, ProbeSwitch)]>,
-    /// The index in the file of the function's bit in the bitmap. None if the function is not timed.
-    bit: Option<u64>,
-}
-
-impl StubSwitches {
-    /// Turns the entry probe and the other probes on or off. The entry probe is the last to go on and the first to go
-    /// off. While only the others are on, a call that has begun can still end.
-    pub fn set(&self, is_entry_on: bool, are_others_on: bool) {
-        let Some(file) = self.file.upgrade() else { return };
-        for is_entry in [!is_entry_on, is_entry_on] {
-            for &(offset, switch) in self.switches.iter().filter(|(_, switch)| switch.is_entry == is_entry) {
-                file.write(offset, &switch.bytes(if is_entry { is_entry_on } else { are_others_on }));
-            }
-        }
-    }
-
-    /// Sets the function's bit in the bitmap. A tail call of a timed function extends its caller's call. Any other tail
-    /// call ends the caller's call, as one of untraced code does.
-    pub fn mark_timed(&self, is_timed: bool) {
-        self.file.upgrade().zip(self.bit).into_iter().for_each(|(file, bit)| file.set_bit(bit, is_timed));
-    }
-
-    /// Whether the recorder still has the stubs that these switches belong to.
-    pub fn exist(&self) -> bool {
-        self.file.strong_count() > 0
-    }
 }
 
 impl ModuleStubs {
@@ -187,7 +161,9 @@ impl ModuleStubs {
         file.write(file_offset, &Vec::from_iter(words.flat_map(u64::to_le_bytes)));
         file.write(file_offset + offsets.probes, &probes.code);
         let (range, built, used) = (at..at + offsets.size, Vec::new(), StubCapacity::default());
-        let stubs = Self { file, file_offset, range, bias, header, offsets, probes, built, used, undo_count: 0 };
+        let block_room = Arc::new(BlockRoom::new(&file, file_offset, &range, offsets.blocks, probes.light.clone()));
+        let stubs =
+            Self { file, file_offset, range, bias, header, offsets, probes, block_room, built, used, undo_count: 0 };
         module.relays.iter().for_each(|&relay| stubs.mark_traced(relay));
         Ok(stubs)
     }
@@ -198,8 +174,8 @@ impl ModuleStubs {
         let stubs = self.range.start + offset;
         let built = stub::build(plan, spec, self.bias, &self.probes, stubs)?;
         let (code, patches) = (built.code.len() as u64, built.patches.len() as u64);
-        let used = StubCapacity { code: self.used.code + code, patches: self.used.patches + patches };
-        if offset + code > self.offsets.size
+        let used = StubCapacity { code: self.used.code + code, patches: self.used.patches + patches, light: 0 };
+        if offset + code > self.offsets.blocks
             || self.offsets.undo + used.patches * UNDO_RECORD_SIZE as u64 > self.offsets.bitmap
         {
             return Err(Skip::NoMemory);
@@ -209,12 +185,8 @@ impl ModuleStubs {
         plan.labels.iter().for_each(|&label| self.mark_traced(label));
         let patches = built.patches.into();
         self.built.push(BuiltFunction { spec, stubs, patches, is_wanted: true, is_in_undo_table: false });
-        let in_file = |switch: ProbeSwitch| (self.file_offset + (switch.at - self.range.start), switch);
-        Ok(StubSwitches {
-            file: Arc::downgrade(&self.file),
-            switches: built.switches.into_iter().map(in_file).collect(),
-            bit: self.bit(plan.start).filter(|_| spec.timed),
-        })
+        let bit = self.bit(plan.start).filter(|_| spec.timed);
+        Ok(StubSwitches::new(self.block_room.clone(), spec.id, built.switches, bit, spec.timed && !built.needs_frame))
     }
 
     /// Keeps processes that are patched from now on from getting the jumps of the chosen functions.

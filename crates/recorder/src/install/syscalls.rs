@@ -9,7 +9,6 @@ use std::ops::Range;
 use anyhow::{Result, anyhow};
 use libc::*;
 use slowcall_format::base::address::LiveAddress;
-use slowcall_instrument::abi::layout::PRIVATE_SIZE;
 use slowcall_instrument::syscall::Syscall;
 use slowcall_instrument::syscall::SyscallArgument;
 
@@ -34,10 +33,10 @@ pub(super) fn map_anonymous(at: u64, size: u64) -> Syscall {
     map_shared(at, size, MAP_FIXED | MAP_ANONYMOUS | MAP_NORESERVE).with(4, SyscallArgument::Value(NO_FILE))
 }
 
-/// Replaces the mapping at `at` with the private part of the probes' memory.
-pub(super) fn map_private(at: u64) -> Syscall {
+/// Replaces the mapping at `at` with private memory, which has no access until [`make_writable`].
+pub(super) fn map_private(at: u64, size: u64) -> Syscall {
     let flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED;
-    Syscall::new(SYS_mmap, [at, PRIVATE_SIZE, PROT_NONE as u64, flags as u64, NO_FILE])
+    Syscall::new(SYS_mmap, [at, size, PROT_NONE as u64, flags as u64, NO_FILE])
 }
 
 pub(super) fn make_writable(at: u64, size: u64) -> Syscall {
@@ -88,7 +87,7 @@ pub(super) fn check_required_calls(control: &mut ProcessControl<'_>) -> Result<(
     let (at, size) = (PLACEHOLDER_ADDRESS, PLACEHOLDER_SIZE);
     let (range, file) = (LiveAddress(at)..LiveAddress(at + size), SyscallArgument::ResultOf(0, 0));
     let mut calls = vec![
-        ("mmap", map_private(at)),
+        ("mmap", map_private(at, size)),
         ("memfd_create", create_call()),
         ("a shared mmap", map_shared(at, size, 0).with(4, file)),
         ("a shared mmap", map_shared(at, size, MAP_FIXED).with(4, file)),

@@ -39,6 +39,7 @@ pub fn try_mapping(control: &mut ProcessControl<'_>) -> Result<ThreadLayout> {
             rseq: thread_layout.rseq,
             clock: ProbeClock::Tsc { scale: 1 << 63 },
             min_duration: Ticks(0),
+            tick_period: Ticks(0),
             traces_children: false,
             copies_text: false,
             gate_timeout: Ticks(0),

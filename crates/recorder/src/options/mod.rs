@@ -25,6 +25,17 @@ pub enum Buffers {
     PerThread,
 }
 
+/// Which probe times a function.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Timing {
+    /// The exact probe, and the light one for the functions that the budget can't afford that for
+    Auto,
+    /// Read the clock at each entry and exit
+    Exact,
+    /// Count every call, catch the long ones, and time one in 256
+    Light,
+}
+
 /// Which calls are written out.
 #[derive(Clone, Copy, Debug)]
 pub enum Keep {
@@ -50,6 +61,7 @@ pub struct Options {
     pub min_duration: Nanos,
     /// The share of CPU time that tracing may cost, or None for no limit.
     pub budget: Option<Share>,
+    pub timing: Timing,
     pub selection: Selection,
     pub children: bool,
     /// Whether the text of the requests that matter is kept.
@@ -71,6 +83,18 @@ impl Options {
     /// Whether the user wants every call counted, even if a new program or library has to wait for that.
     pub(crate) fn is_exact(&self) -> bool {
         self.budget.is_none() || !self.selection.only.is_empty()
+    }
+
+    /// The time from one of the light probes' ticks to the next. None if no function will be light. Each tick wakes a
+    /// thread of the recorder, so they are fewer with a budget, and fewest for a flight recorder, which stays on.
+    pub(crate) fn tick_period(&self) -> Option<Nanos> {
+        let millis = match (self.timing, self.budget) {
+            (Timing::Exact, _) | (Timing::Auto, None) => return None,
+            (Timing::Light, _) => 1,
+            (Timing::Auto, Some(_)) if self.is_flight() => 8,
+            (Timing::Auto, Some(_)) => 4,
+        };
+        Some(Nanos(millis * 1_000_000))
     }
 
     pub(crate) fn is_flight(&self) -> bool {

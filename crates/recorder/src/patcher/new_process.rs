@@ -9,7 +9,6 @@ use slowcall_format::base::address::PAGE;
 use slowcall_format::base::log::LogError;
 use slowcall_format::base::units::{Bytes, Ticks};
 use slowcall_instrument::abi::geometry::RingMode;
-use slowcall_instrument::abi::layout::PRIVATE_SIZE;
 use slowcall_instrument::probe::{self, BpfEnv, ProbeSettings};
 use tracing::debug;
 
@@ -17,7 +16,7 @@ use super::context::PatcherContext;
 use super::group::PatchGroup;
 use super::instrument::Instrumenter;
 use super::lineage::ExecLineage;
-use super::memory_budget::{Allowance, ProgramNeeds};
+use super::memory_budget::{Allowance, ProgramNeeds, mapped_size};
 use super::modules::read_maps;
 use super::patches::{ImageMemory, ImagePatches};
 use crate::binaries::registry::{Binary, ProcessModule};
@@ -25,7 +24,7 @@ use crate::clock::Clock;
 use crate::image::fork_group::ForkGroup;
 use crate::image::{Image, ImageId};
 use crate::install::{self, ProbeMemory};
-use crate::options::Options;
+use crate::options::{Options, Timing};
 use crate::process::thread_layout::ThreadLayout;
 use crate::process::{Process, ProcessControl, modules};
 use crate::shm::SharedMemory;
@@ -155,8 +154,8 @@ impl<'p> NewProcess<'p> {
         let spare = instrumenter.spare_memory(headroom);
         let allow = |has_rseq| Allowance::new(options, ProgramNeeds { has_rseq, ..needs }, headroom, spare);
         // Whether the threads have rseq may be known only in the pause, so the place must do for either layout.
-        let largest = allow(true)?.layout.shared_size().max(allow(false)?.layout.shared_size());
-        let hint = group.place_for_memory(&self.modules, PRIVATE_SIZE + largest);
+        let largest = mapped_size(&allow(true)?.layout).max(mapped_size(&allow(false)?.layout));
+        let hint = group.place_for_memory(&self.modules, largest + PAGE);
         control.in_one_pause(|control| {
             let thread_layout = thread_layout.map_or_else(|| control.thread_layout(), Ok)?;
             let allowance = allow(thread_layout.rseq.is_some())?;
@@ -193,6 +192,7 @@ impl<'p> NewProcess<'p> {
             rseq: memory.thread_layout.rseq,
             clock: probe_clock,
             min_duration: clock.ticks(options.min_duration),
+            tick_period: clock.ticks(options.tick_period().unwrap_or_default()),
             traces_children: options.children,
             copies_text: options.request_text,
             gate_timeout: clock.ticks(GATE_TIMEOUT.into()),
@@ -211,6 +211,10 @@ impl<'p> NewProcess<'p> {
             memory.allowance.address_space,
             memory.is_commit_strict,
         );
+        if options.timing == Timing::Light && !settings.layout.has_light() {
+            let why = "its limits leave no room for the light probes";
+            context.report_shortfall(format!("{} is timed exactly: {why}", self.program.name));
+        }
         Ok((image, patches))
     }
 

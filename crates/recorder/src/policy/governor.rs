@@ -1,321 +1,416 @@
-//! Decides which functions to retire, so that the probes stay within the budget.
+//! Decides which functions are exact, which are light and which are off, so that the probes stay within the budget.
 //!
-//! **Goal.** Keep the overhead below a share of the program's own CPU time, and lose as little of the trace as
-//! possible. A few tiny functions make most calls, so retiring those keeps nearly all the others traced.
+//! **Goal.** Keep the overhead below a share of the program's own CPU time, and lose as little of the trace as possible.
 //!
-//! **Method.** The probes' cost is not measured in the process. It is estimated for each function from its number of
-//! calls, over a window of at least 50 ms of CPU time, or 3 ms in a burst. If the sum is more than is allowed, the functions that may be
-//! retired are sorted by how often they are called, and are retired from the hottest on until the rest cost less than
-//! the goal. A function is *tiny* if its probes cost more than the budget's share of its own time. Tiny functions go
-//! first, since the others are what a stall is measured by.
+//! **Method.** Each function's cost is estimated from its number of calls, over a window of at least 50 ms of CPU time, or
+//! 3 ms in a burst. Its *worth* is the time that its calls took, since that is what a stall is made of. If the sum of the
+//! costs is more than is allowed, functions step down, first those that save the most for their worth. So tiny hot
+//! functions go first, and the path of a request goes last. With room to spare, they step up in the reverse order.
 //!
 //! ```text
-//! the window's budget  |<-------------- allowed -------------->|<- kernel events ->|
-//! probes before        | must stay | rarely called |     hotter     |         hottest         |
-//! probes after         | must stay | rarely called |   ^
-//!                                                      the target: 80% of what is allowed
+//! the window's budget  |<----------------- allowed ----------------->|<- kernel events, the recorder ->|
+//! step down                                                           ^ above this,
+//!                                                         ^ to 80% of it
+//! step up                                     ^ below half, to 60%
 //! ```
 
-use std::cmp::Reverse;
 use std::collections::HashMap;
 
 use slowcall_format::FunctionId;
 use slowcall_format::base::units::{Nanos, Share};
 
+use super::costs::{OtherCosts, ProbeCosts, SampledTime};
+use crate::image::NewCalls;
+
 /// The least CPU time that a decision rests on: usually, and in a burst of calls.
 pub const MIN_WINDOW: Nanos = Nanos(50_000_000);
 pub const BURST_WINDOW: Nanos = Nanos(3_000_000);
-/// A decision aims at this share of the allowed cost, so that the next isn't due at once.
-const TARGET: f64 = 0.8;
+/// The shares of the allowed cost that steps down and steps up aim at, so that the next decision isn't due at once.
+const TARGET_DOWN: f64 = 0.8;
+const TARGET_UP: f64 = 0.6;
 /// A decision must save at least this share of the allowed cost, or functions would be lost for nothing.
 const MIN_SAVING: f64 = 0.15;
-/// Tiny functions keep at least this share of the goal, which covers very many rarely called ones.
-const TINY_SHARE: f64 = 0.25;
+/// Every function is worth this share of the window on top of its time, so that very many rarely called ones stay.
+const BASE_WORTH: f64 = 0.01;
+/// The step from light to off loses this many times as much as the one from exact to light.
+const WORTH_OF_LIGHT: f64 = 2.0;
 /// Fewer calls than this in a window may be a burst, such as clients connecting. Such a function is spared in
-/// `MAX_DEFERRALS` decisions in a row before it is retired.
+/// `MAX_DEFERRALS` decisions in a row before it steps down.
 const FEW_CALLS: u64 = 500;
 const MAX_DEFERRALS: u32 = 3;
-
-/// A function whose calls take this long on average is never retired. It leads to a wait, or is what a stall is
-/// measured by, and its probes can't take more than a few thousandths of a core for each thread.
+/// A function whose calls take this long on average stays exact. It leads to a wait, or is what a stall is measured by, and
+/// its probes can't take more than a few thousandths of a core for each thread.
 const LONG_CALL: Nanos = Nanos(100_000);
 
-/// The function with the most time is what stalls are found by. It stays while it costs this share of the budget or
-/// less.
-const TOP_FUNCTION_SHARE: f64 = 0.5;
-
-/// Probes that haven't run for a while miss the caches, the TLB and the branch predictors, which adds up to
-/// `COLD_FACTOR` times their warm cost. Half of that is reached when a function's calls are `HALF_COLD_GAP` nanoseconds
-/// of CPU time apart. Both are fitted to profiles of PostgreSQL and Redis.
-const COLD_FACTOR: f64 = 3.5;
-const HALF_COLD_GAP: f64 = 30e3;
-
-/// A number of calls, and their total duration.
-#[derive(Clone, Copy, Default)]
-struct CallTotals {
-    calls: u64,
-    time: Nanos,
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Step {
+    Off,
+    Light,
+    Exact,
 }
 
-/// One function's calls since the last decision.
+/// Where a function stands, and where it may go.
+#[derive(Clone, Copy)]
+pub struct Standing {
+    pub step: Step,
+    pub may_be_light: bool,
+    pub may_be_off: bool,
+}
+
+/// One function's calls since the last decision. The costs are in nanoseconds.
 #[derive(Clone, Copy, Debug)]
 struct FunctionLoad {
     function: FunctionId,
     calls: u64,
-    time: Nanos,
-    /// The estimated time of its probes, in nanoseconds.
+    worth: f64,
     cost: f64,
+    cost_if_exact: f64,
+    cost_if_light: f64,
+}
+
+/// A step down that a function could take.
+struct Move {
+    load: FunctionLoad,
+    to: Step,
+    saving: f64,
+    /// The saving for each nanosecond of worth that is lost.
+    merit: f64,
+}
+
+impl FunctionLoad {
+    /// The function's possible steps down, in order. The second never has more merit than the first.
+    fn moves(self, standing: Standing) -> Vec<Move> {
+        let step = |to, saving, loss: f64| Move { load: self, to, saving, merit: saving / (loss * self.worth) };
+        let straight_off = step(Step::Off, self.cost, 1.0 + WORTH_OF_LIGHT);
+        let mut moves = match standing.step {
+            Step::Off => Vec::new(),
+            Step::Light => vec![step(Step::Off, self.cost, WORTH_OF_LIGHT)],
+            Step::Exact if !standing.may_be_light => vec![straight_off],
+            Step::Exact => {
+                let light = step(Step::Light, self.cost - self.cost_if_light, 1.0);
+                let off = step(Step::Off, self.cost_if_light, WORTH_OF_LIGHT);
+                if off.merit < light.merit { vec![light, off] } else { vec![straight_off] }
+            }
+        };
+        moves.retain(|step| step.to != Step::Off || standing.may_be_off);
+        moves
+    }
+}
+
+fn add(sum: &mut NewCalls, new: NewCalls) {
+    (sum.exact, sum.light) = (sum.exact.saturating_add(new.exact), sum.light.saturating_add(new.light));
+    sum.time += new.time;
+}
+
+fn count(calls: &NewCalls) -> u64 {
+    calls.exact.saturating_add(calls.light)
 }
 
 fn cost_of(loads: &[FunctionLoad]) -> f64 {
     loads.iter().map(|load| load.cost).sum()
 }
 
-/// Splits the functions into the first few, which are to be retired, and the rest, which cost no more than `goal`.
-fn split(loads: &[FunctionLoad], goal: f64) -> (&[FunctionLoad], &[FunctionLoad]) {
-    let mut cost = 0.0;
-    let kept = loads.iter().rev().take_while(|load| {
-        cost += load.cost;
-        cost <= goal
-    });
-    loads.split_at(loads.len() - kept.count())
+#[derive(Default)]
+pub struct Decision {
+    /// Each function's new step, with the share of the program's own CPU time that its exact probes take or would take.
+    pub steps: Vec<(FunctionId, Step, f64)>,
+    /// Whether the probes were within half of what they are allowed.
+    pub has_slack: bool,
 }
 
 pub struct Governor {
     /// Without a budget, the governor only estimates.
     budget: Option<Share>,
-    /// The time of one call's probes in a tight loop, in nanoseconds.
-    warm_cost: f64,
-    /// Each function's calls since the last decision.
-    window: HashMap<FunctionId, CallTotals>,
-    /// Each function's calls since the start.
-    lifetime: HashMap<FunctionId, CallTotals>,
+    costs: ProbeCosts,
+    /// Each function's calls since the last decision, and since the start.
+    window: HashMap<FunctionId, NewCalls>,
+    lifetime: HashMap<FunctionId, NewCalls>,
     /// The traced processes' CPU time up to the last decision, and the probes' part of it in nanoseconds.
     cpu_before: Nanos,
     probe_cost_before: f64,
-    /// What the kernel's events had cost by the last decision, and what they have cost by now.
-    event_cost_before: Nanos,
-    event_cost: Nanos,
+    /// The other costs by the last decision, and by now.
+    others_before: OtherCosts,
+    pub others: OtherCosts,
     /// The rarely called functions that the last decision spared, and how many decisions in a row have spared each.
     deferrals: HashMap<FunctionId, u32>,
-    /// For each function that the last decision retired, the share of the program's own CPU time that its probes took.
-    last_shares: HashMap<FunctionId, f64>,
-    /// Whether the last decision found the probes within half of what they are allowed.
-    has_slack: bool,
     /// The share of the program's own CPU time that the jumps of the retired functions still take.
-    residual_share: f64,
+    pub residual_share: f64,
 }
 
 impl Governor {
-    pub fn new(budget: Option<Share>, warm_cost: f64) -> Self {
+    pub fn new(budget: Option<Share>, costs: ProbeCosts) -> Self {
         Self {
             budget,
-            warm_cost,
+            costs,
             window: HashMap::new(),
             lifetime: HashMap::new(),
             cpu_before: Nanos(0),
             probe_cost_before: 0.0,
-            event_cost_before: Nanos(0),
-            event_cost: Nanos(0),
+            others_before: OtherCosts::default(),
+            others: OtherCosts::default(),
             deferrals: HashMap::new(),
-            last_shares: HashMap::new(),
-            has_slack: false,
             residual_share: 0.0,
         }
     }
 
-    /// Counts a function's new calls, which took `time` in all.
-    pub fn observe(&mut self, function: FunctionId, calls: u64, time: Nanos) {
-        for totals in [&mut self.window, &mut self.lifetime].map(|sums| sums.entry(function).or_default()) {
-            *totals = CallTotals { calls: totals.calls.saturating_add(calls), time: totals.time + time };
-        }
+    pub fn observe(&mut self, function: FunctionId, new: NewCalls) {
+        [&mut self.window, &mut self.lifetime].into_iter().for_each(|sums| add(sums.entry(function).or_default(), new));
     }
 
-    pub fn set_event_cost(&mut self, so_far: Nanos) {
-        self.event_cost = so_far;
-    }
-
-    pub fn event_cost(&self) -> Nanos {
-        self.event_cost
-    }
-
-    pub fn set_residual_share(&mut self, share: f64) {
-        self.residual_share = share;
-    }
-
-    pub fn most_called(&self) -> Option<FunctionId> {
-        self.lifetime.iter().max_by_key(|&(&function, totals)| (totals.calls, function)).map(|(&function, _)| function)
-    }
-
-    /// The share of the program's own CPU time that the probes of a function took, if the last decision retired it.
-    pub fn last_share(&self, function: FunctionId) -> f64 {
-        self.last_shares.get(&function).copied().unwrap_or(0.0)
-    }
-
-    /// True once for each decision that found room to spare.
-    pub fn take_slack(&mut self) -> bool {
-        std::mem::take(&mut self.has_slack)
+    /// The function whose probes have cost the most.
+    pub fn costliest(&self) -> Option<FunctionId> {
+        let cost =
+            |calls: &NewCalls| (calls.exact as f64 * self.costs.exact + calls.light as f64 * self.costs.light) as u64;
+        self.lifetime.iter().max_by_key(|&(&function, calls)| (cost(calls), function)).map(|(&function, _)| function)
     }
 
     fn loads(&self, cpu: Nanos) -> Vec<FunctionLoad> {
-        let called = self.window.iter().filter(|(_, totals)| totals.calls > 0);
-        let loads = called.map(|(&function, &CallTotals { calls, time })| {
-            let gap = (cpu - self.cpu_before).0 as f64 / calls as f64;
-            let cost = calls as f64 * self.warm_cost * (1.0 + COLD_FACTOR * gap / (gap + HALF_COLD_GAP));
-            FunctionLoad { function, calls, time, cost }
+        let window_cpu = (cpu - self.cpu_before).0 as f64;
+        let called = self.window.iter().filter(|(_, calls)| count(calls) > 0);
+        let loads = called.map(|(&function, new)| {
+            let calls = count(new);
+            let [exact, light] = self.costs.per_call(window_cpu / calls as f64);
+            FunctionLoad {
+                function,
+                calls,
+                worth: new.time.0 as f64 + BASE_WORTH * window_cpu,
+                cost: new.exact as f64 * exact + new.light as f64 * light,
+                cost_if_exact: calls as f64 * exact,
+                cost_if_light: calls as f64 * light,
+            }
         });
         loads.collect()
     }
 
     fn has_long_calls(&self, function: FunctionId) -> bool {
-        self.lifetime.get(&function).is_some_and(|totals| totals.time.0 / totals.calls.max(1) >= LONG_CALL.0)
+        self.lifetime.get(&function).is_some_and(|calls| calls.time.0 / count(calls).max(1) >= LONG_CALL.0)
     }
 
     /// The probes' and the events' part of `cpu`, which is all the CPU time of the traced processes so far.
     pub fn estimate(&self, cpu: Nanos) -> Nanos {
-        Nanos((self.probe_cost_before + cost_of(&self.loads(cpu))) as u64) + self.event_cost
+        Nanos((self.probe_cost_before + cost_of(&self.loads(cpu))) as u64) + self.others.events
     }
 
-    /// The functions to retire now. `cpu` is all the CPU time of the traced processes so far.
+    /// `cpu` is all the CPU time of the traced processes so far. `rested` are the light functions that may be exact again.
     pub fn decide(
         &mut self,
         cpu: Nanos,
         min_window: Nanos,
-        may_retire: impl Fn(FunctionId) -> bool,
-    ) -> Vec<FunctionId> {
+        standing: impl Fn(FunctionId) -> Standing,
+        rested: &[FunctionId],
+    ) -> Decision {
         if cpu - self.cpu_before < min_window {
-            return Vec::new();
+            return Decision::default();
         }
-        let (window_cpu, mut loads) = ((cpu - self.cpu_before).0 as f64, self.loads(cpu));
-        let probe_cost = cost_of(&loads);
+        let (window_cpu, loads) = ((cpu - self.cpu_before).0 as f64, self.loads(cpu));
+        let (probe_cost, now, before) = (cost_of(&loads), self.others, self.others_before);
         let residual_cost = window_cpu * self.residual_share / (1.0 + self.residual_share);
-        let event_cost = (self.event_cost - self.event_cost_before).0 as f64;
-        let deferrals = std::mem::take(&mut self.deferrals);
+        let other_cost = ((now.events - before.events) + (now.recorder - before.recorder)).0 as f64;
+        let sampled = SampledTime {
+            all: now.sampled.all - before.sampled.all,
+            in_probes: now.sampled.in_probes - before.sampled.in_probes,
+        };
+        self.costs.correct(((probe_cost + residual_cost) / window_cpu).min(1.0), sampled);
+        self.probe_cost_before += (probe_cost + residual_cost).min(window_cpu);
+        (self.cpu_before, self.others_before) = (cpu, now);
         self.window.clear();
-        self.probe_cost_before = self.probe_cost_before + probe_cost + residual_cost;
-        (self.cpu_before, self.event_cost_before) = (cpu, self.event_cost);
 
-        let Some(Share(budget)) = self.budget else { return Vec::new() };
+        let deferrals = std::mem::take(&mut self.deferrals);
+        let Some(Share(budget)) = self.budget else { return Decision::default() };
         // Where the probes take nearly all the time, the estimate says little of the program's own.
-        let window_budget = (window_cpu - probe_cost).max(window_cpu / 4.0) * budget;
-        // Retiring functions makes no event cheaper, so the events leave the probes at least half.
-        let allowed = window_budget - event_cost.min(window_budget / 2.0);
-        self.has_slack = probe_cost <= allowed / 2.0;
-        if probe_cost <= allowed {
-            return Vec::new();
+        let own_time = (window_cpu - probe_cost).max(window_cpu / 4.0);
+        // No switch makes the other costs lower, so they leave the probes at least half.
+        let allowed = own_time * budget - other_cost.min(own_time * budget / 2.0);
+        let has_slack = probe_cost <= allowed / 2.0;
+        let steps = match () {
+            () if has_slack => step_up(&loads, rested, allowed * TARGET_UP - probe_cost),
+            () if probe_cost > allowed => self.step_down(&loads, standing, allowed, &deferrals),
+            () => Vec::new(),
+        };
+        Decision {
+            steps: steps.into_iter().map(|(function, step, cost)| (function, step, cost / own_time)).collect(),
+            has_slack,
         }
+    }
 
-        let is_tiny = |load: &FunctionLoad| load.time.0 as f64 * budget < load.cost;
-        loads.retain(|load| may_retire(load.function) && !self.has_long_calls(load.function));
-        let affordable = loads.iter().filter(|load| !is_tiny(load) && load.cost <= window_budget * TOP_FUNCTION_SHARE);
-        let top_function = affordable.max_by_key(|load| (load.time, load.function)).map(|load| load.function);
-        loads.retain(|load| Some(load.function) != top_function);
-        // Of functions that are called about as often, the longer one says more about a stall, and stays.
-        loads.sort_by_key(|load| (Reverse(load.calls.ilog2()), load.time.0 / load.calls, load.function));
+    /// Returns the new steps, each with the function's cost if it were exact.
+    fn step_down(
+        &mut self,
+        loads: &[FunctionLoad],
+        standing: impl Fn(FunctionId) -> Standing,
+        allowed: f64,
+        deferrals: &HashMap<FunctionId, u32>,
+    ) -> Vec<(FunctionId, Step, f64)> {
+        let movable = loads.iter().filter(|load| !self.has_long_calls(load.function));
+        let mut moves = Vec::from_iter(movable.flat_map(|load| load.moves(standing(load.function))));
+        moves.sort_by(|a, b| b.merit.total_cmp(&a.merit).then(a.load.function.cmp(&b.load.function)));
         // Even if the functions that must stay use up the budget, the goal leaves something for the rarely called ones.
-        let goal = (allowed * TARGET - (probe_cost - cost_of(&loads))).max(allowed * (1.0 - TARGET));
-        let (tiny, longer): (Vec<FunctionLoad>, Vec<FunctionLoad>) = loads.into_iter().partition(is_tiny);
-        let (tiny, kept_tiny) = split(&tiny, (goal - cost_of(&longer)).max(goal * TINY_SHARE));
-        let (longer, _) = split(&longer, goal - cost_of(kept_tiny));
-
-        let (mut retired, mut saved) = (Vec::new(), 0.0);
-        self.last_shares.clear();
-        for load in tiny.iter().chain(longer) {
+        let must_stay = cost_of(loads) - moves.iter().map(|step| step.saving).sum::<f64>();
+        let goal = (allowed * TARGET_DOWN).max(must_stay + allowed * (1.0 - TARGET_DOWN));
+        let (mut steps, mut left, mut saved) = (HashMap::new(), cost_of(loads), 0.0);
+        for Move { load, to, saving, .. } in moves {
+            if left <= goal {
+                break;
+            }
+            left -= saving;
             let deferred = deferrals.get(&load.function).copied().unwrap_or(0);
             if load.calls < FEW_CALLS && deferred < MAX_DEFERRALS {
                 self.deferrals.insert(load.function, deferred + 1);
             } else {
-                retired.push(load.function);
-                saved += load.cost;
-                self.last_shares.insert(load.function, load.cost * budget / window_budget);
+                steps.insert(load.function, (load.function, to, load.cost_if_exact));
+                saved += saving;
             }
         }
-        if saved >= allowed * MIN_SAVING { retired } else { Vec::new() }
+        if saved >= allowed * MIN_SAVING { steps.into_values().collect() } else { Vec::new() }
     }
+}
+
+/// Makes those of the `rested` functions exact that fit in `room`, first those that cost the least for their worth.
+fn step_up(loads: &[FunctionLoad], rested: &[FunctionId], mut room: f64) -> Vec<(FunctionId, Step, f64)> {
+    let loads: HashMap<_, _> = loads.iter().map(|load| (load.function, load)).collect();
+    let price = |function: &FunctionId| loads.get(function).map_or(0.0, |load| load.cost_if_exact - load.cost);
+    let rank = |function: &FunctionId| loads.get(function).map_or(0.0, |load| price(function) / load.worth);
+    let mut rested = rested.to_vec();
+    rested.sort_by(|a, b| rank(a).total_cmp(&rank(b)).then(a.cmp(b)));
+    rested.retain(|function| {
+        let fits = price(function) <= room;
+        room -= if fits { price(function) } else { 0.0 };
+        fits
+    });
+    let cost = |function| loads.get(&function).map_or(0.0, |load| load.cost_if_exact);
+    rested.into_iter().map(|function| (function, Step::Exact, cost(function))).collect()
 }
 
 #[cfg(test)]
 mod tests {
+    use super::Step::*;
     use super::*;
 
     const SECOND: Nanos = Nanos(1_000_000_000);
+    const FREE: Standing = Standing { step: Exact, may_be_light: true, may_be_off: true };
 
-    /// At 40 ns a call, 2% of a second is about 390,000 calls of one function.
-    fn decide(load: &[(u64, u64)], cpu: Nanos, kept: &[u32]) -> Vec<u32> {
-        let mut governor = Governor::new(Some(Share(0.02)), 40.0);
-        for (id, &(calls, each)) in (0..).zip(load) {
-            governor.observe(FunctionId(id), calls, Nanos(calls * each));
-        }
-        governor
-            .decide(cpu, MIN_WINDOW, |function| !kept.contains(&function.0))
-            .into_iter()
-            .map(|function| function.0)
-            .collect()
+    /// 2% of a second is about 390,000 exact calls of one function, or 2.5 million light ones.
+    fn governor(budget: Option<Share>) -> Governor {
+        Governor::new(budget, ProbeCosts::new(40.0, 6.0))
+    }
+
+    fn exact(calls: u64, each: u64) -> NewCalls {
+        NewCalls { exact: calls, light: 0, time: Nanos(calls * each) }
+    }
+
+    /// The steps that functions with so many calls of such a length are on after one decision.
+    fn decide_with(load: &[(u64, u64)], cpu: Nanos, standing: impl Fn(u32) -> Standing) -> Vec<Step> {
+        let mut governor = governor(Some(Share(0.02)));
+        (0..).zip(load).for_each(|(id, &(calls, each))| governor.observe(FunctionId(id), exact(calls, each)));
+        let mut steps = vec![Exact; load.len()];
+        let decision = governor.decide(cpu, MIN_WINDOW, |function| standing(function.0), &[]);
+        decision.steps.into_iter().for_each(|(function, step, _)| steps[function.0 as usize] = step);
+        steps
+    }
+
+    fn decide(load: &[(u64, u64)]) -> Vec<Step> {
+        decide_with(load, SECOND, |_| FREE)
+    }
+
+    /// The first function is one that the user has named.
+    fn decide_beside_named(load: &[(u64, u64)]) -> Vec<Step> {
+        decide_with(load, SECOND, |id| Standing { may_be_light: id > 0, may_be_off: id > 0, ..FREE })
     }
 
     #[test]
-    fn nothing_is_retired_within_the_budget_or_on_little_evidence() {
-        assert_eq!(decide(&[(300_000, 10), (20_000, 900)], SECOND, &[]), [0; 0]);
-        assert_eq!(decide(&[(400_000, 10)], Nanos(20_000_000), &[]), [0; 0]);
+    fn nothing_steps_down_within_the_budget_or_on_little_evidence() {
+        assert_eq!(decide(&[(300_000, 10), (20_000, 900)]), [Exact; 2]);
+        assert_eq!(decide_with(&[(400_000, 10)], Nanos(20_000_000), |_| FREE), [Exact]);
     }
 
     #[test]
     fn a_burst_is_judged_by_a_few_milliseconds() {
-        let (mut governor, cpu) = (Governor::new(Some(Share(0.02)), 40.0), Nanos(10_000_000));
-        governor.observe(FunctionId(0), 200_000, Nanos(2_000_000));
-        assert_eq!([MIN_WINDOW, BURST_WINDOW].map(|window| governor.decide(cpu, window, |_| true).len()), [0, 1]);
+        let (mut governor, cpu) = (governor(Some(Share(0.02))), Nanos(10_000_000));
+        governor.observe(FunctionId(0), exact(200_000, 10));
+        assert_eq!(
+            [MIN_WINDOW, BURST_WINDOW].map(|window| governor.decide(cpu, window, |_| FREE, &[]).steps.len()),
+            [0, 1]
+        );
     }
 
     #[test]
-    fn the_hottest_go_first_and_of_equals_the_shortest() {
-        let load = [(200_000, 4000), (5_000_000, 10), (200_000, 30), (1000, 5)];
-        assert_eq!(decide(&load, SECOND, &[]), [1, 2]);
+    fn a_function_goes_light_if_that_fits_and_off_if_not() {
+        assert_eq!(decide(&[(1_000_000, 10), (1000, 5)]), [Light, Exact]);
+        assert_eq!(decide(&[(5_000_000, 10), (1000, 5)]), [Off, Exact]);
+        assert_eq!(decide_with(&[(1_000_000, 10)], SECOND, |_| Standing { may_be_light: false, ..FREE }), [Off]);
+        assert_eq!(decide_with(&[(5_000_000, 10)], SECOND, |_| Standing { may_be_off: false, ..FREE }), [Light]);
     }
 
     #[test]
-    fn a_long_function_outlasts_tiny_ones_that_are_called_less() {
-        let load = [(150_000, 5000), (60_000, 20), (60_000, 30), (60_000, 40)];
-        assert_eq!(decide(&load, SECOND, &[]), [1, 2]);
+    fn the_path_of_a_request_goes_last_and_is_light_before_it_is_off() {
+        assert_eq!(decide(&[(200_000, 4000), (5_000_000, 10), (200_000, 30), (1000, 5)]), [Exact, Off, Light, Exact]);
+        let steps = decide(&[(150_000, 5000), (60_000, 20), (60_000, 30), (60_000, 40)]);
+        assert!(steps[0] == Exact && steps[1] < Exact, "{steps:?}");
+        // A million requests a second, each through three functions and twenty tiny ones.
+        let steps =
+            decide(&[&[(1_000_000, 900), (1_000_000, 700), (1_000_000, 400)][..], &[(1_000_000, 10); 20]].concat());
+        assert!(steps[0] == Light && steps[3..] == [Off; 20], "{steps:?}");
     }
 
     #[test]
-    fn the_function_with_the_most_time_stays_even_if_named_functions_use_up_the_budget() {
-        let load = [(5_000_000, 10), (60_000, 15_000), (60_000, 7000), (60_000, 7500)];
-        assert_eq!(decide(&load, SECOND, &[0]), [2, 3]);
+    fn light_functions_step_up_as_far_as_there_is_room() {
+        let mut governor = governor(Some(Share(0.02)));
+        for (id, calls) in [(0, 600_000), (1, 50_000)] {
+            governor.observe(FunctionId(id), NewCalls { exact: 0, light: calls, time: Nanos(100 * calls) });
+        }
+        let decision =
+            governor.decide(SECOND, MIN_WINDOW, |_| Standing { step: Light, ..FREE }, &[0, 1, 2].map(FunctionId));
+        assert_eq!(Vec::from_iter(decision.steps.iter().map(|step| (step.0.0, step.1))), [(2, Exact), (1, Exact)]);
+    }
+
+    #[test]
+    fn the_recorders_own_time_and_the_events_take_up_to_half_of_the_budget() {
+        let steps = |calls, recorder| {
+            let mut governor = governor(Some(Share(0.02)));
+            governor.observe(FunctionId(0), exact(calls, 10));
+            governor.others =
+                OtherCosts { recorder: Nanos(recorder), events: Nanos(recorder), ..OtherCosts::default() };
+            governor.decide(SECOND, MIN_WINDOW, |_| FREE, &[]).steps.len()
+        };
+        assert_eq!([steps(300_000, 0), steps(300_000, 4_000_000), steps(100_000, 400_000_000)], [0, 1, 0]);
     }
 
     #[test]
     fn many_rare_functions_are_spared_for_a_burst_and_not_for_good() {
-        let mut governor = Governor::new(Some(Share(0.02)), 40.0);
-        let retired = [1, 2, 3, 4].map(|second| {
-            (0..5000).for_each(|id| governor.observe(FunctionId(id), 400, Nanos(4000)));
-            governor.decide(Nanos(second * SECOND.0), MIN_WINDOW, |_| true).len()
+        let mut governor = governor(Some(Share(0.02)));
+        let moved = [1, 2, 3, 4].map(|second| {
+            (0..5000).for_each(|id| governor.observe(FunctionId(id), exact(400, 10)));
+            governor.decide(Nanos(second * SECOND.0), MIN_WINDOW, |_| FREE, &[]).steps.len()
         });
-        assert!(retired[..3] == [0, 0, 0] && (4500..5000).contains(&retired[3]), "{retired:?}");
+        assert!(moved[..3] == [0, 0, 0] && (4500..5000).contains(&moved[3]), "{moved:?}");
     }
 
     #[test]
     fn calls_far_apart_are_estimated_to_cost_more() {
         let estimate = |functions: u32| {
-            let mut governor = Governor::new(None, 40.0);
-            (0..functions).for_each(|id| governor.observe(FunctionId(id), 10_000_000 / u64::from(functions), Nanos(0)));
-            assert!(governor.decide(SECOND, MIN_WINDOW, |_| true).is_empty());
-            governor.estimate(SECOND).0 / 10_000_000
+            let mut governor = governor(None);
+            (0..functions).for_each(|id| governor.observe(FunctionId(id), exact(1_000_000 / u64::from(functions), 0)));
+            assert!(governor.decide(SECOND, MIN_WINDOW, |_| FREE, &[]).steps.is_empty());
+            governor.estimate(SECOND).0 / 1_000_000
         };
-        assert_eq!((estimate(1), estimate(100_000)), (40, 179));
+        assert_eq!((estimate(1), estimate(100_000)), (44, 179));
     }
 
     #[test]
-    fn nothing_is_retired_for_a_small_saving_and_what_leads_to_a_wait_stays() {
-        let with_small =
-            |count| decide(&[&[(5_000_000, 10)][..], &vec![(1500, 10); count]].concat(), SECOND, &[0]).len();
-        assert_eq!((with_small(18), with_small(30)), (0, 18));
-        assert_eq!(decide(&[(5_000_000, 10), (200_000, 100_000), (200_000, 90_000)], SECOND, &[0]), [2]);
+    fn nothing_steps_down_for_a_small_saving_and_what_leads_to_a_wait_stays() {
+        let moved = |count| {
+            let steps = decide_beside_named(&[&[(5_000_000, 10)][..], &vec![(1500, 10); count]].concat());
+            steps.into_iter().filter(|&step| step != Exact).count()
+        };
+        assert!(moved(18) == 0 && moved(30) > 0);
+        assert_eq!(
+            decide_beside_named(&[(5_000_000, 10), (200_000, 100_000), (200_000, 90_000)]),
+            [Exact, Exact, Light]
+        );
     }
 
     #[test]
     fn named_functions_stay_and_rare_ones_do_not_pay_for_them() {
-        let load = [(5_000_000, 10), (1_000_000, 10), (1000, 5)];
-        assert_eq!(decide(&load, SECOND, &[0]), [1]);
+        assert_eq!(decide_beside_named(&[(5_000_000, 10), (1_000_000, 10), (1000, 5)]), [Exact, Off, Exact]);
     }
 }

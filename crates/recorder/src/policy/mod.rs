@@ -1,6 +1,8 @@
 //! Decisions that touch no process: which functions to retire, and which calls fire a rule.
 
+pub mod costs;
 mod governor;
+mod light_functions;
 pub mod overhead;
 mod retirements;
 pub mod triggers;

@@ -1,33 +1,32 @@
-//! Holds the overhead to `--budget`: joins the governor's decisions with the record of the retired functions, and warns
+//! Holds the overhead to `--budget`: joins the governor's decisions with the records of the light and retired functions, and warns
 //! when the budget can't be kept. The tracer carries the decisions out.
 
 use std::collections::HashSet;
 
 use slowcall_format::base::text::counted;
 use slowcall_format::base::units::{Nanos, Share};
-use slowcall_format::{FunctionId, Summary};
+use slowcall_format::{CallStats, FunctionId, Summary};
 use tracing::{debug, warn};
 
-use super::governor::{BURST_WINDOW, Governor, MIN_WINDOW};
+use super::costs::{OtherCosts, ProbeCosts};
+use super::governor::{BURST_WINDOW, Governor, MIN_WINDOW, Standing, Step};
+use super::light_functions::LightFunctions;
 use super::retirements::Retirements;
 use crate::binaries::registry::BinaryRegistry;
-use crate::image::StatsByFunction;
+use crate::image::{NewCalls, StatsByFunction};
+use crate::install::SwitchPosition;
 use crate::options::selection::TraceChoice;
+use crate::options::{Options, Timing};
 
 /// An overhead of less time than this isn't worth a warning, however far it is over the budget.
 const NEGLIGIBLE: Nanos = Nanos(50_000_000);
 
-/// The functions whose switches are to change.
-pub struct SwitchChanges {
-    pub retired: Vec<FunctionId>,
-    /// The retired functions that are to be timed again.
-    pub revived: Vec<FunctionId>,
-}
-
 pub struct OverheadControl {
     /// Without a budget, the overhead is only estimated.
     budget: Option<Share>,
+    timing: Timing,
     governor: Governor,
+    light: LightFunctions,
     retirements: Retirements,
     has_warned: bool,
 }
@@ -45,25 +44,30 @@ fn reason_to_stay(registry: &BinaryRegistry, function: FunctionId) -> Option<&'s
     }
 }
 
+/// Whether the function's frames are needed, to say what a thread waits for.
+fn needs_frames(registry: &BinaryRegistry, function: FunctionId) -> bool {
+    let planned = registry.locate(function).map(|(binary, index)| &binary.functions[index]);
+    planned.is_none_or(|function| function.wait.is_some() || function.role.is_some())
+}
+
 impl OverheadControl {
-    /// `probe_cost` is the time of one call's probes in a tight loop, in nanoseconds.
-    pub fn new(budget: Option<Share>, probe_cost: f64) -> Self {
+    pub fn new(options: &Options, costs: ProbeCosts) -> Self {
         Self {
-            budget,
-            governor: Governor::new(budget, probe_cost),
+            budget: options.budget,
+            timing: options.timing,
+            governor: Governor::new(options.budget, costs),
+            light: LightFunctions::default(),
             retirements: Retirements::default(),
             has_warned: false,
         }
     }
 
-    /// Counts a function's new calls, which took `time` in all.
-    pub fn observe(&mut self, function: FunctionId, calls: u64, time: Nanos) {
-        self.governor.observe(function, calls, time);
+    pub fn observe(&mut self, function: FunctionId, new: NewCalls) {
+        self.governor.observe(function, new);
     }
 
-    /// Takes the CPU time that the kernel's events have cost since the start.
-    pub fn set_event_cost(&mut self, so_far: Nanos) {
-        self.governor.set_event_cost(so_far);
+    pub fn set_other_costs(&mut self, so_far: OtherCosts) {
+        self.governor.others = so_far;
     }
 
     /// The probes' and the events' part of `cpu`, which is all the CPU time of the traced processes so far.
@@ -71,34 +75,73 @@ impl OverheadControl {
         self.governor.estimate(cpu)
     }
 
-    pub fn is_retired(&self, function: FunctionId) -> bool {
-        self.retirements.contains(function)
+    /// The position for a function's new stubs. A function that a rule is on stays exact, since its limit may be shorter
+    /// than a tick.
+    pub fn position(&mut self, registry: &BinaryRegistry, function: FunctionId, has_rule: bool) -> SwitchPosition {
+        if self.retirements.contains(function) {
+            return SwitchPosition::Off;
+        }
+        if self.timing == Timing::Light && !has_rule && !needs_frames(registry, function) {
+            self.light.add(function, Nanos(0));
+        }
+        if self.light.contains(function) { SwitchPosition::Light } else { SwitchPosition::Exact }
     }
 
-    /// Retires functions if the probes are over the budget, and revives some if they are well within it. None if there
-    /// is no budget.
+    /// Moves functions down a step or two if the probes are over the budget, and up if they are well within it. None if
+    /// there is no budget.
     pub fn decide(
         &mut self,
         registry: &BinaryRegistry,
         cpu: Nanos,
         now: Nanos,
         is_burst: bool,
-    ) -> Option<SwitchChanges> {
-        let may_retire =
-            |function| !self.retirements.contains(function) && reason_to_stay(registry, function).is_none();
-        self.governor.set_residual_share(self.retirements.residual_share());
-        let retired = self.governor.decide(cpu, if is_burst { BURST_WINDOW } else { MIN_WINDOW }, may_retire);
-        let Share(budget) = self.budget?;
-        for &function in &retired {
-            let share = self.governor.last_share(function);
-            debug!("retiring {}: its probes took about {:.3}% of the CPU time", registry.name(function), 100.0 * share);
-            self.retirements.add(function, share, now);
+        can_be_light: impl Fn(FunctionId) -> bool,
+    ) -> Option<Vec<(FunctionId, SwitchPosition)>> {
+        let may_be_light = |function| self.timing != Timing::Exact && can_be_light(function);
+        let standing = |function| {
+            let may_be_off = reason_to_stay(registry, function).is_none();
+            let step = match () {
+                () if self.retirements.contains(function) => Step::Off,
+                () if self.light.contains(function) => Step::Light,
+                () => Step::Exact,
+            };
+            Standing { step, may_be_light: may_be_off && may_be_light(function), may_be_off }
+        };
+        let rested = if self.timing == Timing::Auto { self.light.rested(now) } else { Vec::new() };
+        self.governor.residual_share = self.retirements.residual_share();
+        let decision = self.governor.decide(cpu, if is_burst { BURST_WINDOW } else { MIN_WINDOW }, standing, &rested);
+        let (Share(budget), mut changes) = (self.budget?, Vec::new());
+        for (function, step, share) in decision.steps {
+            let (name, percent) = (registry.name(function), 100.0 * share);
+            let position = match step {
+                Step::Off => {
+                    debug!("retiring {name}: its exact probes take about {percent:.3}% of the CPU time");
+                    self.light.remove(function);
+                    self.retirements.add(function, share, now);
+                    SwitchPosition::Closing
+                }
+                Step::Light => {
+                    debug!("making {name} light: its exact probes take about {percent:.3}% of the CPU time");
+                    self.light.add(function, now);
+                    SwitchPosition::Light
+                }
+                Step::Exact => {
+                    debug!("making {name} exact again, since the budget has room");
+                    self.light.make_exact(function);
+                    SwitchPosition::Exact
+                }
+            };
+            changes.push((function, position));
         }
-        let revived = if self.governor.take_slack() { self.retirements.take_revivals(budget, now) } else { Vec::new() };
-        for &function in &revived {
+        for function in decision.has_slack.then(|| self.retirements.take_revivals(budget, now)).into_iter().flatten() {
             debug!("timing {} again, since the budget has room", registry.name(function));
+            let is_light = may_be_light(function);
+            if is_light {
+                self.light.add(function, now);
+            }
+            changes.push((function, if is_light { SwitchPosition::Light } else { SwitchPosition::Exact }));
         }
-        Some(SwitchChanges { retired, revived })
+        Some(changes)
     }
 
     /// The retired functions whose exit probes are still on, so that their open calls can end.
@@ -107,9 +150,13 @@ impl OverheadControl {
     }
 
     /// Returns the closing functions that are to be switched wholly off now. Their `stats` are frozen as they are.
-    pub fn finish_closing(&mut self, mut stats: StatsByFunction, now: Nanos) -> HashSet<FunctionId> {
+    /// `began` is the recording's start.
+    pub fn finish_closing(&mut self, mut stats: StatsByFunction, now: Nanos, began: Nanos) -> HashSet<FunctionId> {
         let mut closed = self.closing().clone();
-        closed.retain(|&function| self.retirements.close(function, stats.remove(&function).unwrap_or_default(), now));
+        closed.retain(|&function| {
+            let stats = CallStats { until_ns: Some(now - began), ..stats.remove(&function).unwrap_or_default() };
+            self.retirements.close(function, stats, now)
+        });
         closed
     }
 
@@ -135,7 +182,7 @@ impl OverheadControl {
     /// Warns if the overhead is over the budget, and names its largest part. `verb` follows "the overhead".
     pub fn warn_of_excess(&mut self, registry: &BinaryRegistry, totals: &Summary, verb: &str) {
         let Some(Share(budget)) = self.budget.filter(|budget| totals.overhead() > budget.0) else { return };
-        if totals.probes_ns + totals.paused_ns < NEGLIGIBLE {
+        if totals.probes_ns + totals.recorder_ns + totals.paused_ns < NEGLIGIBLE {
             return;
         }
         let (overhead, budget, why) = (100.0 * totals.overhead(), 100.0 * budget, self.largest_part(registry, totals));
@@ -144,19 +191,19 @@ impl OverheadControl {
     }
 
     fn largest_part(&self, registry: &BinaryRegistry, totals: &Summary) -> String {
-        let share = |time: Nanos, whole: Nanos| time.0 as f64 / whole.0.max(1) as f64;
-        let event_cost = self.governor.event_cost();
-        let pauses = share(totals.paused_ns, totals.traced_ns);
-        let (probes, events) = (share(totals.probes_ns - event_cost, totals.cpu_ns), share(event_cost, totals.cpu_ns));
-        match self.governor.most_called() {
-            _ if pauses >= probes.max(events) => {
+        let [in_threads, recorder, pauses] = totals.overhead_parts();
+        let events = in_threads * self.governor.others.events.0 as f64 / totals.probes_ns.0.max(1) as f64;
+        let probes = in_threads - events;
+        match self.governor.costliest() {
+            _ if pauses >= probes.max(events).max(recorder) => {
                 format!("{} for patching, of {} in all", counted(totals.pauses, "pause"), totals.paused_ns)
             }
+            _ if recorder >= probes.max(events) => format!("the recorder's own {} of CPU time", totals.recorder_ns),
             Some(function) if probes >= events => {
                 let name = registry.name(function);
                 match reason_to_stay(registry, function) {
                     Some(reason) => format!("the probes of {name}, which is never retired because {reason}"),
-                    None if self.is_retired(function) => {
+                    None if self.retirements.contains(function) => {
                         format!("the probes of {name} and others, before they were retired")
                     }
                     None => format!("the probes of {name} and others, too briefly to be retired"),

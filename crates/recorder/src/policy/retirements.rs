@@ -13,8 +13,9 @@ use std::collections::{HashMap, HashSet};
 use slowcall_format::base::units::Nanos;
 use slowcall_format::{CallStats, FunctionId};
 
-/// The cost of a call whose probes are off, as a share of a timed call's. It is that of two jumps there and back.
-const COST_WHEN_OFF: f64 = 1.0 / 12.0;
+use super::costs::COST_WHEN_OFF;
+use super::light_functions::rest_after;
+
 /// A removal is due once the jumps of all retired functions take this share of the budget.
 const REMOVAL_THRESHOLD: f64 = 0.25;
 /// A removal then includes every function whose jumps take this share of the budget.
@@ -26,15 +27,13 @@ const MAX_GAP: Nanos = Nanos(60_000_000_000);
 /// program's CPU time.
 const CLOSING_TIMEOUT: Nanos = Nanos(300_000_000);
 const TOO_HOT_TO_WAIT: f64 = 0.2;
-/// How long a function stays retired before its first revival. Each later rest is four times the one before.
-const FIRST_REST: Nanos = Nanos(5_000_000_000);
 /// The functions that are revived at one time may cost this many budgets until the governor's next decision, if they
 /// are as hot as they were.
 const MAX_REVIVAL_COST: f64 = 2.0;
 
 struct Retirement {
     since: Nanos,
-    /// The share of the program's CPU time that the function's probes took.
+    /// The share of the program's CPU time that the function's exact probes took, or would have.
     share: f64,
     /// The function's statistics from when it went off. None while it is closing.
     frozen: Option<CallStats>,
@@ -111,7 +110,7 @@ impl Retirements {
     pub fn take_revivals(&mut self, budget: f64, now: Nanos) -> Vec<FunctionId> {
         let has_rested = |function, retired: &Retirement| {
             let tries = self.revivals.get(function).copied().unwrap_or(0);
-            (now - retired.since).0 >= FIRST_REST.0.saturating_mul(4u64.saturating_pow(tries))
+            now - retired.since >= rest_after(tries)
         };
         let rested = self.retired.iter().filter(|(function, retired)| {
             retired.has_jumps

@@ -12,6 +12,8 @@ use super::SharedMemory;
 /// A part of one function's histogram.
 pub struct HistogramBlock<'a> {
     pub probe: ProbeId,
+    /// Whether the block has the samples of the function's light calls.
+    pub is_sampled: bool,
     pub total: Ticks,
     first_bucket: u16,
     /// The block's `LATEST` word, which has a count that may not have been copied into `counts` yet. It is read before
@@ -49,7 +51,8 @@ pub fn blocks(shared: &SharedMemory) -> impl Iterator<Item = HistogramBlock<'_>>
         let at = shared.layout.blocks() as u64 + u64::from(offset);
         let owner = shared.half_word(at + block::PROBE_AND_RANGE as u64).load(Relaxed);
         HistogramBlock {
-            probe: ProbeId(owner & PROBE_MASK),
+            probe: ProbeId(owner & PROBE_MASK & !shared.layout.probes),
+            is_sampled: owner & shared.layout.probes != 0,
             total: Ticks(shared.word(at + block::MINUS_TOTAL as u64).load(Relaxed).wrapping_neg()),
             latest: shared.word(at + block::LATEST as u64).load(Acquire),
             first_bucket: ((owner >> PROBE_BITS) % block::BUCKET_RANGES * block::BUCKETS) as u16,

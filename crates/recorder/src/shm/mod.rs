@@ -4,6 +4,7 @@
 pub mod flight;
 pub mod gates;
 pub mod histograms;
+pub mod light;
 mod memory;
 pub mod messages;
 pub mod rings;

@@ -39,6 +39,11 @@ impl RingRecord {
         self.start.0.wrapping_add(if self.is_message_word() { 0 } else { self.duration.0 })
     }
 
+    /// Whether the record is of a call that a light probe has caught.
+    pub fn is_caught(&self) -> bool {
+        self.probe.0 & record::CAUGHT != 0
+    }
+
     /// Whether the record is one word of a message, and not a call.
     pub fn is_message_word(&self) -> bool {
         self.end == message::END

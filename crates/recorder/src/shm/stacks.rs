@@ -142,22 +142,24 @@ impl StackPage {
     fn frames(self, shared: &SharedMemory) -> impl Iterator<Item = Option<OpenCall>> {
         let page = self.offset(shared);
         let below = shared.half_word(page + stack_page::DEPTH as u64).load(Relaxed);
-        // A resumed frame's call has been recorded already.
+        // A resumed frame's call has been recorded already, and a sampled one has been counted.
         let tag = move |slot: u32| shared.half_word(page + u64::from(slot) * frame::SIZE as u64 + frame::TAG as u64);
-        (1..=stack_page::FRAMES).filter(move |&slot| tag(slot).load(Relaxed) & frame::RESUMED == 0).map(move |slot| {
-            let at = page + u64::from(slot) * frame::SIZE as u64;
-            let field = |offset: i32| shared.word(at + offset as u64).load(Acquire);
-            // The thread may pop and push this frame meanwhile, so it counts only if it reads the same twice.
-            let start = (field(frame::SP) != 0).then(|| field(frame::START))?;
-            let (sp, tag) = (field(frame::SP), field(frame::TAG));
-            let (sp_after, start_after) = (field(frame::SP), field(frame::START));
-            (sp != 0 && (sp, start) == (sp_after, start_after)).then_some(OpenCall {
-                probe: ProbeId(tag as u32 & PROBE_MASK),
-                start: Ticks(start),
-                depth: below.wrapping_add(slot) & record::DEPTH_MASK,
-                frame: self.number * PAGE as u32 + slot * frame::SIZE as u32,
+        (1..=stack_page::FRAMES)
+            .filter(move |&slot| tag(slot).load(Relaxed) & (frame::RESUMED | frame::SAMPLED) == 0)
+            .map(move |slot| {
+                let at = page + u64::from(slot) * frame::SIZE as u64;
+                let field = |offset: i32| shared.word(at + offset as u64).load(Acquire);
+                // The thread may pop and push this frame meanwhile, so it counts only if it reads the same twice.
+                let start = (field(frame::SP) != 0).then(|| field(frame::START))?;
+                let (sp, tag) = (field(frame::SP), field(frame::TAG));
+                let (sp_after, start_after) = (field(frame::SP), field(frame::START));
+                (sp != 0 && (sp, start) == (sp_after, start_after)).then_some(OpenCall {
+                    probe: ProbeId(tag as u32 & PROBE_MASK),
+                    start: Ticks(start),
+                    depth: below.wrapping_add(slot) & record::DEPTH_MASK,
+                    frame: self.number * PAGE as u32 + slot * frame::SIZE as u32,
+                })
             })
-        })
     }
 
     /// Clears the page and makes it available again. Its thread must have ended.

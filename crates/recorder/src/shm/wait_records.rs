@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Instant;
 
 use slowcall_format::base::units::Ticks;
-use slowcall_instrument::abi::layout::{PROBE_MASK, ProbeId, header, quiet, record, ring, wait_record};
+use slowcall_instrument::abi::layout::{PROBE_MASK, ProbeId, frame, header, quiet, record, ring, wait_record};
 
 use super::SharedMemory;
 use super::rings::{ABANDONED_SLOT_TIMEOUT, counter};
@@ -33,7 +33,8 @@ impl WaitRecord {
 
     /// The nearest traced callers, the innermost first. Callers on an earlier page of the shadow stack are missing.
     pub fn callers(&self) -> impl Iterator<Item = ProbeId> + use<> {
-        let tags = self.payload.into_iter().take(wait_record::CALLER_COUNT as usize);
+        let tags =
+            self.payload.into_iter().take(wait_record::CALLER_COUNT as usize).filter(|tag| tag & frame::SAMPLED == 0);
         tags.map(|tag| ProbeId(tag & PROBE_MASK)).take_while(|probe| probe.0 != PROBE_MASK)
     }
 }

@@ -18,6 +18,7 @@ use crate::collect::watchdog::ScanContext;
 use crate::image::StatsByFunction;
 use crate::kernel::{EventBatch, KernelCollector, UserStack};
 use crate::periodic::Periodic;
+use crate::policy::costs::{ProbeCosts, SampledTime};
 use crate::policy::triggers::Triggers;
 
 const COLLECT_EVERY: Duration = Duration::from_millis(5);
@@ -35,6 +36,7 @@ pub struct Collectors {
     /// What the hooks add to a call that gets a record, in nanoseconds.
     socket_call_cost: f64,
     has_seen_burst: bool,
+    sampled: SampledTime,
 }
 
 /// The kernel's latencies in a batch, each as if it were a call of a function that stands for its kind.
@@ -63,16 +65,23 @@ fn latencies_as_calls(batch: &EventBatch) -> impl Iterator<Item = Call> {
     )
 }
 
-fn has_burst(events: &[Event]) -> bool {
-    let samples = || events.iter().filter(|event| matches!(event.kind, EventKind::Sample { weight: Nanos(1..), .. }));
-    let in_probes = samples().filter(|sample| sample.stack().first().is_some_and(|it| it.module == ModuleId::PROBES));
-    in_probes.count() >= MIN_BURST_SAMPLES.max(samples().count() / 4)
+/// Adds a round's samples to `sampled`, and returns whether they show a burst of calls.
+fn count_samples(events: &[Event], sampled: &mut SampledTime) -> bool {
+    let (mut all, mut in_probes) = (0, 0);
+    for event in events {
+        let EventKind::Sample { weight: weight @ Nanos(1..), stack, .. } = &event.kind else { continue };
+        (all, sampled.all) = (all + 1, sampled.all + *weight);
+        if stack.first().is_some_and(|frame| frame.module == ModuleId::PROBES) {
+            (in_probes, sampled.in_probes) = (in_probes + 1, sampled.in_probes + *weight);
+        }
+    }
+    in_probes >= MIN_BURST_SAMPLES.max(all / 4)
 }
 
 impl Collectors {
     pub(super) fn new(kernel: KernelCollector, follows_children: bool, clock: &Clock) -> Self {
-        let socket_call_cost = SOCKET_HOOK_PROBES * clock.probe_cost();
-        Self { sched: Some(SchedCollector::new(kernel)), follows_children, socket_call_cost, has_seen_burst: false }
+        let socket_call_cost = SOCKET_HOOK_PROBES * ProbeCosts::measure(clock).exact;
+        Self { sched: Some(SchedCollector::new(kernel)), follows_children, socket_call_cost, ..Self::default() }
     }
 
     pub fn is_enabled(&self) -> bool {
@@ -184,7 +193,7 @@ impl Collectors {
                 }
             }
         });
-        self.has_seen_burst |= has_burst(&batch.events);
+        self.has_seen_burst |= count_samples(&batch.events, &mut self.sampled);
         sched.kernel.enforce_budget(cpu, &sched.watchdog.busy, &mut batch);
         // The kernel's notes are made within the calls, so they have all come for the records that were read before.
         let (notes, limit) = (std::mem::take(&mut batch.socket_notes), triggers.limit(FunctionId::REQUEST));
@@ -228,6 +237,10 @@ impl Collectors {
     /// Whether the samples have shown a burst of calls since the last time.
     pub fn take_burst(&mut self) -> bool {
         std::mem::take(&mut self.has_seen_burst)
+    }
+
+    pub(super) fn sampled_time(&self) -> SampledTime {
+        self.sampled
     }
 
     /// How full the fullest wait ring has been since the last time, as a share of its size.

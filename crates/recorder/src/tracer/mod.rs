@@ -7,7 +7,7 @@
 //! |---|---|
 //! | [`Targets`] | the traced images and their processes |
 //! | [`Collectors`] | the kernel's events, and what else explains the calls |
-//! | [`Triggers`], [`OverheadControl`] | the policy: which calls fire a rule, and which functions are retired |
+//! | [`Triggers`], [`OverheadControl`] | the policy: which calls fire a rule, and which functions are light or retired |
 //! | [`BinaryRegistry`] | the binaries, and the ids of their functions |
 //! | [`TraceOutput`] | the recording, or a flight recorder's history |
 //! | [`Backlog`], [`GateReader`] | the work for the patcher |
@@ -47,12 +47,14 @@ use warnings::Warnings;
 use crate::binaries::registry::BinaryRegistry;
 use crate::clock::Clock;
 use crate::image::fork_group::Crash;
-use crate::image::{Image, ImageId, StatsByFunction, SwitchPosition};
-use crate::install::StubSwitches;
+use crate::image::light::Ticker;
+use crate::image::{Image, ImageId, StatsByFunction};
+use crate::install::{StubSwitches, SwitchPosition};
 use crate::kernel::KernelCollector;
 use crate::launch::child::ChildExit;
 use crate::options::Options;
 use crate::output::sink::RecordingSink;
+use crate::policy::costs::{OtherCosts, ProbeCosts};
 use crate::policy::overhead::OverheadControl;
 use crate::policy::triggers::Triggers;
 use crate::process::{PauseInterval, Process};
@@ -76,6 +78,8 @@ pub struct Tracer {
     pub clock: Clock,
     options: Options,
     overhead: OverheadControl,
+    /// None if no function will be light.
+    ticker: Option<Ticker>,
     gate_reader: GateReader,
     totals: RunTotals,
     /// How many of the registry's binaries [`Self::learn_binaries`] has seen.
@@ -100,7 +104,8 @@ impl Tracer {
             warnings: Warnings::default(),
             gate_reader: GateReader::new(&clock, options.is_exact()),
             targets: Targets::new(),
-            overhead: OverheadControl::new(options.budget, clock.probe_cost()),
+            overhead: OverheadControl::new(&options, ProbeCosts::measure(&clock)),
+            ticker: options.tick_period().map(|period| Ticker::start(period.into(), clock.clone())).transpose()?,
             totals: RunTotals::default(),
             known_binaries: 0,
             options,
@@ -122,6 +127,7 @@ impl Tracer {
 
     /// To be called once the first processes are patched.
     pub fn begin(&mut self) {
+        self.totals.begin();
         let inherited = self.collectors.begin(&mut self.targets);
         inherited.into_iter().for_each(|event| self.output.sink().push_event(&self.registry, event));
     }
@@ -144,11 +150,15 @@ impl Tracer {
         }
     }
 
-    /// Takes the switches of a function's new stubs, and turns them off if the function is retired.
+    /// Takes the switches of a function's new stubs, and puts them in the position that the function has.
     pub fn connect_switches(&mut self, image: ImageId, probe: ProbeId, switches: StubSwitches) {
         let Some(image) = self.targets.image(image) else { return };
-        let is_retired = image.function(probe).is_some_and(|function| self.overhead.is_retired(function));
-        image.switchboard.connect(probe, switches, if is_retired { SwitchPosition::Off } else { SwitchPosition::On });
+        let Some(function) = image.function(probe) else { return };
+        let position = self.overhead.position(&self.registry, function, self.triggers.watches(function));
+        // Whole milliseconds take less room in a summary.
+        let from = Nanos((Nanos::now() - self.output.start().time_ns).0.next_multiple_of(1_000_000));
+        image.connect(probe, switches, position, from, &self.clock);
+        self.ticker.iter().for_each(|ticker| image.update_ticks(ticker));
     }
 
     /// Records that a function could not be patched in some process.
@@ -297,27 +307,32 @@ impl Tracer {
 
 /// Carrying out the policy.
 impl Tracer {
-    /// Retires functions if the probes are over the budget, and revives some if they are well within it. Returns
-    /// whether it did either. `is_burst` says that samples have found the probes far over the budget just now.
+    /// Makes functions light or retires them if the probes are over the budget, and does the reverse if they are well within
+    /// it. Returns whether it did either. `is_burst` says that samples have found the probes far over the budget just now.
     pub fn govern(&mut self, is_burst: bool) -> bool {
-        self.finish_retiring();
         let (cpu, now) = (self.update_usage(), Nanos::now());
-        let Some(changes) = self.overhead.decide(&self.registry, cpu, now, is_burst) else { return false };
-        self.targets.switch(&changes.retired, SwitchPosition::Closing, &self.clock);
-        self.targets.switch(&changes.revived, SwitchPosition::On, &self.clock);
+        self.finish_retiring();
+        let can_be_light = |function| self.targets.can_be_light(function);
+        let Some(changes) = self.overhead.decide(&self.registry, cpu, now, is_burst, can_be_light) else {
+            return false;
+        };
+        self.targets.switch(changes.iter().copied(), &self.clock);
+        if let Some(ticker) = &self.ticker {
+            self.targets.images().iter().for_each(|image| image.update_ticks(ticker));
+        }
         if now - self.output.start().time_ns > WARM_UP && !self.overhead.has_warned() {
             let totals = self.totals.so_far(self.targets.images(), cpu, self.overhead.estimate(cpu));
             self.overhead.warn_of_excess(&self.registry, &totals, "so far is");
         }
-        !changes.retired.is_empty() || !changes.revived.is_empty()
+        !changes.is_empty()
     }
 
     /// Switches wholly off the retired functions whose last calls have had time to end.
     pub fn finish_retiring(&mut self) {
         if !self.overhead.closing().is_empty() {
             let stats = self.call_stats(|function| self.overhead.closing().contains(&function));
-            let closed = self.overhead.finish_closing(stats, Nanos::now());
-            self.targets.switch(&closed, SwitchPosition::Off, &self.clock);
+            let closed = self.overhead.finish_closing(stats, Nanos::now(), self.output.start().time_ns);
+            self.targets.switch(closed.into_iter().map(|function| (function, SwitchPosition::Off)), &self.clock);
         }
     }
 
@@ -368,11 +383,15 @@ impl Tracer {
     fn update_usage(&mut self) -> Nanos {
         for image in self.targets.images_mut() {
             image.fork_group.update_times();
-            count_new_calls(image, &self.clock, &mut self.overhead);
+            image
+                .probes
+                .take_new_calls(&image.shared, &self.clock, |function, new| self.overhead.observe(function, new));
         }
-        if let Some(cost) = self.collectors.cost() {
-            self.overhead.set_event_cost(cost);
-        }
+        self.overhead.set_other_costs(OtherCosts {
+            events: self.collectors.cost().unwrap_or_default(),
+            recorder: self.totals.recorder_time(),
+            sampled: self.collectors.sampled_time(),
+        });
         self.totals.cpu_time(self.targets.images())
     }
 
@@ -399,8 +418,8 @@ impl Tracer {
 
     /// Takes the last of an image's calls, and adds it to the totals.
     fn close(&mut self, mut image: Image) {
-        image.close(&self.clock, &self.registry, self.output.sink(), self.totals.finished_calls_mut());
-        count_new_calls(&mut image, &self.clock, &mut self.overhead);
+        let observe = |function, new| self.overhead.observe(function, new);
+        image.close(&self.clock, &self.registry, self.output.sink(), self.totals.finished_calls_mut(), observe);
         self.totals.add_closed(&image);
     }
 
@@ -437,10 +456,4 @@ impl Tracer {
         debug!("stopping: the last calls and events are read, after {}", Nanos::from(began.elapsed()));
         is_all_restored
     }
-}
-
-fn count_new_calls(image: &mut Image, clock: &Clock, overhead: &mut OverheadControl) {
-    image
-        .probes
-        .take_new_calls(&image.shared, |function, new| overhead.observe(function, new.calls, clock.nanos(new.total)));
 }

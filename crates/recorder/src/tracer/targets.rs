@@ -8,7 +8,8 @@ use slowcall_format::base::units::{Nanos, Ticks};
 
 use crate::binaries::registry::BinaryRegistry;
 use crate::clock::Clock;
-use crate::image::{Image, ImageId, SwitchPosition};
+use crate::image::{Image, ImageId};
+use crate::install::SwitchPosition;
 use crate::output::sink::RecordingSink;
 use crate::process::Process;
 use crate::shm::flight;
@@ -117,20 +118,16 @@ impl Targets {
     }
 
     /// Sets the switches of these functions in every image.
-    pub(super) fn switch<'a>(
-        &mut self,
-        functions: impl IntoIterator<Item = &'a FunctionId>,
-        position: SwitchPosition,
-        clock: &Clock,
-    ) {
-        let retired_at = (position == SwitchPosition::Off).then(|| clock.now());
-        for &function in functions {
-            for image in &mut self.images {
-                let Some(probe) = image.probes.probe(function) else { continue };
-                image.switchboard.set(probe, position);
-                image.probes.set_retired_at(probe, retired_at);
-            }
+    pub(super) fn switch(&mut self, changes: impl IntoIterator<Item = (FunctionId, SwitchPosition)>, clock: &Clock) {
+        for (function, position) in changes {
+            self.images.iter_mut().for_each(|image| image.switch(function, position, clock));
         }
+    }
+
+    /// Whether every image that has the function can make it light.
+    pub(super) fn can_be_light(&self, function: FunctionId) -> bool {
+        let can = |image: &Image| image.switchboard.can_be_light(image.probes.probe(function)?);
+        self.images.iter().filter_map(can).all(|can| can)
     }
 
     /// Sets the duration above which a call of the function raises an alarm, in every image.

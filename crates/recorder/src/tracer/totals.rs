@@ -1,5 +1,9 @@
 //! The parts of the summary that no live image has: the pauses, and all that threads and images left when they ended.
 
+use std::time::Duration;
+
+use nix::time::ClockId;
+use slowcall_format::base::log::LogError;
 use slowcall_format::base::units::Nanos;
 use slowcall_format::{FunctionId, Summary};
 
@@ -12,6 +16,13 @@ pub(super) struct RunTotals {
     summary: Summary,
     /// The histograms of the closed images, and the calls that ended threads left open.
     finished_calls: StatsByFunction,
+    /// The time at which the first processes were patched, and the recorder's CPU time until then.
+    began: Option<(Nanos, Nanos)>,
+}
+
+fn own_cpu_time() -> Nanos {
+    let time = ClockId::CLOCK_PROCESS_CPUTIME_ID.now().or_log("read the recorder's CPU time");
+    time.map(|time| Duration::from(time).into()).unwrap_or_default()
 }
 
 pub(super) fn add_losses_and_maps(summary: &mut Summary, image: &Image) {
@@ -22,6 +33,15 @@ pub(super) fn add_losses_and_maps(summary: &mut Summary, image: &Image) {
 }
 
 impl RunTotals {
+    pub fn begin(&mut self) {
+        self.began = Some((Nanos::now(), own_cpu_time()));
+    }
+
+    /// The recorder's CPU time since [`Self::begin`].
+    pub fn recorder_time(&self) -> Nanos {
+        self.began.map(|(_, before)| own_cpu_time() - before).unwrap_or_default()
+    }
+
     /// Takes one process's pauses in the order of their starts, and returns how long they were. A time that lies in
     /// several counts once.
     pub fn add_pauses(&mut self, pauses: &[PauseInterval]) -> Nanos {
@@ -63,6 +83,8 @@ impl RunTotals {
     /// A summary that has all that the overhead is computed from, and no functions.
     pub fn so_far(&self, live: &[Image], cpu_ns: Nanos, probes_ns: Nanos) -> Summary {
         let traced_ns = self.summary.traced_ns + live.iter().map(|image| image.fork_group.traced_time()).sum();
-        Summary { cpu_ns, probes_ns, traced_ns, ..self.summary.clone() }
+        let (recorder_ns, elapsed_ns) =
+            (self.recorder_time(), self.began.map(|(time, _)| Nanos::now() - time).unwrap_or_default());
+        Summary { cpu_ns, probes_ns, traced_ns, recorder_ns, elapsed_ns, ..self.summary.clone() }
     }
 }

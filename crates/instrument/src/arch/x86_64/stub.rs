@@ -10,12 +10,13 @@
 //! Where an entry or exit has no room for a window, its probe runs at a nearby instruction, before or after it. The
 //! stub then moves the stack pointer to the return address while the probe runs.
 //!
-//! Each call of a probe has a [`ProbeSwitch`], which turns it off and on while threads run through it.
+//! Each call of a probe has a [`ProbeSwitch`], which turns it off and on, or leads to a light probe, while threads run
+//! through it.
 
 use iced_x86::{Code, Decoder, DecoderOptions, Encoder, FlowControl, Instruction, Register};
 use slowcall_format::base::address::{Bias, FileAddress, LiveAddress};
 
-use super::probe::{ENTRY_STEP, EXIT_STEP, Probes, TAIL_STEP};
+use super::probe::{ENTRY_STEP, EXIT_STEP, MAX_ENTRY_BLOCK, MAX_EXIT_BLOCK, Probes, TAIL_STEP, TimingProbe};
 use crate::plan::{JumpKind, Plan, ProbeKind, Site, Skip, When, Window};
 use crate::probe::StubSpec;
 use crate::probe::{AttachPoint, Hook};
@@ -33,12 +34,15 @@ const REX: u8 = 0x40;
 const PUSH_REGISTER: u8 = 0x50;
 const PUSH_IMM32: u8 = 0x68;
 /// The most bytes that a probe's call takes, with the push of a tail call's target.
-const MAX_PROBE_CALL: usize = 41;
+const MAX_PROBE_CALL: usize = 44;
 /// The most bytes that a call of a hook or an action takes.
-const HOOK_CALL: usize = 19;
+const HOOK_CALL: usize = 22;
 /// The extra bytes for a site that is not at its entry or exit: two moves of the stack pointer, and a jump.
 const DISPLACED_SITE: usize = 21;
-const NOP: u8 = 0x90;
+/// An instruction that does nothing, of each length from zero to four.
+const NOPS: [&[u8]; 5] = [&[], &[0x90], &[0x66, 0x90], &[0x0f, 0x1f, 0x00], &[0x0f, 0x1f, 0x40, 0x00]];
+/// The length of a [`ProbeSwitch`].
+const SWITCH: usize = JUMP as usize;
 /// `lea rsp, [rsp + disp32]`, without the displacement.
 const LEA_RSP: [u8; 4] = [0x48, 0x8d, 0xa4, 0x24];
 
@@ -77,20 +81,31 @@ impl Patch {
     }
 }
 
-/// The first two bytes of a probe's call, which can be exchanged for a short jump over that call. They are part of one
-/// instruction and lie in one aligned word, so a thread runs either the old bytes or the new.
+/// The first five bytes of a probe's call, which can be exchanged for a jump over that call, or to a light probe's block.
+/// They are part of one instruction and lie in one aligned word, so a thread runs either the old bytes or the new.
 #[derive(Clone, Copy, Debug)]
 pub struct ProbeSwitch {
     pub at: LiveAddress,
-    /// Whether the probe is the one that begins to time a call.
-    pub is_entry: bool,
-    /// The displacement of the short jump.
-    distance: u8,
+    /// None for a hook or an action.
+    pub probe: Option<TimingProbe>,
+    /// The bytes of the whole call.
+    length: u8,
+    on: [u8; SWITCH],
 }
 
 impl ProbeSwitch {
-    pub fn bytes(self, is_on: bool) -> [u8; 2] {
-        if is_on { [LEA_RSP[0], LEA_RSP[1]] } else { [JMP_REL8, self.distance] }
+    pub fn call(self) -> std::ops::Range<LiveAddress> {
+        self.at..self.at + self.length.into()
+    }
+
+    pub fn bytes(self, is_on: bool) -> [u8; SWITCH] {
+        let [_, _, rest @ ..] = self.on;
+        if is_on { self.on } else { [JMP_REL8, self.length - SHORT_JUMP as u8, rest[0], rest[1], rest[2]] }
+    }
+
+    /// The bytes that lead to a block, which lies in the same stubs.
+    pub fn bytes_for_block(self, block: LiveAddress) -> [u8; SWITCH] {
+        long_jump(self.at, block).unwrap_or(self.on)
     }
 }
 
@@ -99,6 +114,9 @@ impl ProbeSwitch {
 pub struct FunctionStubs {
     pub code: Vec<u8>,
     pub switches: Vec<ProbeSwitch>,
+    /// Whether the function must never be light: its hooks and actions need its frame, or a jump that is probed as a tail
+    /// call may stay within it.
+    pub needs_frame: bool,
     pub patches: Vec<Patch>,
     /// For each moved instruction: its original address, and the address in a stub where a thread that was about to run
     /// it must resume.
@@ -115,6 +133,11 @@ pub fn size_bound(plan: &Plan, actions: usize) -> u64 {
         plan.windows.iter().map(|window| 3 * usize::from(window.instruction_bytes) + extra(window)).sum();
     let displaced = plan.sites.iter().filter(|site| site.offset.depth > 0 || site.when == When::Taken).count();
     (moved + displaced * DISPLACED_SITE + plan.sites.len() * (MAX_PROBE_CALL + HOOK_CALL * (1 + actions))) as u64
+}
+
+/// The most bytes that the blocks of a function's light probes can take.
+pub fn light_size_bound(plan: &Plan) -> u64 {
+    MAX_ENTRY_BLOCK + MAX_EXIT_BLOCK * (plan.sites.len() as u64).saturating_sub(1)
 }
 
 struct StubBuilder<'a> {
@@ -235,6 +258,7 @@ impl StubBuilder<'_> {
     /// Adds the calls for one site. [`ProbeKind::Tail`] is left to `move_instruction`, which combines it with its jump.
     fn add_probe(&mut self, site: &Site) -> Result<(), Skip> {
         let depth = i32::from(site.offset.depth);
+        self.stubs.needs_frame |= matches!(site.probe, ProbeKind::PinnedTail { .. }) && !self.plan.labels.is_empty();
         if depth > 0 {
             self.step_over(-depth);
         }
@@ -366,18 +390,26 @@ impl StubBuilder<'_> {
         probe: LiveAddress,
         push_more: impl FnOnce(&mut Self) -> Result<(), Skip>,
     ) -> Result<(), Skip> {
-        // The switch's two bytes must lie in one aligned word.
-        if self.here().0 % 8 == 7 {
-            self.stubs.code.push(NOP);
-        }
+        // The switch must lie in one aligned word.
+        let left_in_word = 8 - self.here().0 as usize % 8;
+        self.stubs.code.extend(NOPS.get(left_in_word).copied().unwrap_or_default());
         let at = self.here();
         self.step_over(step);
         push_more(self)?;
         self.stubs.code.push(PUSH_IMM32);
         self.stubs.code.extend(self.spec.id.0.to_le_bytes());
         self.relative(&[CALL_REL32], probe)?;
-        let distance = (self.here() - (at + SHORT_JUMP)) as u8;
-        self.stubs.switches.push(ProbeSwitch { at, is_entry: probe == self.probes.entry, distance });
+        let Probes { entry, exit, tail, .. } = *self.probes;
+        let kinds = [(entry, TimingProbe::Entry), (exit, TimingProbe::Exit), (tail, TimingProbe::Tail)];
+        let probe = kinds.into_iter().find(|&(address, _)| address == probe).map(|(_, kind)| kind);
+        let [a, b, c, d] = LEA_RSP;
+        self.stubs.needs_frame |= probe.is_none();
+        self.stubs.switches.push(ProbeSwitch {
+            at,
+            probe,
+            length: (self.here() - at) as u8,
+            on: [a, b, c, d, -step as u8],
+        });
         Ok(())
     }
 
@@ -400,6 +432,7 @@ impl StubBuilder<'_> {
     }
 
     fn call_tail_probe(&mut self, jump: &Instruction, slot: Option<FileAddress>) -> Result<(), Skip> {
+        self.stubs.needs_frame |= jump.code() == Code::Jmp_rm64 && !self.plan.labels.is_empty();
         self.call_tail_with(|builder| match (slot, jump.code()) {
             // push [rip + slot]
             (Some(slot), _) => builder.relative(&[0xff, 0x35], builder.bias.live(slot)),

@@ -348,6 +348,6 @@ fn check_for_gap(e: &mut Emitter<'_>, depth: AsmRegister32) -> Emitted {
     e.asm.mov(r13d, depth)?;
     e.asm.cmp(rdx, ANOTHER_STACK)?;
     e.asm.jbe(done)?;
-    e.set_once(HAS_SWITCHED)?;
+    e.note_switch()?;
     e.place(done).map(drop)
 }

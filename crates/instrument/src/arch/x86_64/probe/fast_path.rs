@@ -30,11 +30,11 @@ impl FastPaths {
         slow_exit: CodeLabel,
         recorder: CallRecorder,
     ) -> Self {
-        let [push_frame, leave] = e.labels();
-        Self { module, recorder, slow_entry, slow_exit, rejoin: FastEntryLabels { push_frame, leave } }
+        let [saved, push_frame, leave] = e.labels();
+        Self { module, recorder, slow_entry, slow_exit, rejoin: FastEntryLabels { saved, push_frame, leave } }
     }
 
-    /// Where the slow entry comes back to the entry probe.
+    /// Where the slow entry and the light one come to the entry probe.
     pub fn rejoin(&self) -> FastEntryLabels {
         self.rejoin
     }
@@ -54,6 +54,7 @@ impl FastPaths {
         let slow = self.slow_entry;
         e.save(ENTRY_SAVES)?;
         e.load_base()?;
+        e.place(self.rejoin.saved)?;
         load_top(e, (rax, eax), slow)?;
         e.asm.cmp(dword_ptr(e.frame(rcx, frame::TID)), edx)?;
         e.asm.jne(slow)?;

@@ -143,7 +143,7 @@ fn count_atomically(e: &mut Emitter<'_>) -> Emitted {
 
 /// The index's entry for the row in `ecx` and the probe in `esi`. The operand depends on `rdi`, which this sets.
 fn index_entry(e: &mut Emitter<'_>) -> Result<AsmMemoryOperand, IcedError> {
-    e.asm.imul_3(edi, ecx, e.layout.probes as i32)?;
+    e.asm.imul_3(edi, ecx, e.layout.histogram_ids() as i32)?;
     e.asm.add(edi, esi)?;
     Ok(dword_ptr(rbx + rdi * 4 + e.layout.block_index()))
 }

@@ -19,6 +19,7 @@
 //!         shadow_stack -> thread_table         |
 //! stub -> actions -> ebpf_jit -----------------+
 //! stub -> hooks
+//! stub -> light -> any of the first row
 //! ```
 //!
 //! Each module appends its code to one [`Emitter`]. A module with subroutines has a struct that owns their labels: its
@@ -33,6 +34,7 @@ mod fast_path;
 mod histogram;
 mod hooks;
 mod kept_call;
+mod light;
 mod message;
 mod record_call;
 mod ring_writer;
@@ -41,6 +43,8 @@ mod shadow_stack;
 mod slow_path;
 mod thread_table;
 
+use std::sync::Arc;
+
 use iced_x86::IcedError;
 use slowcall_format::base::address::LiveAddress;
 
@@ -48,6 +52,7 @@ use actions::ActionRoutines;
 use coroutines::Coroutines;
 use emitter::Emitter;
 use fast_path::FastPaths;
+use light::LightRoutines;
 use message::Messages;
 use record_call::CallRecorder;
 use shadow_stack::ShadowStack;
@@ -58,10 +63,19 @@ use crate::abi::layout::ProbeId;
 
 use crate::probe::{AttachPoint, Hook, ModuleActions, ModuleCode, ProbeSettings};
 pub use ebpf_jit::run_bare;
+pub use light::{LightTemplates, MAX_ENTRY_BLOCK, MAX_EXIT_BLOCK};
 pub use saved_registers::{ENTRY_STEP, EXIT_STEP, TAIL_STEP};
 
 /// The most bytes that the probes of a module without custom actions take. [`generate`] asserts it.
 const MAX_SIZE: u64 = 16384;
+
+/// The probes that time a call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TimingProbe {
+    Entry,
+    Exit,
+    Tail,
+}
 
 /// One module's generated code, and the addresses in it that stubs call.
 pub struct Probes {
@@ -69,6 +83,8 @@ pub struct Probes {
     pub entry: LiveAddress,
     pub exit: LiveAddress,
     pub tail: LiveAddress,
+    /// None if the layout has no room for light probes.
+    pub light: Option<Arc<LightTemplates>>,
     /// In the order of [`Hook::ALL`].
     hooks: Vec<LiveAddress>,
     /// Sorted by function.
@@ -121,7 +137,8 @@ pub fn generate(
     let recorder = CallRecorder::new(&mut e, messages);
     let coroutines = Coroutines::new(&mut e, stack, messages);
     let routines = ActionRoutines::new(&mut e, actions, threads, messages, recorder);
-    let slow = SlowPaths::new(&mut e, module, stack, coroutines, recorder, &routines);
+    let light = LightRoutines::new(&mut e, threads, recorder);
+    let slow = SlowPaths::new(&mut e, module, stack, coroutines, recorder, light, &routines);
     let fast = FastPaths::new(&mut e, module, slow.entry, slow.exit, recorder);
 
     e.reserve_rseq_descriptors()?;
@@ -136,6 +153,7 @@ pub fn generate(
     fast.emit_tail(&mut e)?;
     recorder.emit(&mut e)?;
     slow.emit(&mut e, fast.rejoin())?;
+    let light = light.emit(&mut e, fast.rejoin().saved, slow.exit)?;
     coroutines.emit(&mut e)?;
     threads.emit(&mut e)?;
     let hook_labels = hooks::emit(&mut e, threads, verbs)?;
@@ -158,6 +176,7 @@ pub fn generate(
         entry: assembled.address_of(entry)?,
         exit: assembled.address_of(exit)?,
         tail: assembled.address_of(tail)?,
+        light: light.map(|light| LightTemplates::new(settings, &light, &assembled)).transpose()?.map(Arc::new),
         hooks: hook_labels.into_iter().map(|label| assembled.address_of(label)).collect::<Result<_, _>>()?,
         actions: actions.collect::<Result<_, IcedError>>()?,
         code: assembled.code,
@@ -178,13 +197,16 @@ mod tests {
     const AT: LiveAddress = LiveAddress(0x10000);
 
     fn probes(rseq: bool, clock: ProbeClock, rings: RingMode, is_flight: bool) -> Probes {
+        let mut layout = ShmLayout::new(2, 1000, 4 << 20, rings, is_flight);
+        layout.light_chunks = 512;
         let settings = ProbeSettings {
             base: LiveAddress(0x7f00_0000_0000),
-            layout: ShmLayout::new(2, 1000, 4 << 20, rings, is_flight),
+            layout,
             tid_offset: 0x2d0,
             rseq: rseq.then_some(Rseq { offset: 0x920, signature: 0x5305_3053 }),
             clock,
             min_duration: Ticks(13_000),
+            tick_period: Ticks(2_600_000),
             traces_children: true,
             copies_text: is_flight,
             gate_timeout: Ticks(2_600_000_000),
@@ -206,6 +228,25 @@ mod tests {
     fn the_usual_probes_are_as_reviewed() {
         let probes = probes(true, ProbeClock::Tsc { scale: 1 << 63 }, RingMode::PerCpu, false);
         insta::assert_snapshot!(disassemble(&probes.code[(probes.entry - AT) as usize..], probes.entry));
+    }
+
+    #[test]
+    fn the_light_blocks_are_as_reviewed_and_with_rseq_change_no_flag() {
+        let templates = |rseq| probes(rseq, ProbeClock::Tsc { scale: 1 << 63 }, RingMode::PerCpu, false).light.unwrap();
+        let (call, at, mut listing) = (LiveAddress(0x20000)..LiveAddress(0x20012), LiveAddress(0x30000), String::new());
+        for (probe, bound) in [
+            (TimingProbe::Entry, MAX_ENTRY_BLOCK),
+            (TimingProbe::Exit, MAX_EXIT_BLOCK),
+            (TimingProbe::Tail, MAX_EXIT_BLOCK),
+        ] {
+            assert!([true, false].into_iter().all(|rseq| templates(rseq).size(probe) <= bound), "{probe:?}");
+            let block = templates(true).block(probe, ProbeId(0x777), call.clone(), at);
+            let code = Decoder::new(64, &block, DecoderOptions::NONE).into_iter();
+            let code = Vec::from_iter(code.take_while(|instruction| instruction.mnemonic() != Mnemonic::Int3));
+            assert!(code.iter().all(|instruction| instruction.rflags_modified() == 0));
+            listing += &format!("{probe:?}\n{}\n", disassemble(&block[..code.iter().map(|it| it.len()).sum()], at));
+        }
+        insta::assert_snapshot!(listing);
     }
 
     #[test]

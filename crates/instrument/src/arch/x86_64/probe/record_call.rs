@@ -15,20 +15,38 @@ pub(super) struct CallRecorder {
     /// [`Self::record_call`] as a subroutine, which preserves `rbx`. For a call that has returned, `r9` must hold the
     /// probe's stack pointer, as it does in the slow exit.
     pub subroutine: CodeLabel,
+    /// A subroutine: counts the duration in `rax` in the histogram of the samples of the probe in `esi`. Clobbers the
+    /// same registers as `subroutine`.
+    pub count_sample: CodeLabel,
     messages: Messages,
 }
 
 impl CallRecorder {
     pub fn new(e: &mut Emitter<'_>, messages: Messages) -> Self {
-        Self { subroutine: e.asm.create_label(), messages }
+        let [subroutine, count_sample] = e.labels();
+        Self { subroutine, count_sample, messages }
     }
 
     pub fn emit(&self, e: &mut Emitter<'_>) -> Emitted {
-        e.place(self.subroutine)?;
-        self.record_call(e, r9 + SavedRegisters::EXIT.offset(rax).unwrap_or_default(), |e| {
+        let leave = |e: &mut Emitter<'_>| {
             e.load_base()?;
             e.asm.ret()
-        })
+        };
+        e.place(self.subroutine)?;
+        self.record_call(e, r9 + SavedRegisters::EXIT.offset(rax).unwrap_or_default(), leave)?;
+        if !e.layout.has_light() {
+            return Ok(());
+        }
+        let [in_shard, shared, done] = e.labels();
+        e.place(self.count_sample)?;
+        e.asm.add(esi, e.layout.probes)?;
+        find_bucket(e)?;
+        e.asm.cmp(edx, block::BUCKETS)?;
+        e.asm.jae(shared)?;
+        e.place(in_shard)?;
+        count_in_shard(e, in_shard, shared, done, leave)?;
+        e.place(shared)?;
+        count_in_shared_block(e, done)
     }
 
     /// Takes the duration in `rax`, the start in `rdi`, the probe id and the end in `esi`, and the frame below the

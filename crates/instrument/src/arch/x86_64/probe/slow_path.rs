@@ -31,6 +31,7 @@ use super::actions::ActionRoutines;
 use super::coroutines::{ANOTHER_STACK, Coroutines};
 use super::emitter::{Emitted, Emitter};
 use super::histogram::count_untimed;
+use super::light::LightRoutines;
 use super::record_call::CallRecorder;
 use super::saved_registers::{ENTRY_SAVES, ENTRY_STEP, EXIT_SAVES, probe_id};
 use super::shadow_stack::{MAX_STEPS, ShadowStack, load_previous, walk};
@@ -58,9 +59,11 @@ const NO_DEPTH: u32 = u32::MAX;
 
 const SAVES: &[AsmRegister64] = &[rbp, r8, r9, r10, r11, r12, r13, r14];
 
-/// Where the slow entry comes back to the entry probe.
+/// Where the slow entry and the light one come to the entry probe.
 #[derive(Clone, Copy)]
 pub(super) struct FastEntryLabels {
+    /// Just after the registers are saved and the base is loaded.
+    pub saved: CodeLabel,
     /// Pushes the frame at `ecx` with the tag in `edx`, for the thread slot whose offset is in `rax`.
     pub push_frame: CodeLabel,
     /// Returns to the stub.
@@ -77,8 +80,9 @@ pub(super) struct SlowPaths<'a> {
     module: ModuleCode,
     stack: ShadowStack,
     coroutines: Coroutines,
-    recorder: CallRecorder,
+    light: LightRoutines,
     actions: &'a ActionRoutines<'a>,
+    recorder: CallRecorder,
 }
 
 impl<'a> SlowPaths<'a> {
@@ -88,10 +92,11 @@ impl<'a> SlowPaths<'a> {
         stack: ShadowStack,
         coroutines: Coroutines,
         recorder: CallRecorder,
+        light: LightRoutines,
         actions: &'a ActionRoutines<'a>,
     ) -> Self {
         let [entry, exit, pop_to, abandon_stack] = e.labels();
-        Self { entry, exit, pop_to, abandon_stack, module, stack, coroutines, recorder, actions }
+        Self { entry, exit, pop_to, abandon_stack, module, stack, coroutines, light, actions, recorder }
     }
 
     pub fn emit(&self, e: &mut Emitter<'_>, fast: FastEntryLabels) -> Emitted {
@@ -158,6 +163,8 @@ impl<'a> SlowPaths<'a> {
         e.asm.call(self.abandon_stack)?;
         e.place(untimed)?;
         e.asm.mov(esi, id)?;
+        e.asm.test(esi, frame::SAMPLED)?;
+        e.asm.jnz(ignored)?;
         e.asm.and(esi, e.layout.probes - 1)?;
         count_untimed(e)?;
         e.place(ignored)?;
@@ -250,7 +257,7 @@ impl<'a> SlowPaths<'a> {
     }
 
     /// ```text
-    /// find the frame with this sp and id, or resume it; if there is none, the call began before tracing did
+    /// find the frame with this sp and id, or resume it; if there is none, the call is light or began before tracing did
     /// end the frames above it as unwound
     /// if the call goes on in traced code: mark it EXTENDED
     /// else: end it, and the calls that jumped to it, and resume its caller if that is parked
@@ -307,6 +314,7 @@ impl<'a> SlowPaths<'a> {
         e.asm.jmp(chain_found)?;
 
         e.place(missing)?;
+        self.light.end_call_without_frame(e, id, end, done)?;
         e.asm.cmp(dword_ptr(rbx + HAS_PARKED), 0)?;
         e.asm.je(done)?;
         e.asm.mov(rax, r9)?;
@@ -316,7 +324,7 @@ impl<'a> SlowPaths<'a> {
         e.asm.and(edx, PROBE_MASK)?;
         e.asm.cmp(id, edx)?;
         e.asm.jne(done)?;
-        e.set_once(HAS_SWITCHED)?;
+        e.note_switch()?;
         e.asm.call(self.coroutines.resume)?;
         e.asm.jnz(search)?;
         e.asm.jmp(done)?;
@@ -372,6 +380,7 @@ impl<'a> SlowPaths<'a> {
         e.asm.jz(is_call)?;
         self.coroutines.end_resumed(e, again)?;
         e.place(is_call)?;
+        self.light.end_sample(e, again)?;
         e.asm.and(esi, PROBE_MASK)?;
         e.asm.or(esi, r13d)?;
         self.actions.run_for_chained_return(e)?;
@@ -397,7 +406,7 @@ fn emit_abandon_stack(e: &mut Emitter<'_>) -> Emitted {
         e.asm.test(rax, rax)?;
         e.asm.jz(next)?;
         e.asm.mov(esi, dword_ptr(e.frame(rcx, frame::TAG)))?;
-        e.asm.test(esi, frame::RESUMED)?;
+        e.asm.test(esi, frame::RESUMED | frame::SAMPLED)?;
         e.asm.jnz(next)?;
         e.asm.and(esi, e.layout.probes - 1)?;
         count_untimed(e)?;

@@ -35,6 +35,7 @@ pub fn run_bare(code: &ProgramCode, memory: &mut [u8]) -> Result<u64> {
         rseq: None,
         clock: ProbeClock::Tsc { scale: 1 },
         min_duration: Ticks(0),
+        tick_period: Ticks(0),
         traces_children: false,
         copies_text: false,
         gate_timeout: Ticks(0),

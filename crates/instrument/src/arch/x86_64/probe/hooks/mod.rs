@@ -17,7 +17,7 @@ use gates::enter_gate;
 use guards::Guards;
 pub(super) use labels::emit_verb_table;
 use socket_calls::{Buffer, SocketRecorder};
-use thread_flags::{clear_thread_flags, learn_pid, set_thread_flags};
+use thread_flags::{clear_thread_flags, learn_pid, mute};
 use wait_records::{MIN_DESCRIPTOR_WAIT, WaitRecorder};
 
 use super::emitter::{Emitted, Emitter, rseq_cpu_id};
@@ -46,7 +46,7 @@ pub(super) fn emit(e: &mut Emitter<'_>, threads: ThreadTable, verbs: CodeLabel) 
         match hook {
             Hook::Mute => {
                 learn_pid(e, threads)?;
-                set_thread_flags(e, threads, thread_slot::MUTED)?;
+                mute(e, threads)?;
             }
             Hook::Unmute | Hook::UnmuteInParent => clear_thread_flags(e, threads, thread_slot::MUTED)?,
             Hook::LowerFrame => lower_frames(e, threads)?,

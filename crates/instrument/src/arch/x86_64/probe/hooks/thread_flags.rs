@@ -3,6 +3,7 @@
 
 use iced_x86::code_asm::*;
 
+use crate::abi::layout::{LIGHT_BARS, thread_slot};
 use crate::arch::x86_64::probe::emitter::{Emitted, Emitter};
 use crate::arch::x86_64::probe::thread_table::{ThreadTable, found_key};
 
@@ -19,6 +20,15 @@ pub(super) fn set_thread_flags(e: &mut Emitter<'_>, threads: ThreadTable, flags:
     e.pop_all(&[r8, r12])
 }
 
+/// Makes the thread [`thread_slot::MUTED`]. Light probes don't look at a thread's slot, so they are barred meanwhile.
+pub(super) fn mute(e: &mut Emitter<'_>, threads: ThreadTable) -> Emitted {
+    set_thread_flags(e, threads, thread_slot::MUTED)?;
+    e.asm.jz(e.leave_exit)?;
+    e.asm.test(edx, thread_slot::MUTED)?;
+    e.asm.jnz(e.leave_exit)?;
+    e.asm.lock().inc(dword_ptr(rbx + LIGHT_BARS))
+}
+
 /// Removes `flags`, and returns the slot's old key in `edx`. Clobbers `rax`.
 pub(super) fn clear_thread_flags(e: &mut Emitter<'_>, threads: ThreadTable, flags: u32) -> Emitted {
     let [done] = e.labels();
@@ -28,6 +38,11 @@ pub(super) fn clear_thread_flags(e: &mut Emitter<'_>, threads: ThreadTable, flag
     e.asm.test(edx, flags)?;
     e.asm.jz(done)?;
     e.asm.lock().and(found_key(), !flags)?;
+    if flags & thread_slot::MUTED != 0 {
+        e.asm.test(edx, thread_slot::MUTED)?;
+        e.asm.jz(done)?;
+        e.asm.lock().dec(dword_ptr(rbx + LIGHT_BARS))?;
+    }
     e.place(done)?;
     e.pop_all(&[r8, r12])
 }

@@ -2,6 +2,8 @@
 //! can write to it, and needs to stop no thread for that.
 #![allow(unsafe_code)]
 
+pub mod switches;
+
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};

@@ -1,0 +1,112 @@
+//! The memory of the light probes, which read no clock on most calls.
+//!
+//! The recorder advances a *tick* every few milliseconds. A light entry counts the call for its CPU, and leaves a *stamp*
+//! with the tick in a *slot* that belongs to its stack pointer. The exit does nothing more unless the tick has changed.
+//! Then the call is *caught*: it is known to have run since the first tick after its stamp.
+//!
+//! ```text
+//! ticks     5         6         7         8
+//!           |    [====|=========|=========|==]       a call with the stamp 5
+//!                     [----------------------]       what is recorded of it
+//! ```
+//!
+//! The slots are private to a process, and a fork wipes them. They lie in *chunks*, each of which mirrors one *granule*
+//! of some stack. So no two calls share a slot, whatever their threads.
+//!
+//! ```text
+//! | directory: granule -> chunk | rows: CPU -> its counters in the shared memory | chunks | a spare page |
+//! ```
+
+use slowcall_format::base::address::PAGE;
+
+/// The bytes of stack that one chunk mirrors, and so the chunk's own size.
+pub const GRANULE: u32 = 8 << 10;
+/// A call's *key* is its stack pointer plus this, so that no key is small enough to pass for an offset in the chunks.
+pub const KEY_BIAS: i32 = 1 << 30;
+/// For each of 2^16 granules, a `u64` that turns a key into its slot's offset in the chunks. Granules that lie a multiple
+/// of 2^29 bytes apart share an entry. The first one to come has it, and for the others the sum is 2^29 or more.
+pub const DIRECTORY: i32 = 0;
+/// For each CPU number's lower 16 bits, a `u64`: the address of that CPU's counters, or zero until it is first needed.
+pub const ROWS: i32 = 8 << 16;
+/// A slot is a `u64`: zero, or the bitwise complement of its call's tick and probe id. The tick is in the upper half.
+pub const CHUNKS: i32 = 2 * ROWS;
+pub const MAX_CHUNKS: u32 = 4096;
+
+/// The size of the private memory with so many chunks.
+pub fn private_size(chunks: u32) -> u64 {
+    CHUNKS as u64 + u64::from(chunks * GRANULE) + PAGE
+}
+
+/// A counter is a `u64` to which each call adds [`counter::STEP`].
+///
+/// The step is 2^32 divided by the golden ratio squared, so the counter's fourth byte takes all values evenly, at any
+/// stride. A call that finds zero there is *sampled*: it is timed exactly, to stand for those that aren't.
+pub mod counter {
+    pub const STEP: i32 = 0x61c8_8647;
+    pub const SAMPLING_BYTE: i32 = 3;
+    /// One call in this many is sampled.
+    pub const CALLS_PER_SAMPLE: u64 = 256;
+    /// The step's inverse modulo 2^64. Each round of Newton's method doubles the number of bits that are right.
+    const INVERSE: u64 = {
+        let (mut inverse, mut round) = (1u64, 0);
+        while round < 6 {
+            inverse = inverse.wrapping_mul(2u64.wrapping_sub(inverse.wrapping_mul(STEP as u64)));
+            round += 1;
+        }
+        inverse
+    };
+
+    /// How many calls have brought a counter to this value.
+    pub fn calls(value: u64) -> u64 {
+        value.wrapping_mul(INVERSE)
+    }
+}
+
+/// What the shared memory has for each function, beside its counters.
+pub mod state {
+    pub const SIZE: u32 = 16;
+    /// A `u32`: how many calls were timed exactly before the first light one.
+    pub const WARM_UP: i32 = 0;
+    /// So many are. A function that is seldom called thereby has all its calls timed.
+    pub const WARM_UP_CALLS: u32 = 200;
+    /// A `u32`: the tick at which the function last became light. An older stamp is left over, and means nothing.
+    pub const SINCE: i32 = 4;
+    /// A `u64`: how many of the counted calls were long, and so are in the function's own histogram too.
+    pub const CAUGHT: i32 = 8;
+}
+
+/// The times of past ticks, each a `u64` on the probes' clock. The first level has the latest ticks, the second every
+/// 64th, and so on. So the start of a very long call is known to a 128th of its duration.
+pub mod tick_log {
+    pub const LEVELS: u32 = 4;
+    pub const LENGTH: u32 = 8192;
+    pub const LEVEL_SHIFT: u32 = 6;
+    pub const SIZE: u32 = 8 * LEVELS * LENGTH;
+
+    /// The offsets in the log at which the time of this tick belongs.
+    pub fn offsets(tick: u32) -> impl Iterator<Item = u32> {
+        let levels = (0..LEVELS).take_while(move |level| tick.trailing_zeros() >= level * LEVEL_SHIFT);
+        levels.map(move |level| 8 * (level * LENGTH + (tick >> (level * LEVEL_SHIFT)) % LENGTH))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::counter::*;
+
+    #[test]
+    fn a_counter_gives_back_its_calls() {
+        for count in [0, 1, 255, 1 << 40, u64::MAX] {
+            assert_eq!(calls(count.wrapping_mul(STEP as u64)), count);
+        }
+    }
+
+    #[test]
+    fn calls_that_come_at_a_fixed_stride_get_their_share_of_the_samples() {
+        for stride in (1..=300).chain([512, 1000, 1024, 4096, 10_000, 65_536]) {
+            let is_sampled = |call: u64| call.wrapping_mul(STEP as u64).to_le_bytes()[SAMPLING_BYTE as usize] == 0;
+            let samples = (0..400 * CALLS_PER_SAMPLE).filter(|nth| is_sampled(7 + nth * stride)).count();
+            assert!((320..=480).contains(&samples), "{samples} samples at a stride of {stride}");
+        }
+    }
+}

@@ -164,14 +164,28 @@ impl ShmLayout {
         self.untimed() + 8 * self.histogram_ids() as i32
     }
 
+    /// The offset of the table that says which tick is the current one.
+    pub fn current_ticks(&self) -> i32 {
+        self.tick_log() + tick_log::SIZE as i32
+    }
+
     /// The offset of a [`light::state`] for each probe.
     pub fn light_states(&self) -> i32 {
-        self.tick_log() + tick_log::SIZE as i32
+        self.current_ticks() + light::CURRENT_SIZE as i32
+    }
+
+    /// The offset of the light probes' private memory, which each process maps over this part of the shared memory.
+    pub fn light_slots(&self) -> i32 {
+        self.light_states() + (light::state::SIZE * self.probes) as i32
     }
 
     /// The offset of the stack pages. The first is never handed out, so that offset zero can mean none.
     pub fn stacks(&self) -> i32 {
-        if self.has_light() { self.light_states() + (light::state::SIZE * self.probes) as i32 } else { self.tick_log() }
+        if self.has_light() {
+            self.light_slots() + light::private_size(self.light_chunks) as i32
+        } else {
+            self.tick_log()
+        }
     }
 
     pub fn stack_bytes(&self) -> u32 {
@@ -246,11 +260,6 @@ impl ShmLayout {
 
     pub fn shared_size(&self) -> u64 {
         self.light_counters(if self.has_light() { self.shards } else { 0 })
-    }
-
-    /// The size of the light probes' private memory, which follows the shared part.
-    pub fn light_size(&self) -> u64 {
-        if self.has_light() { light::private_size(self.light_chunks) } else { 0 }
     }
 }
 

@@ -19,7 +19,8 @@
 //!           | longest          |  probe id -> its longest call
 //!           | limits           |  probe id -> the duration that raises an alarm
 //!           | untimed          |  probe id -> its calls that were only counted
-//!           | light state      |  the times of past ticks, and a few words for each probe id
+//!           | light state      |  the ticks, and a few words for each probe id
+//!           | light slots      |  private, though they lie here: see `light`
 //!           | stack pages      |  the shadow stacks: a frame for each open call
 //!           | histogram blocks |  128 buckets each
 //!           | block index      |  (row, probe id) -> block
@@ -29,8 +30,6 @@
 //!           | eBPF maps        |
 //!           | capture slots    |  frame -> its call's captured arguments
 //!           | light counters   |  (CPU, probe id) -> its light calls
-//!           +==================+  private again
-//!           | light slots      |  see `light`
 //!           +------------------+
 //! ```
 //!
@@ -54,12 +53,11 @@ pub const TID_MASK: u32 = (1 << 22) - 1;
 
 /// A `u32`: the process's pid in its own namespace. It is zero in a child that has just been forked.
 pub const OWN_PID: i32 = -(PAGE as i32);
+/// A `u32` of [`light::gate`](super::light::gate) bits. It forms one `u64` with the next.
+pub const LIGHT_GATE: i32 = OWN_PID + 8;
 /// A `u32`: how many thread slots are [`thread_slot::SHARED`] or [`thread_slot::LENT`]. While there are any, only the exit probe's
 /// fast path uses rseq.
-pub const TCB_SHARERS: i32 = OWN_PID + 8;
-/// A `u32`: how many thread slots are [`thread_slot::MUTED`], with the highest bit set along with [`HAS_SWITCHED`]. Unless
-/// this and the word before are zero, light probes leave every call to the exact ones.
-pub const LIGHT_BARS: i32 = TCB_SHARERS + 4;
+pub const TCB_SHARERS: i32 = LIGHT_GATE + 4;
 /// A `u32`: whether any frame has been parked.
 pub const HAS_PARKED: i32 = OWN_PID + 16;
 /// A `u32`: whether a thread is known to have switched stacks.
@@ -174,7 +172,7 @@ pub mod header {
     pub const BPF_FAULTS: i32 = 2368;
     /// A `u64`: how often eBPF programs have asked for a snapshot.
     pub const BPF_TRIGGERS: i32 = 2432;
-    /// A `u64` with the light probes' current tick in its upper half.
+    /// A `u32`: the light probes' current tick.
     pub const TICK: i32 = 2496;
     /// For each eBPF program, a `u32`: how often it has run out of fuel.
     pub const BPF_EXHAUSTED: i32 = 2560;

@@ -14,27 +14,48 @@
 //! of some stack. So no two calls share a slot, whatever their threads.
 //!
 //! ```text
-//! | directory: granule -> chunk | rows: CPU -> its counters in the shared memory | chunks | a spare page |
+//! | directory: granule -> chunk | owners | rows: CPU -> its counters in the shared memory | chunks | a spare page |
 //! ```
 
 use slowcall_format::base::address::PAGE;
 
 /// The bytes of stack that one chunk mirrors, and so the chunk's own size.
-pub const GRANULE: u32 = 8 << 10;
-/// A call's *key* is its stack pointer plus this, so that no key is small enough to pass for an offset in the chunks.
-pub const KEY_BIAS: i32 = 1 << 30;
-/// For each of 2^16 granules, a `u64` that turns a key into its slot's offset in the chunks. Granules that lie a multiple
-/// of 2^29 bytes apart share an entry. The first one to come has it, and for the others the sum is 2^29 or more.
+pub const GRANULE: u32 = 1 << 16;
+/// For each granule in 4 GiB, a `u64`: zero, or what to add to a stack pointer's lower half to get its slot's address.
 pub const DIRECTORY: i32 = 0;
+/// For each entry of the directory, a `u32`: one more than the upper half of the stack pointer that took it. Stacks that
+/// lie a multiple of 4 GiB apart would share slots, so the entry is cleared for good once a second one is seen.
+pub const OWNERS: i32 = 8 << 16;
 /// For each CPU number's lower 16 bits, a `u64`: the address of that CPU's counters, or zero until it is first needed.
-pub const ROWS: i32 = 8 << 16;
-/// A slot is a `u64`: zero, or the bitwise complement of its call's tick and probe id. The tick is in the upper half.
-pub const CHUNKS: i32 = 2 * ROWS;
-pub const MAX_CHUNKS: u32 = 4096;
+pub const ROWS: i32 = OWNERS + (4 << 16);
+pub const CHUNKS: i32 = ROWS + (8 << 16);
+pub const MAX_CHUNKS: u32 = 1024;
 
 /// The size of the private memory with so many chunks.
-pub fn private_size(chunks: u32) -> u64 {
-    CHUNKS as u64 + u64::from(chunks * GRANULE) + PAGE
+pub fn private_size(chunks: u32) -> u32 {
+    CHUNKS as u32 + chunks * GRANULE + PAGE as u32
+}
+
+/// A slot, which is zero if it has no stamp.
+pub mod slot {
+    /// A `u32`, whose lower half is never zero.
+    pub const TICK: i32 = 0;
+    /// A `u32`.
+    pub const PROBE: i32 = 4;
+}
+
+/// The size of a table in the shared memory with a byte for the lower half of each tick. Only the current tick's is set.
+pub const CURRENT_SIZE: u32 = 1 << 16;
+
+/// The bits of [`LIGHT_GATE`](super::layout::LIGHT_GATE).
+pub mod gate {
+    /// The lowest byte. Unless it is set, light entries leave every call to the exact probes. It is set only while the rest
+    /// of the word is zero.
+    pub const OPEN: i32 = 1;
+    /// Added for each thread whose `vfork` child is running.
+    pub const MUTED: i32 = 1 << 8;
+    /// The process switches stacks, and a light probe can't tell when a call is suspended.
+    pub const SWITCHES_STACKS: i32 = i32::MIN;
 }
 
 /// A counter is a `u64` to which each call adds [`counter::STEP`].

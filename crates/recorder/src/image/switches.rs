@@ -18,9 +18,9 @@ struct SwitchState {
 }
 
 impl SwitchState {
-    fn apply(&mut self) {
+    fn apply(&self) {
         let is_exact = self.position == SwitchPosition::Exact;
-        for switches in &mut self.switches {
+        for switches in &self.switches {
             // A caller that jumps to the function must never wait for a frame that isn't pushed.
             if !is_exact {
                 switches.mark_timed(false);
@@ -77,7 +77,7 @@ impl Switchboard {
     /// Ends all tracing, also in the processes that can't be paused.
     pub fn shut_down(&mut self) {
         for position in [SwitchPosition::Closing, SwitchPosition::Off] {
-            self.0.values_mut().flat_map(|function| &mut function.switches).for_each(|switches| switches.set(position));
+            self.0.values().flat_map(|function| &function.switches).for_each(|switches| switches.set(position));
         }
         self.0.clear();
     }

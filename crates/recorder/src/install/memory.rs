@@ -3,10 +3,12 @@
 //! ```text
 //!                     base
 //!                      v
-//! | private part       | shared part                | light slots, if any | name page, unless the memfd is last |
-//!   anonymous            a memfd, or anonymous        anonymous             a memfd
-//!   one per process      one for all of an image      one per process
+//! | private part       | shared part                | name page, only under SELinux |
+//!   anonymous            a memfd, or anonymous        a memfd
+//!   one per process      one for all of an image
 //! ```
+//!
+//! The light probes' slots are anonymous and private too, and are mapped over a piece of the shared part.
 //!
 //! The memfd's name marks the memory as slowcall's. None of slowcall's memory is ever both writable and executable, and
 //! nothing becomes executable later, so this works under `MemoryDenyWriteExecute`.
@@ -22,6 +24,7 @@ use slowcall_format::base::log::LogError;
 use slowcall_format::base::units::{Bytes, Nanos, Ticks};
 use slowcall_instrument::abi::geometry::ShmLayout;
 use slowcall_instrument::abi::layout::{MEMFD_NAME, PRIVATE_SIZE, THREAD_TABLE};
+use slowcall_instrument::abi::light;
 use slowcall_instrument::syscall::Syscall;
 use slowcall_instrument::syscall::SyscallArgument;
 
@@ -65,20 +68,16 @@ impl ProbeMemory {
             match found.last_mut() {
                 _ if !name.starts_with("slowcall-") || !mapping.shared => {}
                 _ if name != MEMFD_NAME => bail!("another version of slowcall has patched it; detach with that one"),
-                Some(last) if last.inode == mapping.inode && last.end == mapping.range.start => {
+                // A further piece of the shared part.
+                Some(last) if last.inode == mapping.inode && last.base + mapping.offset == mapping.range.start => {
                     last.end = mapping.range.end
                 }
                 _ if mapping.offset == 0 => {
                     let Range { start: base, end } = mapping.range;
                     found.push(Self { base, end, inode: mapping.inode, is_shareable: false })
                 }
-                // The name page. Its offset in the memfd is the size of the parts before it.
-                Some(last)
-                    if last.inode == mapping.inode && last.range().start + mapping.offset == mapping.range.start =>
-                {
-                    last.end = mapping.range.end
-                }
-                // The name page after shared anonymous memory.
+                // The name page after shared anonymous memory. Its offset in the memfd is the size of the two parts
+                // before it.
                 _ => {
                     let base = mapping.range.start + PRIVATE_SIZE.wrapping_sub(mapping.offset);
                     let shared = mapping_at(&maps, base).filter(|shared| shared.shared && shared.range.start == base);
@@ -180,7 +179,8 @@ struct MemoryMapper {
     layout: ShmLayout,
     /// Whether the process has locked memory, so that the new mappings may be locked too.
     is_locked: bool,
-    /// Whether the shared part is anonymous.
+    /// Whether the shared part is anonymous. One more page then stays mapped from the memfd, so that the name can be
+    /// found.
     is_anonymous: bool,
 }
 
@@ -188,22 +188,19 @@ impl MemoryMapper {
     /// How many of the last calls may fail without harm.
     const OPTIONAL_CALLS: usize = 2;
 
-    /// The last page is always the memfd's, so that the name and the end can be found.
     fn size(&self) -> u64 {
-        let name_page = if self.is_anonymous || self.layout.has_light() { PAGE } else { 0 };
-        PRIVATE_SIZE + self.layout.shared_size() + self.layout.light_size() + name_page
+        PRIVATE_SIZE + self.layout.shared_size() + if self.is_anonymous { PAGE } else { 0 }
     }
 
     /// The first call reserves the whole range with the memfd, so that a killed recorder leaves no mapping that lacks
     /// slowcall's name. If that call fails, the others get addresses that are not page-aligned, and the kernel refuses
     /// them.
     fn calls(&self, file: SyscallArgument, first_row: usize) -> Vec<Syscall> {
-        let (size, shared_size, wiped) =
-            (self.size(), self.layout.shared_size(), u64::from(THREAD_TABLE.unsigned_abs()));
+        let (size, wiped) = (self.size(), u64::from(THREAD_TABLE.unsigned_abs()));
         let at = |offset, call: Syscall| call.with(0, SyscallArgument::ResultOf(first_row, offset));
         let shared = match self.is_anonymous {
-            true => map_anonymous(0, shared_size),
-            false => map_shared(0, shared_size, MAP_FIXED).with(4, file),
+            true => map_anonymous(0, self.layout.shared_size()),
+            false => map_shared(0, self.layout.shared_size(), MAP_FIXED).with(4, file),
         };
         let mut calls = vec![
             map_shared(self.hint.0, size, 0).with(4, file),
@@ -212,16 +209,16 @@ impl MemoryMapper {
         ];
         // The memory becomes accessible only after it is unlocked, or `mlockall` would make all of it resident.
         calls.extend(self.is_locked.then(|| at(0, Syscall::new(SYS_munlock, [0, size]))));
-        calls.push(at(0, make_writable(0, PRIVATE_SIZE + shared_size)));
+        calls.push(at(0, make_writable(0, PRIVATE_SIZE + self.layout.shared_size())));
         calls.push(at(PRIVATE_SIZE - wiped, advise(0, wiped, MADV_WIPEONFORK)));
         calls.extend([MADV_DONTDUMP, MADV_NOHUGEPAGE].map(|advice| at(0, advise(0, size, advice))));
         calls
     }
 
-    /// Replaces the reserved room after the shared part with the light probes' private memory.
     fn map_light_slots(&self, control: &mut ProcessControl<'_>, base: LiveAddress) -> Result<()> {
-        let (at, size) = (base.0 + self.layout.shared_size(), self.layout.light_size());
-        if size == 0 {
+        let (at, size) =
+            (base.0 + self.layout.light_slots() as u64, light::private_size(self.layout.light_chunks).into());
+        if !self.layout.has_light() {
             return Ok(());
         }
         let mut calls = vec![map_private(at, size)];
@@ -250,8 +247,9 @@ impl MemoryMapper {
     ) -> Result<T> {
         let start = LiveAddress(*results[0].as_ref().map_err(|error| self.failure(error))?);
         let base = start + PRIVATE_SIZE;
-        let mapped = self.check(&results).and_then(|()| self.map_light_slots(control, base));
-        let result = mapped.and_then(|()| finish(control, base));
+        let finished = self.check(&results).and_then(|()| finish(control, base));
+        // This splits the shared mapping, which `finish` may have to open as a whole.
+        let result = finished.and_then(|finished| self.map_light_slots(control, base).map(|()| finished));
         if result.is_err() {
             syscalls::unmap_all(control, &[start..start + self.size()])
                 .or_log("unmap the probes' memory after a failure");

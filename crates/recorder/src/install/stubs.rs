@@ -2,7 +2,7 @@
 //! processes run the existing ones.
 //!
 //! ```text
-//! header | semaphores | undo table | bitmap | probes | stubs | the light probes' blocks
+//! header | semaphores | undo table | bitmap | probes | stubs
 //! ```
 //!
 //! The bitmap has a bit for each byte of the module's code. A set bit tells the probes that a jump to that address
@@ -22,7 +22,7 @@ use slowcall_instrument::probe::ProbeSettings;
 use slowcall_instrument::probe::StubSpec;
 
 use super::stub_file::StubFile;
-use super::stub_file::switches::{BlockRoom, StubSwitches};
+use super::stub_file::switches::StubSwitches;
 use super::syscalls::{MAX_CALLS_PER_TABLE, failure};
 use super::tables::{HEADER_SIZE, MappedStubs, StubsHeader, UNDO_COUNT_OFFSET, UNDO_RECORD_SIZE, UndoRecord};
 use crate::sys::maps::Mapping;
@@ -34,14 +34,11 @@ pub struct StubCapacity {
     pub code: u64,
     /// The number of records in the undo table.
     pub patches: u64,
-    /// The bytes for the light probes' blocks, which are written only when a function becomes light.
-    pub light: u64,
 }
 
 impl StubCapacity {
     pub fn add(&mut self, plan: &Plan, actions: usize) {
         self.code += stub::size_bound(plan, actions);
-        self.light += stub::light_size_bound(plan);
         self.patches += plan.originals().count() as u64;
     }
 }
@@ -68,7 +65,6 @@ struct Offsets {
     bitmap: u64,
     probes: u64,
     stubs: u64,
-    blocks: u64,
     size: u64,
 }
 
@@ -78,8 +74,7 @@ impl StubsSpec<'_> {
         let bitmap = undo + self.capacity.patches * UNDO_RECORD_SIZE as u64;
         let probes = (bitmap + (self.code.end - self.code.start) / 8 + 8).next_multiple_of(PAGE);
         let stubs = probes + self.probes_size;
-        let blocks = (stubs + self.capacity.code).next_multiple_of(PAGE);
-        Offsets { undo, bitmap, probes, stubs, blocks, size: (blocks + self.capacity.light).next_multiple_of(PAGE) }
+        Offsets { undo, bitmap, probes, stubs, size: (stubs + self.capacity.code).next_multiple_of(PAGE) }
     }
 
     /// How much address space the module's stubs take.
@@ -108,7 +103,6 @@ pub struct ModuleStubs {
     pub(super) header: StubsHeader,
     offsets: Offsets,
     pub(super) probes: Probes,
-    block_room: Arc<BlockRoom>,
     pub(super) built: Vec<BuiltFunction>,
     /// The room that the functions in `built` have taken.
     used: StubCapacity,
@@ -161,9 +155,7 @@ impl ModuleStubs {
         file.write(file_offset, &Vec::from_iter(words.flat_map(u64::to_le_bytes)));
         file.write(file_offset + offsets.probes, &probes.code);
         let (range, built, used) = (at..at + offsets.size, Vec::new(), StubCapacity::default());
-        let block_room = Arc::new(BlockRoom::new(&file, file_offset, &range, offsets.blocks, probes.light.clone()));
-        let stubs =
-            Self { file, file_offset, range, bias, header, offsets, probes, block_room, built, used, undo_count: 0 };
+        let stubs = Self { file, file_offset, range, bias, header, offsets, probes, built, used, undo_count: 0 };
         module.relays.iter().for_each(|&relay| stubs.mark_traced(relay));
         Ok(stubs)
     }
@@ -174,8 +166,8 @@ impl ModuleStubs {
         let stubs = self.range.start + offset;
         let built = stub::build(plan, spec, self.bias, &self.probes, stubs)?;
         let (code, patches) = (built.code.len() as u64, built.patches.len() as u64);
-        let used = StubCapacity { code: self.used.code + code, patches: self.used.patches + patches, light: 0 };
-        if offset + code > self.offsets.blocks
+        let used = StubCapacity { code: self.used.code + code, patches: self.used.patches + patches };
+        if offset + code > self.offsets.size
             || self.offsets.undo + used.patches * UNDO_RECORD_SIZE as u64 > self.offsets.bitmap
         {
             return Err(Skip::NoMemory);
@@ -185,8 +177,8 @@ impl ModuleStubs {
         plan.labels.iter().for_each(|&label| self.mark_traced(label));
         let patches = built.patches.into();
         self.built.push(BuiltFunction { spec, stubs, patches, is_wanted: true, is_in_undo_table: false });
-        let bit = self.bit(plan.start).filter(|_| spec.timed);
-        Ok(StubSwitches::new(self.block_room.clone(), spec.id, built.switches, bit, spec.timed && !built.needs_frame))
+        let (start, bit) = ((self.range.start, self.file_offset), self.bit(plan.start).filter(|_| spec.timed));
+        Ok(StubSwitches::new(&self.file, start, built.switches, bit))
     }
 
     /// Keeps processes that are patched from now on from getting the jumps of the chosen functions.

@@ -22,7 +22,7 @@ pub const PER_PROCESS: u64 = 24 * PAGE;
 /// About the code that is copied to patch the C library's functions that can block. No process is traced with less.
 const MIN_CODE: u64 = 48 * PAGE;
 /// With fewer chunks than this, most light calls would have to be timed exactly.
-const MIN_CHUNKS: u32 = 8;
+const MIN_CHUNKS: u32 = 4;
 /// With more CPUs than this, a ring for each would be too small for a busy thread, so threads share this many rings.
 const FEW_RINGS: u32 = 4;
 /// The number of rings for threads if the user asks for those, and the most if the user sets the rings' size.
@@ -130,16 +130,14 @@ fn wanted_layout(options: &Options, needs: ProgramNeeds) -> ShmLayout {
     layout.with_custom(probe_specs.captured_words(), probe_specs.bpf.as_ref().map_or(0, |object| object.maps_size()))
 }
 
-/// How many chunks of slots the light probes get. A process touches as much of them as it does of its stacks, so only a
-/// deep recursion or many threads come near the half of `--memory` that they may take.
-fn wanted_chunks(options: &Options) -> u32 {
-    let chunks = code_ceiling(options, 1) / u64::from(light::GRANULE);
-    options.tick_period().map_or(0, |_| chunks.min(light::MAX_CHUNKS.into()) as u32)
-}
-
-/// The address space that the probes' memory takes with this layout, but for its name page.
-pub fn mapped_size(layout: &ShmLayout) -> u64 {
-    PRIVATE_SIZE + layout.shared_size() + layout.light_size()
+/// The layout with room for the light probes, if the options use them and they fit in a part of `spare` bytes of memory and
+/// of `space` bytes of address space. Nothing else shrinks for them. Of their chunks, a process touches only as much as it
+/// does of its stacks.
+fn with_light(options: &Options, mut layout: ShmLayout, spare: u64, space: u64) -> Option<ShmLayout> {
+    options.tick_period()?;
+    let chunks = spare.min(space) / 8 / u64::from(light::GRANULE);
+    layout.light_chunks = chunks.min(light::MAX_CHUNKS.into()) as u32;
+    (layout.light_chunks >= MIN_CHUNKS && PRIVATE_SIZE + layout.shared_size() <= space / 2).then_some(layout)
 }
 
 impl Allowance {
@@ -163,13 +161,12 @@ impl Allowance {
         } else {
             (layout.resident_bound() < wanted.resident_bound()).then_some(MEMORY_LIMIT)
         };
-        // The light probes get their memory only where nothing else has to shrink for that.
-        let mut with_light = layout;
-        with_light.light_chunks =
-            wanted_chunks(options).min((spare / 8 / u64::from(light::GRANULE)).min(u32::MAX.into()) as u32);
-        let has_room = with_light.light_chunks >= MIN_CHUNKS && mapped_size(&with_light) <= bytes / 4;
-        let layout = if has_room { with_light } else { layout };
-        Ok(Self { layout, address_space: AddressBudget { bytes: bytes - mapped_size(&layout), limit }, cut_by })
+        let layout = with_light(options, layout, spare, bytes).unwrap_or(layout);
+        Ok(Self {
+            layout,
+            address_space: AddressBudget { bytes: bytes - PRIVATE_SIZE - layout.shared_size(), limit },
+            cut_by,
+        })
     }
 }
 

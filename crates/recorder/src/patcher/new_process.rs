@@ -9,6 +9,7 @@ use slowcall_format::base::address::PAGE;
 use slowcall_format::base::log::LogError;
 use slowcall_format::base::units::{Bytes, Ticks};
 use slowcall_instrument::abi::geometry::RingMode;
+use slowcall_instrument::abi::layout::PRIVATE_SIZE;
 use slowcall_instrument::probe::{self, BpfEnv, ProbeSettings};
 use tracing::debug;
 
@@ -16,7 +17,7 @@ use super::context::PatcherContext;
 use super::group::PatchGroup;
 use super::instrument::Instrumenter;
 use super::lineage::ExecLineage;
-use super::memory_budget::{Allowance, ProgramNeeds, mapped_size};
+use super::memory_budget::{Allowance, ProgramNeeds};
 use super::modules::read_maps;
 use super::patches::{ImageMemory, ImagePatches};
 use crate::binaries::registry::{Binary, ProcessModule};
@@ -154,8 +155,8 @@ impl<'p> NewProcess<'p> {
         let spare = instrumenter.spare_memory(headroom);
         let allow = |has_rseq| Allowance::new(options, ProgramNeeds { has_rseq, ..needs }, headroom, spare);
         // Whether the threads have rseq may be known only in the pause, so the place must do for either layout.
-        let largest = mapped_size(&allow(true)?.layout).max(mapped_size(&allow(false)?.layout));
-        let hint = group.place_for_memory(&self.modules, largest + PAGE);
+        let largest = allow(true)?.layout.shared_size().max(allow(false)?.layout.shared_size());
+        let hint = group.place_for_memory(&self.modules, PRIVATE_SIZE + largest);
         control.in_one_pause(|control| {
             let thread_layout = thread_layout.map_or_else(|| control.thread_layout(), Ok)?;
             let allowance = allow(thread_layout.rseq.is_some())?;

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 
 use slowcall_format::base::units::Ticks;
 use slowcall_instrument::abi::layout::{ProbeId, header};
-use slowcall_instrument::abi::light::{counter, state, tick_log};
+use slowcall_instrument::abi::light::{CURRENT_SIZE, counter, state, tick_log};
 
 use super::SharedMemory;
 
@@ -36,15 +36,34 @@ pub fn set_since(shared: &SharedMemory, probe: ProbeId, tick: u32) {
     half_word(shared, probe, state::SINCE).store(tick, Release);
 }
 
-/// Makes `tick` the current one, and logs its time. Every call with an older stamp must have begun before that time, so
+/// Whether a stamp can have this tick. The others would look like an empty slot, and are skipped.
+fn is_usable(tick: u32) -> bool {
+    !tick.is_multiple_of(CURRENT_SIZE)
+}
+
+/// Goes on from the tick `last` to the next, logs its time, and returns it. Every call with an older stamp must have begun before that time, so
 /// `now` is read afterwards. Until then the log has a time far ahead.
-pub fn advance(shared: &SharedMemory, tick: u32, now: impl Fn() -> Ticks) {
+pub fn advance(shared: &SharedMemory, last: u32, now: impl Fn() -> Ticks) -> u32 {
+    let tick = last.wrapping_add(if is_usable(last.wrapping_add(1)) { 1 } else { 2 });
     let log = |time: u64| {
-        for offset in tick_log::offsets(tick) {
+        let skipped = Some(tick.wrapping_sub(1)).filter(|&before| !is_usable(before));
+        for offset in skipped.into_iter().chain([tick]).flat_map(tick_log::offsets) {
             shared.word(shared.layout.tick_log() as u64 + u64::from(offset)).store(time, Release);
         }
     };
     log(now().0.wrapping_add(FAR_AHEAD));
-    shared.word(header::TICK as u64).store(u64::from(tick) << 32, SeqCst);
+    let mark = |tick: u32, is_current: bool| {
+        let at = shared.layout.current_ticks() as u64 + u64::from(tick % CURRENT_SIZE);
+        let (word, bit) = (shared.word(at), 1 << (8 * (at % 8)));
+        if is_current {
+            word.fetch_or(bit, SeqCst)
+        } else {
+            word.fetch_and(!bit, SeqCst)
+        };
+    };
+    mark(tick, true);
+    shared.half_word(header::TICK as u64).store(tick, SeqCst);
+    [1, 2].into_iter().for_each(|back| mark(tick.wrapping_sub(back), false));
     log(now().0);
+    tick
 }

@@ -10,13 +10,13 @@
 //! Where an entry or exit has no room for a window, its probe runs at a nearby instruction, before or after it. The
 //! stub then moves the stack pointer to the return address while the probe runs.
 //!
-//! Each call of a probe has a [`ProbeSwitch`], which turns it off and on, or leads to a light probe, while threads run
-//! through it.
+//! Each call of a probe has a [`ProbeSwitch`], which turns it off and on, or makes it light, while threads run through
+//! it.
 
 use iced_x86::{Code, Decoder, DecoderOptions, Encoder, FlowControl, Instruction, Register};
 use slowcall_format::base::address::{Bias, FileAddress, LiveAddress};
 
-use super::probe::{ENTRY_STEP, EXIT_STEP, MAX_ENTRY_BLOCK, MAX_EXIT_BLOCK, Probes, TAIL_STEP, TimingProbe};
+use super::probe::{ENTRY_STEP, EXIT_STEP, Probes, TAIL_STEP};
 use crate::plan::{JumpKind, Plan, ProbeKind, Site, Skip, When, Window};
 use crate::probe::StubSpec;
 use crate::probe::{AttachPoint, Hook};
@@ -34,15 +34,18 @@ const REX: u8 = 0x40;
 const PUSH_REGISTER: u8 = 0x50;
 const PUSH_IMM32: u8 = 0x68;
 /// The most bytes that a probe's call takes, with the push of a tail call's target.
-const MAX_PROBE_CALL: usize = 44;
+const MAX_PROBE_CALL: usize = 46;
 /// The most bytes that a call of a hook or an action takes.
-const HOOK_CALL: usize = 22;
+const HOOK_CALL: usize = 19;
 /// The extra bytes for a site that is not at its entry or exit: two moves of the stack pointer, and a jump.
 const DISPLACED_SITE: usize = 21;
-/// An instruction that does nothing, of each length from zero to four.
-const NOPS: [&[u8]; 5] = [&[], &[0x90], &[0x66, 0x90], &[0x0f, 0x1f, 0x00], &[0x0f, 0x1f, 0x40, 0x00]];
-/// The length of a [`ProbeSwitch`].
-const SWITCH: usize = JUMP as usize;
+/// An instruction that does nothing, of each length up to five.
+const NOPS: [&[u8]; 6] =
+    [&[], &[0x90], &[0x66, 0x90], &[0x0f, 0x1f, 0], &[0x0f, 0x1f, 0x40, 0], &[0x0f, 0x1f, 0x44, 0, 0]];
+const RET: u8 = 0xc3;
+const INT3: u8 = 0xcc;
+/// The place in a word at which a stub can begin with a probe's call, and need no `nop`.
+const ALIGNED_START: u64 = 3;
 /// `lea rsp, [rsp + disp32]`, without the displacement.
 const LEA_RSP: [u8; 4] = [0x48, 0x8d, 0xa4, 0x24];
 
@@ -81,31 +84,33 @@ impl Patch {
     }
 }
 
-/// The first five bytes of a probe's call, which can be exchanged for a jump over that call, or to a light probe's block.
-/// They are part of one instruction and lie in one aligned word, so a thread runs either the old bytes or the new.
+/// Two places in a probe's call that can be changed while threads run through it. Each is part of one instruction and lies
+/// in one aligned word, so a thread runs either the old bytes or the new.
+///
+/// ```text
+/// lea rsp, [rsp - step]    its first two bytes can be a short jump over the rest
+/// push id
+/// call probe               this can be a call of the light probe, or a jump to it
+/// ```
 #[derive(Clone, Copy, Debug)]
 pub struct ProbeSwitch {
     pub at: LiveAddress,
-    /// None for a hook or an action.
-    pub probe: Option<TimingProbe>,
-    /// The bytes of the whole call.
+    /// Whether the probe is the one that begins to time a call.
+    pub is_entry: bool,
+    /// The bytes of all three instructions.
     length: u8,
-    on: [u8; SWITCH],
+    /// The last instruction for the exact probe, and for the light one. None if the function can't be light.
+    calls: Option<[[u8; JUMP as usize]; 2]>,
 }
 
 impl ProbeSwitch {
-    pub fn call(self) -> std::ops::Range<LiveAddress> {
-        self.at..self.at + self.length.into()
+    pub fn bytes(self, is_on: bool) -> [u8; 2] {
+        if is_on { [LEA_RSP[0], LEA_RSP[1]] } else { [JMP_REL8, self.length - SHORT_JUMP as u8] }
     }
 
-    pub fn bytes(self, is_on: bool) -> [u8; SWITCH] {
-        let [_, _, rest @ ..] = self.on;
-        if is_on { self.on } else { [JMP_REL8, self.length - SHORT_JUMP as u8, rest[0], rest[1], rest[2]] }
-    }
-
-    /// The bytes that lead to a block, which lies in the same stubs.
-    pub fn bytes_for_block(self, block: LiveAddress) -> [u8; SWITCH] {
-        long_jump(self.at, block).unwrap_or(self.on)
+    /// The address of the call, and its bytes for this kind of probe. None if the function can't be light.
+    pub fn call(self, is_light: bool) -> Option<(LiveAddress, [u8; JUMP as usize])> {
+        Some((self.at + (u64::from(self.length) - JUMP), self.calls?[usize::from(is_light)]))
     }
 }
 
@@ -114,9 +119,6 @@ impl ProbeSwitch {
 pub struct FunctionStubs {
     pub code: Vec<u8>,
     pub switches: Vec<ProbeSwitch>,
-    /// Whether the function must never be light: its hooks and actions need its frame, or a jump that is probed as a tail
-    /// call may stay within it.
-    pub needs_frame: bool,
     pub patches: Vec<Patch>,
     /// For each moved instruction: its original address, and the address in a stub where a thread that was about to run
     /// it must resume.
@@ -130,14 +132,9 @@ pub fn size_bound(plan: &Plan, actions: usize) -> u64 {
         if matches!(window.jump_kind, JumpKind::Call) { MAX_PROBE_CALL + HOOK_CALL } else { JUMP as usize }
     };
     let moved: usize =
-        plan.windows.iter().map(|window| 3 * usize::from(window.instruction_bytes) + extra(window)).sum();
+        plan.windows.iter().map(|window| 3 * usize::from(window.instruction_bytes) + extra(window) + 7).sum();
     let displaced = plan.sites.iter().filter(|site| site.offset.depth > 0 || site.when == When::Taken).count();
     (moved + displaced * DISPLACED_SITE + plan.sites.len() * (MAX_PROBE_CALL + HOOK_CALL * (1 + actions))) as u64
-}
-
-/// The most bytes that the blocks of a function's light probes can take.
-pub fn light_size_bound(plan: &Plan) -> u64 {
-    MAX_ENTRY_BLOCK + MAX_EXIT_BLOCK * (plan.sites.len() as u64).saturating_sub(1)
 }
 
 struct StubBuilder<'a> {
@@ -151,6 +148,10 @@ struct StubBuilder<'a> {
     jump_targets: Vec<(FileAddress, LiveAddress)>,
     /// For each jump within the function: the offset in the code just after its 32-bit displacement, and its target.
     inner_jumps: Vec<(usize, FileAddress)>,
+    /// The probe that each switch calls.
+    called: Vec<LiveAddress>,
+    /// Whether a jump that is probed as a tail call may stay within the function, which only a frame can follow.
+    may_jump_within: bool,
 }
 
 /// Builds the stubs that will lie at `at`.
@@ -164,10 +165,13 @@ pub fn build(plan: &Plan, spec: StubSpec, bias: Bias, probes: &Probes, at: LiveA
         stubs: FunctionStubs::default(),
         jump_targets: Vec::new(),
         inner_jumps: Vec::new(),
+        called: Vec::new(),
+        may_jump_within: false,
     };
     for window in &plan.windows {
         builder.add_window(window)?;
     }
+    builder.add_light_calls();
     builder.jump_targets.sort_unstable();
     for (end, target) in builder.inner_jumps {
         if let Ok(found) = builder.jump_targets.binary_search_by_key(&target, |&(moved, _)| moved) {
@@ -192,7 +196,28 @@ impl StubBuilder<'_> {
         self.at + self.stubs.code.len() as u64
     }
 
+    /// Gives the switches their calls of the light probes, unless the function's hooks, actions or jumps need its frame.
+    fn add_light_calls(&mut self) -> Option<()> {
+        let (probes, light) = (self.probes, self.probes.light.filter(|_| !self.may_jump_within)?);
+        let both_calls = |(switch, &probe): (&ProbeSwitch, &LiveAddress)| {
+            let end = switch.at + switch.length.into();
+            let (opcode, target) = match self.stubs.code.get((end - self.at) as usize) {
+                _ if probe == probes.entry => (CALL_REL32, light.entry),
+                _ if probe == probes.tail => (CALL_REL32, light.tail),
+                Some(&RET) if probe == probes.exit => (JMP_REL32, light.exit_and_return),
+                _ => (probe == probes.exit).then_some((CALL_REL32, light.exit))?,
+            };
+            let branch = |opcode, to| displacement(end, to).ok().map(|[a, b, c, d]| [opcode, a, b, c, d]);
+            Some([branch(CALL_REL32, probe)?, branch(opcode, target)?])
+        };
+        let calls = self.stubs.switches.iter().zip(&self.called).map(both_calls).collect::<Option<Vec<_>>>()?;
+        self.stubs.switches.iter_mut().zip(calls).for_each(|(switch, calls)| switch.calls = Some(calls));
+        Some(())
+    }
+
     fn add_window(&mut self, window: &Window) -> Result<(), Skip> {
+        let padding = ALIGNED_START.wrapping_sub(self.here().0) % 8;
+        self.stubs.code.extend(std::iter::repeat_n(INT3, padding as usize));
         let (start, stub) = (self.bias.live(window.start), self.here());
         let (moves, jump_targets) = (self.stubs.moves.len(), self.jump_targets.len());
         let jump = match window.jump_kind {
@@ -258,7 +283,7 @@ impl StubBuilder<'_> {
     /// Adds the calls for one site. [`ProbeKind::Tail`] is left to `move_instruction`, which combines it with its jump.
     fn add_probe(&mut self, site: &Site) -> Result<(), Skip> {
         let depth = i32::from(site.offset.depth);
-        self.stubs.needs_frame |= matches!(site.probe, ProbeKind::PinnedTail { .. }) && !self.plan.labels.is_empty();
+        self.may_jump_within |= matches!(site.probe, ProbeKind::PinnedTail { .. }) && !self.plan.labels.is_empty();
         if depth > 0 {
             self.step_over(-depth);
         }
@@ -388,28 +413,27 @@ impl StubBuilder<'_> {
         &mut self,
         step: i32,
         probe: LiveAddress,
-        push_more: impl FnOnce(&mut Self) -> Result<(), Skip>,
+        push_more: impl Fn(&mut Self) -> Result<(), Skip>,
     ) -> Result<(), Skip> {
-        // The switch must lie in one aligned word.
-        let left_in_word = 8 - self.here().0 as usize % 8;
-        self.stubs.code.extend(NOPS.get(left_in_word).copied().unwrap_or_default());
-        let at = self.here();
-        self.step_over(step);
-        push_more(self)?;
-        self.stubs.code.push(PUSH_IMM32);
-        self.stubs.code.extend(self.spec.id.0.to_le_bytes());
+        let is_timing = [self.probes.entry, self.probes.exit, self.probes.tail].contains(&probe);
+        let (start, mut at) = (self.stubs.code.len(), self.here());
+        // One of these puts each of the switch's places within an aligned word.
+        for nop in NOPS {
+            self.stubs.code.truncate(start);
+            self.stubs.code.extend(nop);
+            at = self.here();
+            self.step_over(step);
+            push_more(self)?;
+            self.stubs.code.push(PUSH_IMM32);
+            self.stubs.code.extend(self.spec.id.0.to_le_bytes());
+            if at.0 % 8 + SHORT_JUMP <= 8 && (!is_timing || self.here().0 % 8 + JUMP <= 8) {
+                break;
+            }
+        }
         self.relative(&[CALL_REL32], probe)?;
-        let Probes { entry, exit, tail, .. } = *self.probes;
-        let kinds = [(entry, TimingProbe::Entry), (exit, TimingProbe::Exit), (tail, TimingProbe::Tail)];
-        let probe = kinds.into_iter().find(|&(address, _)| address == probe).map(|(_, kind)| kind);
-        let [a, b, c, d] = LEA_RSP;
-        self.stubs.needs_frame |= probe.is_none();
-        self.stubs.switches.push(ProbeSwitch {
-            at,
-            probe,
-            length: (self.here() - at) as u8,
-            on: [a, b, c, d, -step as u8],
-        });
+        let (is_entry, length) = (probe == self.probes.entry, (self.here() - at) as u8);
+        self.stubs.switches.push(ProbeSwitch { at, is_entry, length, calls: None });
+        self.called.push(probe);
         Ok(())
     }
 
@@ -426,13 +450,13 @@ impl StubBuilder<'_> {
         routines.try_for_each(|routine| self.call_probe(EXIT_STEP, routine, |_| Ok(())))
     }
 
-    fn call_tail_with(&mut self, push_target: impl FnOnce(&mut Self) -> Result<(), Skip>) -> Result<(), Skip> {
+    fn call_tail_with(&mut self, push_target: impl Fn(&mut Self) -> Result<(), Skip>) -> Result<(), Skip> {
         self.call_hook(self.spec.exit_hook())?;
         if self.spec.timed { self.call_probe(TAIL_STEP, self.probes.tail, push_target) } else { Ok(()) }
     }
 
     fn call_tail_probe(&mut self, jump: &Instruction, slot: Option<FileAddress>) -> Result<(), Skip> {
-        self.stubs.needs_frame |= jump.code() == Code::Jmp_rm64 && !self.plan.labels.is_empty();
+        self.may_jump_within |= jump.code() == Code::Jmp_rm64 && !self.plan.labels.is_empty();
         self.call_tail_with(|builder| match (slot, jump.code()) {
             // push [rip + slot]
             (Some(slot), _) => builder.relative(&[0xff, 0x35], builder.bias.live(slot)),

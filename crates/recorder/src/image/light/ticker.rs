@@ -26,14 +26,18 @@ pub struct ImageTicks {
 
 impl ImageTicks {
     pub fn new(shared: Arc<SharedMemory>, timebase: Timebase) -> Self {
-        Self { shared, timebase, tick: Mutex::new(0), is_needed: false.into() }
+        let tick = if shared.layout.has_light() {
+            light::advance(&shared, 0, || timebase.to_probes(timebase.began()))
+        } else {
+            0
+        };
+        Self { shared, timebase, tick: Mutex::new(tick), is_needed: false.into() }
     }
 
     /// Returns the new tick.
     pub fn advance(&self, clock: &Clock) -> u32 {
         let mut tick = self.tick.lock();
-        *tick = tick.wrapping_add(1);
-        light::advance(&self.shared, *tick, || self.timebase.to_probes(clock.now()));
+        *tick = light::advance(&self.shared, *tick, || self.timebase.to_probes(clock.now()));
         *tick
     }
 }

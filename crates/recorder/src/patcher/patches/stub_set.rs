@@ -21,7 +21,7 @@ use crate::patcher::memory_budget::AddressBudget;
 use crate::sys::maps::{Mapping, mapping_at, place_near};
 
 /// The room in an instance for the functions that widening adds. It is more than any budget's pages of code need.
-const WIDENING_CAPACITY: StubCapacity = StubCapacity { code: 8 << 20, patches: 1 << 17, light: 32 << 20 };
+const WIDENING_CAPACITY: StubCapacity = StubCapacity { code: 8 << 20, patches: 1 << 17 };
 
 type ModulesById = HashMap<ModuleId, ImageModule>;
 
@@ -168,11 +168,6 @@ impl StubSet {
             capacity: StubCapacity {
                 code: needed.code + rest.code.min(WIDENING_CAPACITY.code),
                 patches: needed.patches + rest.patches.min(WIDENING_CAPACITY.patches),
-                light: if self.settings.layout.has_light() {
-                    needed.light + rest.light.min(WIDENING_CAPACITY.light)
-                } else {
-                    0
-                },
             },
             relays: binary
                 .imports
@@ -185,11 +180,8 @@ impl StubSet {
             semaphores: &binary.actions.semaphores,
         };
         while stubs_spec.size() > space && stubs_spec.capacity.code > PAGE {
-            let StubCapacity { code, patches, light } = stubs_spec.capacity;
-            stubs_spec.capacity = match light {
-                0 => StubCapacity { code: code / 2, patches: patches / 2, light },
-                _ => StubCapacity { code, patches, light: light / 4 },
-            };
+            let StubCapacity { code, patches } = stubs_spec.capacity;
+            stubs_spec.capacity = StubCapacity { code: code / 2, patches: patches / 2 };
         }
         Ok(stubs_spec)
     }

@@ -9,18 +9,19 @@ use iced_x86::{BlockEncoderOptions, IcedError};
 use slowcall_format::base::address::LiveAddress;
 
 use crate::abi::geometry::ShmLayout;
-use crate::abi::layout::{HAS_SWITCHED, LIGHT_BARS, OWN_PID, TCB_SHARERS, TID_MASK, stack_page};
+use crate::abi::layout::{HAS_SWITCHED, LIGHT_GATE, OWN_PID, TCB_SHARERS, TID_MASK, stack_page};
+use crate::abi::light::gate;
 use crate::probe::{ProbeClock, ProbeSettings, Rseq};
 
 /// The offset of `cpu_id` in `struct rseq`.
 pub(super) const RSEQ_CPU_ID: i32 = 4;
 /// The offset of `rseq_cs` in `struct rseq`: the pointer to the current sequence's descriptor.
-pub(super) const RSEQ_CS: i32 = 8;
+const RSEQ_CS: i32 = 8;
 /// The size of a descriptor, `struct rseq_cs`.
-pub(super) const DESCRIPTOR_SIZE: usize = 32;
+const DESCRIPTOR_SIZE: usize = 32;
 /// Each of the two copies of `record_call` has one sequence for the histogram and one for the ring. Messages have the
-/// fifth, and the light probes' samples two more.
-const MAX_SEQUENCES: usize = 7;
+/// fifth, and the light probes three more.
+const MAX_SEQUENCES: usize = 8;
 
 pub(super) type Emitted = Result<(), IcedError>;
 
@@ -211,14 +212,20 @@ impl<'a> Emitter<'a> {
         self.place(done).map(drop)
     }
 
-    /// Notes that the process switches stacks. That bars the light probes, which can't tell when a call is suspended.
+    /// Notes that the process switches stacks. That bars the light probes.
     pub fn note_switch(&mut self) -> Emitted {
         let [done] = self.labels();
         self.asm.cmp(dword_ptr(rbx + HAS_SWITCHED), 0)?;
         self.asm.jne(done)?;
         self.asm.mov(dword_ptr(rbx + HAS_SWITCHED), 1)?;
-        self.asm.lock().or(dword_ptr(rbx + LIGHT_BARS), i32::MIN)?;
+        self.asm.lock().or(dword_ptr(rbx + LIGHT_GATE), gate::SWITCHES_STACKS)?;
+        self.close_light_gate()?;
         self.place(done).map(drop)
+    }
+
+    /// To follow each change that bars the light probes. Changes no flag.
+    pub fn close_light_gate(&mut self) -> Emitted {
+        self.asm.mov(byte_ptr(rbx + LIGHT_GATE), 0)
     }
 
     /// Jumps to `untraced` in a forked child, if children are not traced.
@@ -275,18 +282,13 @@ impl<'a> Emitter<'a> {
         Ok(())
     }
 
-    /// Starts the abort handler of a sequence that has ended.
+    /// Starts the abort handler of a sequence that has ended. The signature that the kernel requires before a handler
+    /// is the operand of a `ud1`, which keeps a disassembler in step.
     pub fn begin_abort(&mut self, mut sequence: Sequence) -> Emitted {
-        self.sign(sequence.rseq)?;
+        self.asm.db(&[0x0f, 0xb9, 0x3d])?;
+        self.asm.db(&sequence.rseq.signature.to_le_bytes())?;
         sequence.abort = self.place(sequence.abort)?;
         self.sequences.push(sequence);
         Ok(())
-    }
-
-    /// Emits the signature that the kernel requires before an abort handler. It is the operand of a `ud1`, which keeps a
-    /// disassembler in step.
-    pub fn sign(&mut self, rseq: Rseq) -> Emitted {
-        self.asm.db(&[0x0f, 0xb9, 0x3d])?;
-        self.asm.db(&rseq.signature.to_le_bytes())
     }
 }

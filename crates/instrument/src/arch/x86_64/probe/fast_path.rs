@@ -20,6 +20,9 @@ pub(super) struct FastPaths {
     slow_entry: CodeLabel,
     slow_exit: CodeLabel,
     rejoin: FastEntryLabels,
+    /// Where the exit and the tail probe have saved their registers.
+    pub exit_saved: CodeLabel,
+    pub tail_saved: CodeLabel,
 }
 
 impl FastPaths {
@@ -30,8 +33,16 @@ impl FastPaths {
         slow_exit: CodeLabel,
         recorder: CallRecorder,
     ) -> Self {
-        let [saved, push_frame, leave] = e.labels();
-        Self { module, recorder, slow_entry, slow_exit, rejoin: FastEntryLabels { saved, push_frame, leave } }
+        let [saved, push_frame, leave, exit_saved, tail_saved] = e.labels();
+        Self {
+            module,
+            recorder,
+            slow_entry,
+            slow_exit,
+            rejoin: FastEntryLabels { saved, push_frame, leave },
+            exit_saved,
+            tail_saved,
+        }
     }
 
     /// Where the slow entry and the light one come to the entry probe.
@@ -92,6 +103,7 @@ impl FastPaths {
     pub fn emit_exit(&self, e: &mut Emitter<'_>) -> Emitted {
         let [slow] = e.labels();
         e.save(EXIT_SAVES)?;
+        e.place(self.exit_saved)?;
         pop_frame(e, slow)?;
         let result = rsp + SavedRegisters::FOR_RING.offset(rax).unwrap_or_default();
         self.recorder.record_call(e, result, |e| e.leave(EXIT_SAVES, EXIT_STEP))?;
@@ -111,6 +123,7 @@ impl FastPaths {
         let [look_up, other_module, next_module, in_module, untraced, slow_end, slow_extend] = e.labels();
         e.save(EXIT_SAVES)?;
         e.load_base()?;
+        e.place(self.tail_saved)?;
         e.asm.mov(rax, qword_ptr(probe_id(EXIT_SAVES) + 8))?;
         e.asm.mov(rcx, self.module.start.0.wrapping_neg())?;
         e.asm.add(rcx, rax)?;

@@ -43,8 +43,6 @@ mod shadow_stack;
 mod slow_path;
 mod thread_table;
 
-use std::sync::Arc;
-
 use iced_x86::IcedError;
 use slowcall_format::base::address::LiveAddress;
 
@@ -63,19 +61,11 @@ use crate::abi::layout::ProbeId;
 
 use crate::probe::{AttachPoint, Hook, ModuleActions, ModuleCode, ProbeSettings};
 pub use ebpf_jit::run_bare;
-pub use light::{LightTemplates, MAX_ENTRY_BLOCK, MAX_EXIT_BLOCK};
+pub use light::LightProbes;
 pub use saved_registers::{ENTRY_STEP, EXIT_STEP, TAIL_STEP};
 
 /// The most bytes that the probes of a module without custom actions take. [`generate`] asserts it.
 const MAX_SIZE: u64 = 16384;
-
-/// The probes that time a call.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum TimingProbe {
-    Entry,
-    Exit,
-    Tail,
-}
 
 /// One module's generated code, and the addresses in it that stubs call.
 pub struct Probes {
@@ -84,7 +74,7 @@ pub struct Probes {
     pub exit: LiveAddress,
     pub tail: LiveAddress,
     /// None if the layout has no room for light probes.
-    pub light: Option<Arc<LightTemplates>>,
+    pub light: Option<LightProbes<LiveAddress>>,
     /// In the order of [`Hook::ALL`].
     hooks: Vec<LiveAddress>,
     /// Sorted by function.
@@ -153,7 +143,7 @@ pub fn generate(
     fast.emit_tail(&mut e)?;
     recorder.emit(&mut e)?;
     slow.emit(&mut e, fast.rejoin())?;
-    let light = light.emit(&mut e, fast.rejoin().saved, slow.exit)?;
+    let light = light.emit(&mut e, &fast)?;
     coroutines.emit(&mut e)?;
     threads.emit(&mut e)?;
     let hook_labels = hooks::emit(&mut e, threads, verbs)?;
@@ -172,11 +162,16 @@ pub fn generate(
             address: assembled.address_of(label)?,
         })
     });
+    let light = light.map(|LightProbes { entry, exit, tail, exit_and_return }| {
+        let [entry, exit, tail, exit_and_return] =
+            [entry, exit, tail, exit_and_return].map(|it| assembled.address_of(it));
+        Ok::<_, IcedError>(LightProbes { entry: entry?, exit: exit?, tail: tail?, exit_and_return: exit_and_return? })
+    });
     Ok(Probes {
         entry: assembled.address_of(entry)?,
         exit: assembled.address_of(exit)?,
         tail: assembled.address_of(tail)?,
-        light: light.map(|light| LightTemplates::new(settings, &light, &assembled)).transpose()?.map(Arc::new),
+        light: light.transpose()?,
         hooks: hook_labels.into_iter().map(|label| assembled.address_of(label)).collect::<Result<_, _>>()?,
         actions: actions.collect::<Result<_, IcedError>>()?,
         code: assembled.code,
@@ -231,22 +226,18 @@ mod tests {
     }
 
     #[test]
-    fn the_light_blocks_are_as_reviewed_and_with_rseq_change_no_flag() {
-        let templates = |rseq| probes(rseq, ProbeClock::Tsc { scale: 1 << 63 }, RingMode::PerCpu, false).light.unwrap();
-        let (call, at, mut listing) = (LiveAddress(0x20000)..LiveAddress(0x20012), LiveAddress(0x30000), String::new());
-        for (probe, bound) in [
-            (TimingProbe::Entry, MAX_ENTRY_BLOCK),
-            (TimingProbe::Exit, MAX_EXIT_BLOCK),
-            (TimingProbe::Tail, MAX_EXIT_BLOCK),
-        ] {
-            assert!([true, false].into_iter().all(|rseq| templates(rseq).size(probe) <= bound), "{probe:?}");
-            let block = templates(true).block(probe, ProbeId(0x777), call.clone(), at);
-            let code = Decoder::new(64, &block, DecoderOptions::NONE).into_iter();
-            let code = Vec::from_iter(code.take_while(|instruction| instruction.mnemonic() != Mnemonic::Int3));
-            assert!(code.iter().all(|instruction| instruction.rflags_modified() == 0));
-            listing += &format!("{probe:?}\n{}\n", disassemble(&block[..code.iter().map(|it| it.len()).sum()], at));
+    fn with_rseq_the_light_fast_paths_change_no_flag_and_never_jump() {
+        let probes = probes(true, ProbeClock::Tsc { scale: 1 << 63 }, RingMode::PerCpu, false);
+        let LightProbes { entry, exit, tail, exit_and_return } = probes.light.unwrap();
+        for start in [entry, exit, tail, exit_and_return] {
+            let code = Decoder::new(64, &probes.code[(start - AT) as usize..], DecoderOptions::NONE).into_iter();
+            let path = Vec::from_iter(code.take_while(|instruction| instruction.mnemonic() != Mnemonic::Ret));
+            assert!((15..40).contains(&path.len()));
+            assert!(
+                path.iter()
+                    .all(|instruction| instruction.rflags_modified() == 0 && instruction.mnemonic() != Mnemonic::Jmp)
+            );
         }
-        insta::assert_snapshot!(listing);
     }
 
     #[test]

@@ -174,6 +174,7 @@ impl Guards {
         e.place(count)?;
         e.asm.jnz(done)?;
         e.asm.lock().inc(dword_ptr(rbx + TCB_SHARERS))?;
+        e.close_light_gate()?;
         e.asm.jmp(done)?;
 
         e.place(self.raw_fork)?;

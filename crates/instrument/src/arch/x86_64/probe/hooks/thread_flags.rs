@@ -3,7 +3,8 @@
 
 use iced_x86::code_asm::*;
 
-use crate::abi::layout::{LIGHT_BARS, thread_slot};
+use crate::abi::layout::{LIGHT_GATE, thread_slot};
+use crate::abi::light::gate;
 use crate::arch::x86_64::probe::emitter::{Emitted, Emitter};
 use crate::arch::x86_64::probe::thread_table::{ThreadTable, found_key};
 
@@ -26,7 +27,8 @@ pub(super) fn mute(e: &mut Emitter<'_>, threads: ThreadTable) -> Emitted {
     e.asm.jz(e.leave_exit)?;
     e.asm.test(edx, thread_slot::MUTED)?;
     e.asm.jnz(e.leave_exit)?;
-    e.asm.lock().inc(dword_ptr(rbx + LIGHT_BARS))
+    e.asm.lock().add(dword_ptr(rbx + LIGHT_GATE), gate::MUTED)?;
+    e.close_light_gate()
 }
 
 /// Removes `flags`, and returns the slot's old key in `edx`. Clobbers `rax`.
@@ -41,7 +43,7 @@ pub(super) fn clear_thread_flags(e: &mut Emitter<'_>, threads: ThreadTable, flag
     if flags & thread_slot::MUTED != 0 {
         e.asm.test(edx, thread_slot::MUTED)?;
         e.asm.jz(done)?;
-        e.asm.lock().dec(dword_ptr(rbx + LIGHT_BARS))?;
+        e.asm.lock().sub(dword_ptr(rbx + LIGHT_GATE), gate::MUTED)?;
     }
     e.place(done)?;
     e.pop_all(&[r8, r12])

@@ -1,29 +1,35 @@
-//! The light probes. Their fast paths are [`blocks`] of code for each function. The routines here do the rest: they set up
-//! slots and counters, hand the sampled calls to the exact probes, and record the calls that are caught.
+//! The light probes. A stub calls them in place of the exact ones, with the same arguments.
 //!
-//! Whenever a light probe can't do its job, the exact one times the call. So a call is never counted twice or missed.
+//! Whenever a light probe can't do its job, it goes on to the exact one. So a call is never counted twice or missed.
+//!
+//! ```text
+//! entry:  fast path --a sample is due, or something is not set up--> slow entry --> the exact entry
+//! exit:   fast path --the tick has changed, or there is no stamp---> end_call --no stamp--> the exact exit or tail probe
+//! ```
 
-mod blocks;
+mod fast_path;
+mod slow_entry;
 
 use iced_x86::IcedError;
 use iced_x86::code_asm::*;
 
-use super::emitter::{Emitted, Emitter};
+use super::emitter::{Emitted, Emitter, RSEQ_CPU_ID};
+use super::fast_path::FastPaths;
 use super::record_call::CallRecorder;
-use super::saved_registers::{ENTRY_SAVES, EXIT_SAVES, SavedRegisters, probe_id};
+use super::saved_registers::{EXIT_SAVES, SavedRegisters, probe_id};
 use super::slow_path::EXTEND;
 use super::thread_table::ThreadTable;
-use crate::abi::layout::{HAS_SWITCHED, PROBE_MASK, TAKEN_CHUNKS, TCB_SHARERS, frame, header, record};
-use crate::abi::light::{CHUNKS, DIRECTORY, GRANULE, KEY_BIAS, ROWS, counter, state, tick_log};
-use crate::probe::ProbeSettings;
+use crate::abi::layout::{HAS_SWITCHED, PROBE_MASK, frame, header, record};
+use crate::abi::light::{DIRECTORY, slot, state, tick_log};
 
-pub use blocks::{LightTemplates, MAX_ENTRY_BLOCK, MAX_EXIT_BLOCK};
-
-/// The placed labels of the routines that blocks call, in the same way as the exact probes.
-pub(super) struct LightEntryPoints {
-    entry: CodeLabel,
-    exit: CodeLabel,
-    tail: CodeLabel,
+/// The light probes' labels, or their addresses.
+#[derive(Clone, Copy)]
+pub struct LightProbes<T> {
+    pub entry: T,
+    pub exit: T,
+    pub tail: T,
+    /// The exit probe for a site that a `ret` follows. A stub jumps to it, and it returns to the function's caller.
+    pub exit_and_return: T,
 }
 
 #[derive(Clone, Copy)]
@@ -36,11 +42,6 @@ pub(super) struct LightRoutines {
     recorder: CallRecorder,
 }
 
-/// The address of the light probes' private memory.
-fn private_base(settings: &ProbeSettings) -> u64 {
-    settings.base.0 + settings.layout.shared_size()
-}
-
 /// Jumps if `ecx` is zero. The assembler has this instruction only for 32-bit code.
 fn jecxz(asm: &mut CodeAssembler, to: CodeLabel) -> Emitted {
     const ADDRESS_SIZE_PREFIX: u8 = 0x67;
@@ -48,38 +49,30 @@ fn jecxz(asm: &mut CodeAssembler, to: CodeLabel) -> Emitted {
     asm.jrcxz(to)
 }
 
-/// `rcx` = the index in the directory for the key in `rax`. Changes no flag.
-fn directory_index(e: &mut Emitter<'_>) -> Emitted {
-    e.asm.lea(ecx, ptr(rax * 8))?;
+/// `eax` = the lower half of the program's stack pointer, which is at `address`, and `ecx` = its index in the directory.
+/// Changes no flag.
+fn find_granule(e: &mut Emitter<'_>, address: AsmMemoryOperand) -> Emitted {
+    e.asm.lea(eax, address)?;
+    e.asm.mov(ecx, eax)?;
     e.asm.bswap(ecx)?;
     e.asm.movzx(ecx, cx)
 }
 
-/// Turns the key in `rax` into its slot, `[rdx + rax + CHUNKS]`, or jumps to `none`. Clobbers `rcx`, and changes no flag.
-fn find_slot(e: &mut Emitter<'_>, none: CodeLabel) -> Emitted {
-    let [found] = e.labels();
-    e.asm.mov(rdx, private_base(e.settings))?;
-    directory_index(e)?;
-    e.asm.mov(rcx, qword_ptr(rdx + rcx * 8 + DIRECTORY))?;
-    e.asm.lea(rax, ptr(rax + rcx))?;
-    e.asm.lea(rcx, ptr(rax * 8))?;
-    e.asm.bswap(rcx)?;
-    jecxz(&mut e.asm, found)?;
-    e.asm.jmp(none)?;
-    e.place(found).map(drop)
+/// `rcx` = the address of the slot for the program's stack pointer, which is at `address`. Jumps to `none` if there is no
+/// such slot. Clobbers `rax`, and changes no flag.
+fn find_slot(e: &mut Emitter<'_>, base: AsmRegister64, address: AsmMemoryOperand, none: CodeLabel) -> Emitted {
+    find_granule(e, address)?;
+    e.asm.mov(rcx, qword_ptr(base + rcx * 8 + (e.layout.light_slots() + DIRECTORY)))?;
+    e.asm.jrcxz(none)?;
+    e.asm.lea(rcx, ptr(rcx + rax))
 }
 
 /// `ecx` = the thread's index in the table of rows: its CPU or, without rseq, a part of its tid. Changes no flag.
 fn load_row_index(e: &mut Emitter<'_>) -> Emitted {
     match e.settings.rseq {
-        Some(rseq) => e.asm.movzx(ecx, word_ptr(rseq.offset + super::emitter::RSEQ_CPU_ID).fs()),
+        Some(rseq) => e.asm.movzx(ecx, word_ptr(rseq.offset + RSEQ_CPU_ID).fs()),
         None => e.asm.movzx(ecx, byte_ptr(e.settings.tid_offset).fs()),
     }
-}
-
-/// The key of the call whose probe has this stack pointer.
-fn key(stack_pointer: AsmRegister64) -> AsmMemoryOperand {
-    ptr(stack_pointer + (SavedRegisters::EXIT.depth() + KEY_BIAS))
 }
 
 /// A field of the [`state`] whose offset in their table is in `rcx`.
@@ -106,30 +99,30 @@ impl LightRoutines {
         Self { end_call: e.asm.create_label(), threads, recorder }
     }
 
-    /// `exact_entry` and `slow_exit` are where the exact probes go on once they have saved their registers. None if the
-    /// layout has no room for light probes.
-    pub fn emit(
-        &self,
-        e: &mut Emitter<'_>,
-        exact_entry: CodeLabel,
-        slow_exit: CodeLabel,
-    ) -> Result<Option<LightEntryPoints>, IcedError> {
+    /// Returns the placed labels. None if the layout has no room for light probes.
+    pub fn emit(&self, e: &mut Emitter<'_>, exact: &FastPaths) -> Result<Option<LightProbes<CodeLabel>>, IcedError> {
         if !e.layout.has_light() {
             return Ok(None);
         }
-        let entry = e.label_here()?;
-        emit_entry(e, exact_entry)?;
-        let exit = e.label_here()?;
-        self.emit_exit(e, record::RETURN, slow_exit)?;
-        let tail = e.label_here()?;
-        self.emit_exit(e, record::TAIL, slow_exit)?;
+        let [slow_entry, slow_exit, slow_tail] = e.labels();
+        let probes = LightProbes {
+            entry: fast_path::emit_entry(e, slow_entry)?,
+            exit_and_return: fast_path::emit_exit_and_return(e, slow_exit)?,
+            tail: fast_path::emit_exit(e, slow_tail)?,
+            exit: fast_path::emit_exit(e, slow_exit)?,
+        };
+        e.place(slow_entry)?;
+        slow_entry::emit(e, exact.rejoin().saved)?;
+        e.place(slow_exit)?;
+        self.emit_slow_exit(e, record::RETURN, exact.exit_saved)?;
+        e.place(slow_tail)?;
+        self.emit_slow_exit(e, record::TAIL, exact.tail_saved)?;
         e.place(self.end_call)?;
         self.emit_end_call(e)?;
-        Ok(Some(LightEntryPoints { entry, exit, tail }))
+        Ok(Some(probes))
     }
 
-    /// For a call whose slot has its id, and an older tick.
-    fn emit_exit(&self, e: &mut Emitter<'_>, end: u32, slow_exit: CodeLabel) -> Emitted {
+    fn emit_slow_exit(&self, e: &mut Emitter<'_>, end: u32, exact: CodeLabel) -> Emitted {
         e.save(EXIT_SAVES)?;
         e.load_base()?;
         e.asm.mov(esi, dword_ptr(probe_id(EXIT_SAVES)))?;
@@ -139,8 +132,7 @@ impl LightRoutines {
         e.asm.call(self.end_call)?;
         e.asm.pop(r9)?;
         e.asm.jz(e.leave_exit)?;
-        e.asm.mov(esi, end << record::END_SHIFT)?;
-        e.asm.jmp(slow_exit)
+        e.asm.jmp(exact)
     }
 
     /// For the slow exit, which has found no frame: the function may have been light when the call began. Jumps to `done`
@@ -200,21 +192,25 @@ impl LightRoutines {
     /// if now - start >= the period: record the call
     /// ```
     fn emit_end_call(&self, e: &mut Emitter<'_>) -> Emitted {
-        let [none, next_level, has_level, ended, done] = e.labels();
+        let [none, has_stamp, next_level, has_level, ended, done] = e.labels();
         let reach = tick_log::LENGTH - 2;
-        e.asm.lea(rax, key(r9))?;
-        find_slot(e, none)?;
-        e.asm.mov(rdi, qword_ptr(rdx + rax + CHUNKS))?;
-        e.asm.not(rdi)?;
-        e.asm.mov(ecx, esi)?;
-        e.asm.and(ecx, PROBE_MASK)?;
-        e.asm.cmp(edi, ecx)?;
-        e.asm.jne(done)?;
-        e.asm.mov(qword_ptr(rdx + rax + CHUNKS), 0)?;
+        find_slot(e, rbx, ptr(r9 + SavedRegisters::EXIT.depth()), none)?;
+        e.asm.mov(edi, dword_ptr(rcx + slot::TICK))?;
+        e.asm.mov(eax, esi)?;
+        e.asm.and(eax, PROBE_MASK)?;
+        e.asm.cmp(eax, dword_ptr(rcx + slot::PROBE))?;
+        e.asm.jne(none)?;
+        e.asm.mov(qword_ptr(rcx), 0)?;
+        e.asm.test(edi, edi)?;
+        e.asm.jnz(has_stamp)?;
+        e.place(none)?;
+        e.asm.test(rsp, rsp)?;
+        e.asm.ret()?;
+
         // edi = the stamp's tick, and eax = how many have passed since.
-        e.asm.shr(rdi, 32)?;
+        e.place(has_stamp)?;
         find_state(e, esi)?;
-        e.asm.mov(eax, dword_ptr(rbx + header::TICK + 4))?;
+        e.asm.mov(eax, dword_ptr(rbx + header::TICK))?;
         e.asm.mov(edx, eax)?;
         e.asm.sub(edx, dword_ptr(state_field(e, state::SINCE)))?;
         e.asm.sub(eax, edi)?;
@@ -256,104 +252,6 @@ impl LightRoutines {
         e.place(ended)?;
         e.asm.cmp(eax, eax)?;
         e.place(done)?;
-        e.asm.ret()?;
-        e.place(none)?;
-        e.asm.test(rsp, rsp)?;
         e.asm.ret()
     }
-}
-
-/// For a call that the entry's block has not counted. It always goes on to the exact probe.
-///
-/// ```text
-/// if the stack has no chunk here: take one
-/// else:
-///     slot[sp] = 0
-///     rows[cpu] = that CPU's counters
-///     if nothing bars it, the function has had its first calls, and a sample is due: count the call; id |= SAMPLED
-/// ```
-fn emit_entry(e: &mut Emitter<'_>, exact: CodeLabel) -> Emitted {
-    let [no_chunk, is_warm] = e.labels();
-    let id = dword_ptr(probe_id(ENTRY_SAVES));
-    e.save(ENTRY_SAVES)?;
-    e.load_base()?;
-    e.skip_untraced_child(exact)?;
-    e.asm.lea(rax, key(rsp))?;
-    find_slot(e, no_chunk)?;
-    e.asm.mov(qword_ptr(rdx + rax + CHUNKS), 0)?;
-    e.asm.cmp(qword_ptr(rbx + TCB_SHARERS), 0)?;
-    e.asm.jne(exact)?;
-    e.load_tid(eax)?;
-    e.asm.jz(exact)?;
-    e.asm.mov(eax, id)?;
-    find_state(e, eax)?;
-    let warm_up = dword_ptr(state_field(e, state::WARM_UP));
-    e.asm.cmp(warm_up, state::WARM_UP_CALLS)?;
-    e.asm.jae(is_warm)?;
-    e.asm.lock().inc(warm_up)?;
-    e.asm.jmp(exact)?;
-    e.place(is_warm)?;
-    count_sample(e, exact)?;
-    e.place(no_chunk)?;
-    take_chunk(e, exact)
-}
-
-/// Takes the private base in `rdx`, and always jumps to `exact`.
-fn count_sample(e: &mut Emitter<'_>, exact: CodeLabel) -> Emitted {
-    let [has_row] = e.labels();
-    let id = dword_ptr(probe_id(ENTRY_SAVES));
-    let mut sequence = e.settings.rseq.map(|rseq| e.new_sequence(rseq));
-    if let Some(sequence) = &mut sequence {
-        e.begin_sequence(sequence, rax)?;
-    }
-    load_row_index(e)?;
-    e.asm.lea(rdx, ptr(rdx + rcx * 8 + ROWS))?;
-    if sequence.is_some() {
-        e.asm.cmp(ecx, e.layout.shards)?;
-        e.asm.jae(exact)?;
-    }
-    e.asm.mov(rax, qword_ptr(rdx))?;
-    e.asm.test(rax, rax)?;
-    e.asm.jnz(has_row)?;
-    e.asm.and(ecx, e.layout.shards - 1)?;
-    e.asm.shl(rcx, (8 * e.layout.probes).ilog2())?;
-    e.asm.mov(rax, e.settings.base.0 + e.layout.light_counters(0))?;
-    e.asm.add(rax, rcx)?;
-    e.asm.mov(qword_ptr(rdx), rax)?;
-    e.place(has_row)?;
-    e.asm.mov(ecx, id)?;
-    e.asm.cmp(byte_ptr(rax + rcx * 8 + counter::SAMPLING_BYTE), 0)?;
-    e.asm.jne(exact)?;
-    if let Some(sequence) = &mut sequence {
-        e.asm.add(qword_ptr(rax + rcx * 8), counter::STEP)?;
-        e.end_sequence(sequence)?;
-    } else {
-        e.asm.lock().add(qword_ptr(rax + rcx * 8), counter::STEP)?;
-    }
-    e.asm.or(id, frame::SAMPLED)?;
-    e.asm.jmp(exact)?;
-    sequence.map_or(Ok(()), |sequence| e.begin_abort(sequence).and_then(|()| e.asm.jmp(exact)))
-}
-
-/// Gives the probe's granule a chunk, unless none is left or another granule has its entry in the directory. Takes the
-/// private base in `rdx`, and always jumps to `exact`.
-fn take_chunk(e: &mut Emitter<'_>, exact: CodeLabel) -> Emitted {
-    let taken = dword_ptr(rbx + TAKEN_CHUNKS);
-    e.asm.lea(rax, key(rsp))?;
-    directory_index(e)?;
-    e.asm.lea(rdx, ptr(rdx + rcx * 8 + DIRECTORY))?;
-    e.asm.cmp(qword_ptr(rdx), 0)?;
-    e.asm.jne(exact)?;
-    e.asm.cmp(taken, e.layout.light_chunks)?;
-    e.asm.jae(exact)?;
-    e.asm.mov(ecx, 1)?;
-    e.asm.lock().xadd(taken, ecx)?;
-    e.asm.cmp(ecx, e.layout.light_chunks)?;
-    e.asm.jae(exact)?;
-    e.asm.shl(ecx, GRANULE.ilog2())?;
-    e.asm.and(rax, -(GRANULE as i32))?;
-    e.asm.sub(rcx, rax)?;
-    e.asm.xor(eax, eax)?;
-    e.asm.lock().cmpxchg(qword_ptr(rdx), rcx)?;
-    e.asm.jmp(exact)
 }

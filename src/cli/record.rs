@@ -115,9 +115,9 @@ pub struct TracingArguments {
     /// Record what the kernel knows of each thread, as far as privileges go
     #[arg(long, default_value = "auto", ignore_case = true)]
     kernel: KernelChoice,
-    /// Sample the stack of a running thread this often a second
-    #[arg(long, value_name = "HZ|off", default_value = "1000", value_parser = sample_period)]
-    sample_rate: SamplePeriod,
+    /// Sample the stack of a running thread this often a second [default: 1000, or down to 250 if the budget needs that]
+    #[arg(long, value_name = "HZ|off", value_parser = sample_period)]
+    sample_rate: Option<SamplePeriod>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -125,6 +125,8 @@ enum KernelChoice {
     Auto,
     Off,
 }
+
+const DEFAULT_SAMPLE_PERIOD: Nanos = Nanos(1_000_000);
 
 /// None for `off`.
 #[derive(Clone, Copy)]
@@ -212,7 +214,8 @@ impl TracingArguments {
             buffers: self.buffers,
             clock: self.clock,
             kernel: self.kernel == KernelChoice::Auto,
-            sample_period: self.sample_rate.0,
+            sample_period: self.sample_rate.map_or(Some(DEFAULT_SAMPLE_PERIOD), |rate| rate.0),
+            is_sample_period_fixed: self.sample_rate.is_some(),
             debug,
         }
     }

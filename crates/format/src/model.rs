@@ -476,7 +476,7 @@ pub struct LightCalls {
     /// How many calls have an estimated duration, and from how many samples.
     pub estimated: u64,
     pub samples: u64,
-    /// The time between two ticks. A call of two ticks or more was kept, and may have begun a tick earlier than it says.
+    /// The time between two ticks. A call that was a millisecond longer than that was kept, and may have begun a tick earlier than it says.
     pub tick_ns: Nanos,
 }
 

@@ -11,7 +11,7 @@ const IDLE_FACTOR: u32 = 1000;
 const MAX_BACKOFF: u32 = 20;
 
 /// Measures the calling thread's CPU time. The time for which it yields to the program is no cost.
-pub struct Stopwatch(Duration);
+struct Stopwatch(Duration);
 
 impl Stopwatch {
     fn start() -> Self {
@@ -31,11 +31,14 @@ impl Stopwatch {
 
 pub struct Periodic {
     due: Instant,
+    /// How long the last run took. A task counts as slow only if two runs in a row were, since one may have yielded to the
+    /// program.
+    last_run: Duration,
 }
 
 impl Periodic {
     pub fn after(delay: Duration) -> Self {
-        Self { due: Instant::now() + delay }
+        Self { due: Instant::now() + delay, last_run: Duration::ZERO }
     }
 
     pub fn is_due(&self) -> bool {
@@ -43,18 +46,24 @@ impl Periodic {
     }
 
     /// None unless the task is due. It is to be passed to [`Self::repeat`] when the task has run.
-    pub fn begin(&self) -> Option<Stopwatch> {
-        self.is_due().then(Stopwatch::start)
+    pub fn begin(&self) -> Option<Instant> {
+        Some(Instant::now()).filter(|&now| now >= self.due)
     }
 
     /// Makes the task due again after `period`, or later if it would take more than 0.1% of the time.
-    pub fn repeat(&mut self, began: Stopwatch, period: Duration) {
-        *self = Self::after((began.elapsed() * IDLE_FACTOR).clamp(period, period * MAX_BACKOFF));
+    pub fn repeat(&mut self, began: Instant, period: Duration) {
+        self.rest(began, period, IDLE_FACTOR);
     }
 
     /// Makes the task due again after `period`, or later if it would take more than 0.5% of the time.
-    pub fn repeat_often(&mut self, began: Stopwatch, period: Duration) {
-        *self = Self::after((began.elapsed() * IDLE_FACTOR / 5).clamp(period, period * MAX_BACKOFF));
+    pub fn repeat_often(&mut self, began: Instant, period: Duration) {
+        self.rest(began, period, IDLE_FACTOR / 5);
+    }
+
+    fn rest(&mut self, began: Instant, period: Duration, idle_factor: u32) {
+        let now = Instant::now();
+        let cost = std::mem::replace(&mut self.last_run, now - began).min(now - began);
+        self.due = now + (cost * idle_factor).clamp(period, period * MAX_BACKOFF);
     }
 }
 

@@ -12,6 +12,7 @@ use slowcall_analysis::stats::report::{FunctionReport, Report};
 use slowcall_format::MapEntry;
 use slowcall_format::base::json;
 use slowcall_format::base::text::{Escaped, counted, grouped, with_module};
+use slowcall_instrument::abi::light::MIN_CAUGHT;
 
 const OUTLIERS_SHOWN: usize = 5;
 const SERVERS_SHOWN: usize = 10;
@@ -164,7 +165,7 @@ pub fn table(out: &mut impl Write, report: &Report) -> io::Result<()> {
     }
     let ticks = || report.functions.iter().filter_map(|function| function.light).map(|light| light.tick_ns);
     if let Some(tick) = ticks().max() {
-        let (functions, long) = (counted(ticks().count() as u64, "function"), tick + tick);
+        let (functions, long) = (counted(ticks().count() as u64, "function"), tick + MIN_CAUGHT);
         writeln!(
             out,
             "{functions} timed lightly: the count is exact, and the times are estimated from one call in 256."

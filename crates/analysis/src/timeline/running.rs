@@ -48,6 +48,19 @@ fn split_evenly<T>(time: Nanos, over: impl ExactSizeIterator<Item = T>) -> impl 
     over.zip(0..).map(move |(item, index)| (item, Nanos(time.0 / count + u64::from(index < time.0 % count))))
 }
 
+/// Splits `time` among the samples by their periods, to the nanosecond.
+fn split_by_period<'a, 'b>(
+    time: Nanos,
+    samples: &'b [TimerSample<'a>],
+) -> impl Iterator<Item = (&'b TimerSample<'a>, Nanos)> {
+    let whole: u128 = samples.iter().map(|sample| u128::from(sample.period.0)).sum();
+    samples.iter().scan((0, Nanos(0)), move |(periods, given), sample| {
+        *periods += u128::from(sample.period.0);
+        let due = Nanos((u128::from(time.0).saturating_mul(*periods) / whole) as u64);
+        Some((sample, due - std::mem::replace(given, due.max(*given))))
+    })
+}
+
 impl<'a> RunningTime<'a> {
     pub fn add(&mut self, track: &'a ThreadTrack, segment: &StateSegment<'_>) {
         self.time += segment.time;
@@ -83,7 +96,7 @@ impl<'a> Timelines<'a> {
         track.call_stack(call).find(|(_, call)| !was_interrupted(call)).map(|(index, _)| index).or(call)
     }
 
-    /// Splits the time evenly among its samples, and appends the slices. If the kernel was not sampled, the share of
+    /// Splits the time among its samples, and appends the slices. If the kernel was not sampled, the share of
     /// the expected samples that is missing counts as time in the kernel.
     pub(super) fn add_running(
         &self,
@@ -126,7 +139,7 @@ impl<'a> Timelines<'a> {
         let spin = spin
             .filter(|_| spinning.len() >= MIN_SPIN_SAMPLES)
             .map(|spin| (spin, self.spin_holder(thread, spin, spinning[0].period)));
-        slices.extend(split_evenly(time, samples.iter()).map(|(sample, time)| match (sample.mode, spin) {
+        slices.extend(split_by_period(time, &samples).map(|(sample, time)| match (sample.mode, spin) {
             (_, Some((bounds, holder))) if self.is_spinning(sample.stack) => {
                 let edge = holder.map(|holder| Edge::new(holder, Relation::Held, true));
                 TimeSlice { bounds, edge, detail: Some(SPINNING), ..slice(Cause::Lock, time, sample.stack) }

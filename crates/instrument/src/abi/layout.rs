@@ -83,6 +83,8 @@ pub const MAY_CALL_GETTID: i32 = MAY_READ_MEMORY + 8;
 pub const HAS_CLONED: i32 = MAY_CALL_GETTID + 8;
 /// A `u32`: whether any thread may have inherited `PR_SET_TSC`, so that reading the clock would kill it.
 pub const NO_TSC: i32 = HAS_CLONED + 8;
+/// A `u64` by which the recorder knows the processes that have this very memory.
+pub const TOKEN: i32 = NO_TSC + 8;
 /// The bytes below the base.
 pub const PRIVATE_SIZE: u64 = -CLAIM as u64;
 

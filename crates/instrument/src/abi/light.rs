@@ -18,7 +18,10 @@
 //! ```
 
 use slowcall_format::base::address::PAGE;
+use slowcall_format::base::units::Nanos;
 
+/// A call is caught if it ends at least this long after its first tick.
+pub const MIN_CAUGHT: Nanos = Nanos(1_000_000);
 /// The bytes of stack that one chunk mirrors, and so the chunk's own size.
 pub const GRANULE: u32 = 1 << 16;
 /// For each granule in 4 GiB, a `u64`: zero, or what to add to a stack pointer's lower half to get its slot's address.

@@ -44,7 +44,7 @@ pub struct ProbeSettings {
     pub clock: ProbeClock,
     /// A call at least this long is kept.
     pub min_duration: Ticks,
-    /// The time from one of the light probes' ticks to the next. A light call is caught if it is known to be this long.
+    /// The time from one of the light probes' ticks to the next.
     pub tick_period: Ticks,
     /// Whether a forked child is traced.
     pub traces_children: bool,

@@ -179,6 +179,7 @@ impl WaitCollector {
         let slots: usize = records.iter().map(WaitRecord::slots).sum();
         self.fullest = self.fullest.max(slots as f64 / image.shared.layout.wait_ring().records as f64);
         let latest = image.latest_plausible(clock);
+        socket_calls.reserve(records.len());
         for record in records {
             let Some(function) = image.function(record.probe).and_then(planned) else { continue };
             let start = record.start.0.wrapping_sub(image.clock_offset);

@@ -75,7 +75,7 @@ pub struct ForkGroup {
     first_uid: u32,
     created_at: Instant,
     members: Vec<MemberProcess>,
-    threads: HashMap<NamespacedThread, TracedThread>,
+    threads: foldhash::HashMap<NamespacedThread, TracedThread>,
     reaped: HashMap<NamespacedThread, ReapedThread>,
     /// The processes of which one thread has ended in `_exit` or `execve`, and others have yet to end.
     exiting: HashSet<u32>,
@@ -129,7 +129,7 @@ impl ForkGroup {
             created_at: Instant::now(),
             is_local: first.tids.is_none(),
             members: vec![first],
-            threads: HashMap::new(),
+            threads: Default::default(),
             reaped: HashMap::new(),
             exiting: HashSet::new(),
             non_members: HashSet::new(),

@@ -224,9 +224,16 @@ impl Image {
         }
     }
 
-    /// Has the ticker serve this image for as long as any of its functions is light.
-    pub fn update_ticks(&self, ticker: &Ticker) {
-        ticker.set(&self.ticks, !self.light_probes.is_empty());
+    pub fn take_ticks_from(&self, ticker: &Ticker) {
+        if self.shared.layout.has_light() {
+            ticker.add(&self.ticks);
+        }
+    }
+
+    pub fn tick(&self, clock: &Clock) {
+        if !self.light_probes.is_empty() {
+            self.ticks.advance(clock);
+        }
     }
 
     /// Switches every probe off for good, and lets no thread wait at a gate, where it would keep the stubs in use.

@@ -1,12 +1,14 @@
 //! Maps an image's probe ids to functions, and reads the histograms and shadow stacks that use those ids.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
+use foldhash::HashMap;
 use slowcall_format::base::histogram::{Histogram, bucket_of};
 use slowcall_format::base::units::{Nanos, Ticks};
 use slowcall_format::base::wait::WaitKind;
 use slowcall_format::{CallStats, FunctionId, LightCalls};
 use slowcall_instrument::abi::layout::ProbeId;
+use slowcall_instrument::abi::light::MIN_CAUGHT;
 use slowcall_instrument::plan::Role;
 
 use super::light::LightEstimate;
@@ -84,6 +86,8 @@ pub struct ProbeTable {
     /// Maps the first function of each binary to its probe id.
     first_probes: BTreeMap<FunctionId, ProbeId>,
     has_exit_probe: bool,
+    /// For each histogram block, its sums at the last [`Self::take_new_calls`].
+    block_sums: Vec<CallSum>,
     /// The functions that are or were light. Each has an estimate once it has had light calls.
     light: HashMap<ProbeId, Option<Box<LightEstimate>>>,
     tick_period: Nanos,
@@ -91,8 +95,8 @@ pub struct ProbeTable {
 
 impl ProbeTable {
     pub(super) fn new(capacity: usize, tick_period: Nanos) -> Self {
-        let (first_probes, light) = Default::default();
-        Self { probes: Vec::new(), capacity, first_probes, has_exit_probe: false, light, tick_period }
+        let (first_probes, block_sums, light) = Default::default();
+        Self { probes: Vec::new(), capacity, first_probes, has_exit_probe: false, block_sums, light, tick_period }
     }
 
     /// Gives a binary's functions consecutive probe ids, unless they have some, and returns the first. None if they
@@ -216,25 +220,26 @@ impl ProbeTable {
         clock: &Clock,
         mut report: impl FnMut(FunctionId, NewCalls),
     ) {
-        let mut sums: HashMap<ProbeId, CallSum> = HashMap::new();
-        let mut blocks_of_light: HashMap<ProbeId, Vec<_>> = HashMap::new();
-        for block in histograms::blocks(shared) {
-            if !block.is_sampled {
-                let sum = sums.entry(block.probe).or_default();
-                sum.calls = sum.calls.wrapping_add(block.calls());
-                sum.total = Ticks(sum.total.0.wrapping_add(block.total.0));
+        let mut blocks_of_light: HashMap<ProbeId, Vec<_>> = HashMap::default();
+        for (index, block) in histograms::blocks(shared).enumerate() {
+            self.block_sums.resize(self.block_sums.len().max(index + 1), CallSum::default());
+            let seen = &mut self.block_sums[index];
+            // A block's counts are read only if its total has changed.
+            if let Some(info) =
+                self.probes.get_mut(block.probe.0 as usize).filter(|_| !block.is_sampled && block.total != seen.total)
+            {
+                let before = std::mem::replace(seen, CallSum { calls: block.calls(), total: block.total });
+                let (calls, time) =
+                    (seen.calls.saturating_sub(before.calls), seen.total.0.saturating_sub(before.total.0));
+                let total = Ticks(info.counted.total.0.saturating_add(time));
+                info.counted = CallSum { calls: info.counted.calls.saturating_add(calls), total };
+                report(info.function, NewCalls { exact: calls, light: 0, time: clock.nanos(Ticks(time)) });
             }
             if self.light.contains_key(&block.probe) {
                 blocks_of_light.entry(block.probe).or_default().push(block);
             }
         }
-        for (probe, sum) in sums {
-            let Some(info) = self.get_mut(probe).filter(|info| sum.calls > info.counted.calls) else { continue };
-            let before = std::mem::replace(&mut info.counted, sum);
-            let time = clock.nanos(Ticks(sum.total.0.saturating_sub(before.total.0)));
-            report(info.function, NewCalls { exact: sum.calls - before.calls, light: 0, time });
-        }
-        let first_long_bucket = bucket_of(self.tick_period);
+        let first_long_bucket = bucket_of(MIN_CAUGHT);
         for (probe, estimate) in &mut self.light {
             let Some(calls) = light::counted_calls(shared, *probe) else { continue };
             let estimate = estimate.get_or_insert_default();

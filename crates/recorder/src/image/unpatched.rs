@@ -1,10 +1,10 @@
 //! Counts the samples in the functions that an image has left unpatched to save memory, and says when to widen.
 
 use std::cmp::Reverse;
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use fixedbitset::FixedBitSet;
+use foldhash::HashMap;
 use slowcall_format::{ModuleId, StackFrame};
 
 use crate::binaries::registry::Binary;

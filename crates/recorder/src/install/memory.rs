@@ -13,6 +13,7 @@
 //! The memfd's name marks the memory as slowcall's. None of slowcall's memory is ever both writable and executable, and
 //! nothing becomes executable later, so this works under `MemoryDenyWriteExecute`.
 
+use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
@@ -23,7 +24,7 @@ use slowcall_format::base::address::{LiveAddress, PAGE};
 use slowcall_format::base::log::LogError;
 use slowcall_format::base::units::{Bytes, Nanos, Ticks};
 use slowcall_instrument::abi::geometry::ShmLayout;
-use slowcall_instrument::abi::layout::{MEMFD_NAME, PRIVATE_SIZE, THREAD_TABLE};
+use slowcall_instrument::abi::layout::{MEMFD_NAME, PRIVATE_SIZE, THREAD_TABLE, TOKEN};
 use slowcall_instrument::abi::light;
 use slowcall_instrument::syscall::Syscall;
 use slowcall_instrument::syscall::SyscallArgument;
@@ -56,6 +57,8 @@ pub struct ProbeMemory {
     inode: u64,
     /// Whether this recorder made the memfd, and so may give it to other processes.
     is_shareable: bool,
+    /// A random number in the private part. None for memory that was found, and not made by this recorder.
+    token: Option<u64>,
 }
 
 impl ProbeMemory {
@@ -74,7 +77,7 @@ impl ProbeMemory {
                 }
                 _ if mapping.offset == 0 => {
                     let Range { start: base, end } = mapping.range;
-                    found.push(Self { base, end, inode: mapping.inode, is_shareable: false })
+                    found.push(Self { base, end, inode: mapping.inode, is_shareable: false, token: None })
                 }
                 // The name page after shared anonymous memory. Its offset in the memfd is the size of the two parts
                 // before it.
@@ -82,7 +85,13 @@ impl ProbeMemory {
                     let base = mapping.range.start + PRIVATE_SIZE.wrapping_sub(mapping.offset);
                     let shared = mapping_at(&maps, base).filter(|shared| shared.shared && shared.range.start == base);
                     if shared.is_some() && base < mapping.range.start {
-                        found.push(Self { base, end: mapping.range.end, inode: mapping.inode, is_shareable: false })
+                        found.push(Self {
+                            base,
+                            end: mapping.range.end,
+                            inode: mapping.inode,
+                            is_shareable: false,
+                            token: None,
+                        })
                     }
                 }
             }
@@ -91,9 +100,11 @@ impl ProbeMemory {
     }
 
     /// Whether the process has this very memory, as a child does that was forked from the process that mapped it.
+    ///
+    /// It goes by the token, since reading a memory map takes a millisecond and holds up the process's own `mmap`s.
     pub fn is_in(&self, process: &Process) -> bool {
-        let found = Self::find(process).or_trace(format_args!("find the probes' memory in process {}", process.pid));
-        found.is_some_and(|found| found.iter().any(|other| (other.base, other.inode) == (self.base, self.inode)))
+        let token = process.read_words(self.base + TOKEN as u64).or_trace(format_args!("read process {}", process.pid));
+        token.is_some_and(|[token]| Some(token) == self.token)
     }
 
     /// The addresses of the private and the shared part together.
@@ -129,7 +140,13 @@ impl ProbeMemory {
         };
         mapper.commit_or_unmap(control, results, |control, base| {
             let (file, end) = (file?, base + (mapper.size() - PRIVATE_SIZE));
-            let memory = Self { base, end, inode: file.metadata()?.ino(), is_shareable };
+            let memory = Self {
+                base,
+                end,
+                inode: file.metadata()?.ino(),
+                is_shareable,
+                token: Some(RandomState::new().hash_one(0) | 1),
+            };
             let shared = match is_anonymous {
                 true => confinement::open_anonymous(control.process, base..base + shared_size)
                     .and_then(|file| SharedMemory::map(file, layout, to_nanos))
@@ -159,6 +176,7 @@ impl ProbeMemory {
     fn initialize(&self, control: &ProcessControl<'_>) -> Result<()> {
         let process = control.process;
         Claim::new(process, self.base).acquire()?;
+        process.write_words(self.base + TOKEN as u64, self.token.as_slice())?;
         let inner_pid = TaskStatus::read(&procfs::process_dir(process.pid))?.inner_id();
         PrivateMemory::new(process, self.base).set_own_pid(inner_pid)?;
         let Range { start, end } = self.range();

@@ -42,6 +42,8 @@ pub const MIN_LISTED_WAIT: Nanos = Nanos(50_000);
 pub struct KernelSettings {
     /// The time between two timer samples, or None to take no samples.
     pub sample_period: Option<Nanos>,
+    /// Whether the budget may not lengthen that time.
+    pub is_sample_period_fixed: bool,
     /// Whether child processes are traced too.
     pub children: bool,
     /// The share of the traced processes' CPU time that perf events may cost, or None for no limit.
@@ -235,6 +237,12 @@ impl KernelCollector {
             let kind = EventKind::Covered(coverage);
             batch.events.push(Event { thread: ThreadId::default(), start, duration: now - start, kind });
         }
+    }
+
+    /// Sets the rate of the samples by their cost. It is the full one if a call or a request `is_overdue`. Must directly follow
+    /// a `drain`.
+    pub fn pace_samples(&mut self, cpu: Nanos, is_overdue: bool) {
+        self.sources.pace_samples(self.drained_at, cpu, is_overdue);
     }
 
     /// Closes or reopens perf events to keep their cost within the budget. The threads in `overdue` keep their samples

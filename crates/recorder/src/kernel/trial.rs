@@ -23,6 +23,7 @@ impl KernelTrial {
         rlimits::with_raised(Resource::RLIMIT_NOFILE, || {
             let settings = KernelSettings {
                 sample_period: Some(SAMPLE_PERIOD),
+                is_sample_period_fixed: true,
                 children: true,
                 budget: None,
                 lists_block_io: false,

@@ -5,8 +5,10 @@ pub mod selection;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use slowcall_format::base::units::{Bytes, Nanos, Share};
+use slowcall_instrument::abi::light::MIN_CAUGHT;
 use slowcall_instrument::elf::debug::DebugSearch;
 
 use selection::Selection;
@@ -75,6 +77,8 @@ pub struct Options {
     pub kernel: bool,
     /// The time between two timer samples, or None to take no samples.
     pub sample_period: Option<Nanos>,
+    /// Whether the user has chosen that time, so that the budget may not lengthen it.
+    pub is_sample_period_fixed: bool,
     /// Where to look for debug information.
     pub debug: DebugSearch,
 }
@@ -85,16 +89,20 @@ impl Options {
         self.budget.is_none() || !self.selection.only.is_empty()
     }
 
-    /// The time from one of the light probes' ticks to the next. None if no function will be light. Each tick wakes a
-    /// thread of the recorder, so they are fewer with a budget, and fewest for a flight recorder, which stays on.
+    /// The longest time between two rounds of the event loop. A flight recorder has no rings to drain, and waking up is most
+    /// of what it costs.
+    pub(crate) fn round_period(&self) -> Duration {
+        Duration::from_millis(if self.is_flight() { 30 } else { 10 })
+    }
+
+    /// The time from one of the light probes' ticks to the next. None if no function will be light. Finer ticks than the
+    /// rounds need a thread that wakes for each, which only `--timing light` is worth.
     pub(crate) fn tick_period(&self) -> Option<Nanos> {
-        let millis = match (self.timing, self.budget) {
-            (Timing::Exact, _) | (Timing::Auto, None) => return None,
-            (Timing::Light, _) => 1,
-            (Timing::Auto, Some(_)) if self.is_flight() => 8,
-            (Timing::Auto, Some(_)) => 4,
-        };
-        Some(Nanos(millis * 1_000_000))
+        match (self.timing, self.budget) {
+            (Timing::Exact, _) | (Timing::Auto, None) => None,
+            (Timing::Light, _) => Some(MIN_CAUGHT),
+            (Timing::Auto, Some(_)) => Some(self.round_period().into()),
+        }
     }
 
     pub(crate) fn is_flight(&self) -> bool {

@@ -85,7 +85,7 @@ impl<'a> Instrumenter<'a> {
     /// Hands a new image to the tracer, and keeps its patches.
     pub fn add_image(&mut self, image: Image, patches: ImagePatches) {
         self.images.insert(image.id, patches);
-        self.context.lock().targets.add(image);
+        self.context.lock().add_image(image);
     }
 
     /// Undoes [`Self::add_image`].

@@ -41,10 +41,18 @@ pub struct SampledTime {
 /// What the governor can't lower by any switch, and what it corrects its model by. All are totals since the start.
 #[derive(Clone, Copy, Default)]
 pub struct OtherCosts {
-    /// What the kernel's events and the hooks have cost the traced threads.
+    /// What the kernel's events, and the hooks that follow requests, have cost the traced threads.
     pub events: Nanos,
+    pub hooks: Nanos,
     pub recorder: Nanos,
+    pub paused: Nanos,
     pub sampled: SampledTime,
+}
+
+impl OtherCosts {
+    pub fn total(&self) -> Nanos {
+        self.events + self.hooks + self.recorder + self.paused
+    }
 }
 
 #[derive(Clone, Copy)]

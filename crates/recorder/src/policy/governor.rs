@@ -8,7 +8,7 @@
 //! functions go first, and the path of a request goes last. With room to spare, they step up in the reverse order.
 //!
 //! ```text
-//! the window's budget  |<----------------- allowed ----------------->|<- kernel events, the recorder ->|
+//! the window's budget  |<----------------- allowed ----------------->|<- the other costs ->|
 //! step down                                                           ^ above this,
 //!                                                         ^ to 80% of it
 //! step up                                     ^ below half, to 60%
@@ -186,9 +186,11 @@ impl Governor {
         self.lifetime.get(&function).is_some_and(|calls| calls.time.0 / count(calls).max(1) >= LONG_CALL.0)
     }
 
-    /// The probes' and the events' part of `cpu`, which is all the CPU time of the traced processes so far.
+    /// The probes' and the events' part of `cpu`, which is all the CPU time of the traced processes so far. The samples
+    /// also see what the model doesn't, such as custom probes.
     pub fn estimate(&self, cpu: Nanos) -> Nanos {
-        Nanos((self.probe_cost_before + cost_of(&self.loads(cpu))) as u64) + self.others.events
+        let modelled = Nanos((self.probe_cost_before + cost_of(&self.loads(cpu))) as u64) + self.others.hooks;
+        modelled.max(self.others.sampled.in_probes).min(cpu) + self.others.events
     }
 
     /// `cpu` is all the CPU time of the traced processes so far. `rested` are the light functions that may be exact again.
@@ -205,12 +207,13 @@ impl Governor {
         let (window_cpu, loads) = ((cpu - self.cpu_before).0 as f64, self.loads(cpu));
         let (probe_cost, now, before) = (cost_of(&loads), self.others, self.others_before);
         let residual_cost = window_cpu * self.residual_share / (1.0 + self.residual_share);
-        let other_cost = ((now.events - before.events) + (now.recorder - before.recorder)).0 as f64;
+        let other_cost = (now.total() - before.total()).0 as f64;
         let sampled = SampledTime {
             all: now.sampled.all - before.sampled.all,
             in_probes: now.sampled.in_probes - before.sampled.in_probes,
         };
-        self.costs.correct(((probe_cost + residual_cost) / window_cpu).min(1.0), sampled);
+        let in_stubs = probe_cost + residual_cost + (now.hooks - before.hooks).0 as f64;
+        self.costs.correct((in_stubs / window_cpu).min(1.0), sampled);
         self.probe_cost_before += (probe_cost + residual_cost).min(window_cpu);
         (self.cpu_before, self.others_before) = (cpu, now);
         self.window.clear();

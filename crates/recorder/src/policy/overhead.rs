@@ -192,7 +192,8 @@ impl OverheadControl {
 
     fn largest_part(&self, registry: &BinaryRegistry, totals: &Summary) -> String {
         let [in_threads, recorder, pauses] = totals.overhead_parts();
-        let events = in_threads * self.governor.others.events.0 as f64 / totals.probes_ns.0.max(1) as f64;
+        let events = in_threads * (self.governor.others.events + self.governor.others.hooks).0 as f64
+            / totals.probes_ns.0.max(1) as f64;
         let probes = in_threads - events;
         match self.governor.costliest() {
             _ if pauses >= probes.max(events).max(recorder) => {

@@ -9,7 +9,7 @@
 //! loop [yields](crate::sys::priority) its CPU to the program.
 //!
 //! ```text
-//!  +--> lock --> urgent:    read the gates, drain the rings, collect events, govern
+//!  +--> lock --> urgent:    read the gates, tick, watch for overdue calls; if due: drain the rings and events, govern
 //!  |             periodic:  sweep for ended threads and processes, steer the clock, flush
 //!  |             the rest:  reap the command, poll the output mode, answer one control request
 //!  |                |
@@ -29,6 +29,7 @@ use tracing::{debug, info};
 use super::control::ControlRequest;
 use super::output_mode::OutputMode;
 use crate::launch::child::Child;
+use crate::options::Options;
 use crate::periodic::Periodic;
 use crate::sys::priority::{self, Yielder};
 use crate::sys::ptrace::while_nothing_is_paused;
@@ -36,9 +37,10 @@ use crate::sys::signals::Signals;
 use crate::tracer::Tracer;
 
 const MIN_SLEEP: Duration = Duration::from_micros(50);
-const MAX_SLEEP: Duration = Duration::from_millis(10);
-/// A flight recorder has no rings to drain, and waking up is most of what it costs.
-const MAX_FLIGHT_SLEEP: Duration = Duration::from_millis(30);
+const FIRST_SWEEP: Duration = Duration::from_millis(10);
+/// With a budget, the rings are drained this seldom while they have room and nothing is overdue. Most of a small batch's
+/// cost is that of filling the caches.
+const DRAIN_EVERY: Duration = Duration::from_millis(25);
 /// With a shorter sleep, the rings fill too fast for the loop to be late.
 const MIN_SLEEP_TO_YIELD: Duration = Duration::from_millis(4);
 /// After this many early decisions, a burst is taken to be of functions that can't be retired.
@@ -76,6 +78,9 @@ pub struct EventLoop {
     /// How long to sleep after this round, and the most that this grows to.
     sleep: Duration,
     max_sleep: Duration,
+    /// When the rings must be drained at the latest, and how many rounds have passed since they were.
+    drain: Periodic,
+    undrained_rounds: u32,
     /// When the governor last retired or revived a function. The longer ago that is, the less often it decides.
     last_switch: Instant,
     /// Whether the governor has just changed switches. The calls of retired functions get this one round to end.
@@ -85,14 +90,16 @@ pub struct EventLoop {
 }
 
 impl EventLoop {
-    pub fn new(output_mode: &OutputMode) -> Self {
+    pub fn new(options: &Options) -> Self {
         Self {
-            sweep: Periodic::after(MAX_SLEEP),
+            sweep: Periodic::after(FIRST_SWEEP),
             govern: Periodic::after(SECOND / 20),
             flush: Periodic::after(Duration::ZERO),
             clock_point: Periodic::after(Duration::ZERO),
             sleep: MIN_SLEEP,
-            max_sleep: if matches!(output_mode, OutputMode::Flight(_)) { MAX_FLIGHT_SLEEP } else { MAX_SLEEP },
+            max_sleep: options.round_period(),
+            undrained_rounds: 0,
+            drain: Periodic::after(Duration::ZERO),
             last_switch: Instant::now(),
             has_just_switched: false,
             early_decisions: 0,
@@ -101,8 +108,14 @@ impl EventLoop {
 
     /// The part of a round that can't wait, even while the first processes are still being patched.
     pub fn run_urgent(&mut self, tracer: &mut Tracer) {
-        let is_any_waiting = tracer.read_gates();
-        self.sleep = match tracer.drain() {
+        let (is_any_waiting, is_any_overdue) = (tracer.read_gates(), tracer.watch());
+        let is_calm = self.sleep == self.max_sleep && !is_any_waiting && !is_any_overdue && !self.has_just_switched;
+        self.undrained_rounds += 1;
+        if is_calm && tracer.options().budget.is_some() && !self.drain.is_due() {
+            return;
+        }
+        self.drain = Periodic::after(DRAIN_EVERY);
+        self.sleep = match tracer.drain() / f64::from(std::mem::take(&mut self.undrained_rounds)) {
             0.25.. => Duration::ZERO,
             _ if is_any_waiting => MIN_SLEEP * 4,
             0.05.. => self.sleep / 2,
@@ -152,7 +165,7 @@ impl EventLoop {
         signals: &Signals,
     ) -> StopReason {
         let began = Instant::now();
-        (self.sleep, self.last_switch, self.sweep) = (MIN_SLEEP, began, Periodic::after(MAX_SLEEP));
+        (self.sleep, self.last_switch, self.sweep) = (MIN_SLEEP, began, Periodic::after(FIRST_SWEEP));
         let end = tracer.lock().options().duration.and_then(|duration| began.checked_add(duration.into()));
         // Without a budget, the user wants every call, whatever that costs.
         let mut yielder = tracer.lock().options().budget.and_then(|_| Yielder::new());
@@ -185,7 +198,7 @@ impl EventLoop {
                 if is_stop_requested || (child.is_some() && !tracer.options().children) {
                     return StopReason::CommandEnded;
                 }
-                if !tracer.is_any_left() {
+                if self.undrained_rounds == 0 && !tracer.is_any_left() {
                     return StopReason::NothingLeft;
                 }
                 if child.is_some() && !has_outlived_command && !tracer.targets.live_processes().is_empty() {

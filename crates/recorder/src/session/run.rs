@@ -89,7 +89,7 @@ pub fn record(options: Options, target: &TraceTarget, on_start: impl FnOnce(Reco
         };
         let thread = std::thread::Builder::new().name("patcher".into()).spawn_scoped(scope, work)?;
         let _guard = PatcherGuard { is_stopping: &is_stopping, thread: thread.thread().clone() };
-        let mut event_loop = EventLoop::new(&output_mode);
+        let mut event_loop = EventLoop::new(&options);
         let result = await_startup(&tracer, &mut event_loop, &first_result, &signals, child.as_ref(), &is_stopping);
         check_startup(result, child.as_mut(), &subject)?;
         if !is_stopping.load(Relaxed) {
@@ -130,6 +130,7 @@ impl Drop for PatcherGuard<'_> {
 fn open_kernel(options: &Options) -> std::io::Result<Option<JoinHandle<KernelCollector>>> {
     let settings = KernelSettings {
         sample_period: options.sample_period,
+        is_sample_period_fixed: options.is_sample_period_fixed,
         children: options.children,
         budget: options.budget,
         lists_block_io: options.selection.rules.iter().any(|rule| rule.latency() == Some(KernelLatency::BlockIo)),

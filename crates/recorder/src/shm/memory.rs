@@ -22,6 +22,8 @@ pub struct SharedMemory {
     file: File,
     map: MmapRaw,
     pub layout: ShmLayout,
+    /// The highest page of shadow stack that has been seen to be taken.
+    pub(super) highest_stack_page: AtomicU32,
 }
 
 /// Sets a memfd's size. `RLIMIT_FSIZE` applies to memfds too, but is meant for the recording, so it is raised for the
@@ -49,7 +51,7 @@ impl SharedMemory {
     /// traced process may be able to truncate it.
     pub fn map(file: File, layout: ShmLayout, to_nanos: impl Fn(Ticks) -> Nanos) -> io::Result<Self> {
         let map = memmap2::MmapOptions::new().len(layout.shared_size() as usize).map_raw(&file)?;
-        let shared = Self { file, map, layout };
+        let shared = Self { file, map, layout, highest_stack_page: 0.into() };
         for first in (0..u64::from(SHORT_TICKS)).step_by(8) {
             let buckets = std::array::from_fn(|index| bucket_of(to_nanos(Ticks(first + index as u64))) as u8);
             shared.word(BUCKET_TABLE as u64 + first).store(u64::from_le_bytes(buckets), Relaxed);

@@ -10,6 +10,9 @@ use slowcall_instrument::abi::layout::{
 
 use super::SharedMemory;
 
+/// A probe gives a page back if its thread finds no slot, which can leave a few free pages below a taken one.
+const SEARCHED_BEYOND: u32 = 64;
+
 /// A thread as the probes identify it: its process id in the upper half, and its thread id in the lower. Both ids are
 /// those of the thread's own PID namespace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -67,14 +70,22 @@ impl OpenCall {
     }
 }
 
+/// Probes take the lowest free page, so the search ends a little way beyond the highest that was ever taken.
 pub fn taken_pages(shared: &SharedMemory) -> Vec<StackPage> {
-    let owners = shared.words(PAGE_OWNERS as u64, shared.layout.stack_pages as usize);
-    let pages = owners
-        .iter()
-        .zip(0..)
-        .skip(1)
-        .map(|(owner, number)| StackPage { owner: NamespacedThread(owner.load(Acquire)), number });
-    pages.filter(|page| page.owner.0 != 0).collect()
+    let (owners, mut pages) = (shared.words(PAGE_OWNERS as u64, shared.layout.stack_pages as usize), Vec::new());
+    let mut highest = shared.highest_stack_page.load(Relaxed);
+    for (owner, number) in owners.iter().zip(0..).skip(1) {
+        match owner.load(Acquire) {
+            0 if number > highest + SEARCHED_BEYOND => break,
+            0 => {}
+            owner => {
+                highest = highest.max(number);
+                pages.push(StackPage { owner: NamespacedThread(owner), number });
+            }
+        }
+    }
+    shared.highest_stack_page.fetch_max(highest, Relaxed);
+    pages
 }
 
 /// Whether a probe has found no free page of shadow stack since a page was last freed.

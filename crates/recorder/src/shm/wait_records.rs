@@ -52,13 +52,14 @@ impl WaitRecordReader {
     pub fn drain(&mut self, shared: &SharedMemory) -> Vec<WaitRecord> {
         let (ring, mut records) = (shared.layout.wait_ring(), Vec::new());
         let count = counter(shared, ring, ring::HEAD).load(Acquire).saturating_sub(self.tail).min(ring.records);
+        records.reserve(count as usize);
         for position in self.tail..self.tail + count {
             let slot = ring.offset + ring::RECORDS as u64 + (position & (ring.records - 1)) * wait_record::SIZE;
             let field = |offset: i32| shared.word(slot + offset as u64).load(Acquire);
             let call = field(wait_record::CALL);
             // The lap is written last, so the slot is filled if it has the number of this lap.
             let is_filled =
-                call >> record::LAP_SHIFT == (position / ring.records + 1) & (u64::MAX >> record::LAP_SHIFT);
+                call >> record::LAP_SHIFT == ((position >> ring.records.ilog2()) + 1) & (u64::MAX >> record::LAP_SHIFT);
             if !is_filled && self.empty_since.get_or_insert_with(Instant::now).elapsed() < ABANDONED_SLOT_TIMEOUT {
                 break;
             }
@@ -90,6 +91,9 @@ impl WaitRecordReader {
 
     /// The text of the record at `tail`, which says that it has `length` bytes. It is empty if a slot of it is missing.
     fn take_text(&mut self, length: u32) -> Vec<u8> {
+        if self.text.is_empty() {
+            return Vec::new();
+        }
         let mut text = std::mem::take(&mut self.text);
         let is_whole = (length as usize).next_multiple_of(wait_record::TEXT_PER_SLOT as usize) == text.len();
         text.truncate(if is_whole { length as usize } else { 0 });

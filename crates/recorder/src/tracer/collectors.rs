@@ -71,7 +71,12 @@ fn count_samples(events: &[Event], sampled: &mut SampledTime) -> bool {
     for event in events {
         let EventKind::Sample { weight: weight @ Nanos(1..), stack, .. } = &event.kind else { continue };
         (all, sampled.all) = (all + 1, sampled.all + *weight);
-        if stack.first().is_some_and(|frame| frame.module == ModuleId::PROBES) {
+        // A page fault in a probe is a part of its cost.
+        if stack
+            .iter()
+            .find(|frame| frame.module != ModuleId::KERNEL)
+            .is_some_and(|frame| frame.module == ModuleId::PROBES)
+        {
             (in_probes, sampled.in_probes) = (in_probes + 1, sampled.in_probes + *weight);
         }
     }
@@ -148,6 +153,32 @@ impl Collectors {
         self.sched.as_ref().is_some_and(|sched| sched.next_drain.is_due())
     }
 
+    /// Runs the watchdog if that is due, and returns the events of its inspections.
+    pub(super) fn scan(&mut self, targets: &mut Targets, clock: &Clock) -> Vec<Event> {
+        let mut events = Vec::new();
+        if let Some(sched) = &mut self.sched
+            && let Some(began) = sched.next_scan.begin()
+        {
+            let inspector = Inspector {
+                descriptors: &mut sched.waits.descriptors,
+                transport: &mut sched.transport,
+                unwind_cache: &mut sched.unwind_cache,
+            };
+            let mut tools =
+                ScanContext { clock, inspector, late_threads: &sched.requests.late_threads, events: &mut events };
+            sched.watchdog.scan(targets.images_mut(), &mut tools);
+            sched.next_scan.repeat_often(began, COLLECT_EVERY);
+        }
+        events
+    }
+
+    /// Whether a call or a request is taking far longer than usual.
+    pub(super) fn is_any_overdue(&self) -> bool {
+        self.sched
+            .as_ref()
+            .is_some_and(|sched| !sched.watchdog.busy.is_empty() || !sched.requests.late_threads.is_empty())
+    }
+
     /// Returns the new events. `cpu` is the traced processes' CPU time so far, which the events' cost is held against.
     pub(super) fn collect(
         &mut self,
@@ -164,17 +195,6 @@ impl Collectors {
         if let Some(began) = sched.next_cgroup_lookup.begin() {
             sched.kernel.update_cgroups(targets.processes().map(|process| process.pid));
             sched.next_cgroup_lookup.repeat(began, CGROUPS_EVERY);
-        }
-        if let Some(began) = sched.next_scan.begin() {
-            let inspector = Inspector {
-                descriptors: &mut sched.waits.descriptors,
-                transport: &mut sched.transport,
-                unwind_cache: &mut sched.unwind_cache,
-            };
-            let mut tools =
-                ScanContext { clock, inspector, late_threads: &sched.requests.late_threads, events: &mut batch.events };
-            sched.watchdog.scan(targets.images_mut(), &mut tools);
-            sched.next_scan.repeat_often(began, COLLECT_EVERY);
         }
         let (has_bpf, mut socket_calls) = (sched.kernel.has_bpf(), Vec::new());
         sched.waits.drain(targets.images_mut(), clock, registry, has_bpf, &mut batch.events, &mut socket_calls);
@@ -194,6 +214,7 @@ impl Collectors {
             }
         });
         self.has_seen_burst |= count_samples(&batch.events, &mut self.sampled);
+        sched.kernel.pace_samples(cpu, !sched.watchdog.busy.is_empty() || !sched.requests.late_threads.is_empty());
         sched.kernel.enforce_budget(cpu, &sched.watchdog.busy, &mut batch);
         // The kernel's notes are made within the calls, so they have all come for the records that were read before.
         let (notes, limit) = (std::mem::take(&mut batch.socket_notes), triggers.limit(FunctionId::REQUEST));
@@ -253,10 +274,16 @@ impl Collectors {
         self.sched.iter_mut().flat_map(|sched| sched.alarms.drain(..))
     }
 
-    /// The CPU time that the kernel's events, and the hooks that follow requests, have cost since the start.
-    pub(super) fn cost(&mut self) -> Option<Nanos> {
-        let sched = self.sched.as_mut()?;
-        Some(sched.kernel.cost() + Nanos((sched.requests.calls_seen() as f64 * self.socket_call_cost) as u64))
+    /// The CPU time that the kernel's events have cost the traced threads since the start.
+    pub(super) fn kernel_cost(&mut self) -> Nanos {
+        self.kernel_mut().map(KernelCollector::cost).unwrap_or_default()
+    }
+
+    /// The same for the hooks that follow requests.
+    pub(super) fn hook_cost(&self) -> Nanos {
+        Nanos(
+            (self.sched.as_ref().map_or(0, |sched| sched.requests.calls_seen()) as f64 * self.socket_call_cost) as u64,
+        )
     }
 
     /// Adds the histograms of the kernel's latencies and of the requests, each under the function id that stands for it.

@@ -52,7 +52,7 @@ use crate::image::{Image, ImageId, StatsByFunction};
 use crate::install::{StubSwitches, SwitchPosition};
 use crate::kernel::KernelCollector;
 use crate::launch::child::ChildExit;
-use crate::options::Options;
+use crate::options::{Options, Timing};
 use crate::output::sink::RecordingSink;
 use crate::policy::costs::{OtherCosts, ProbeCosts};
 use crate::policy::overhead::OverheadControl;
@@ -78,7 +78,7 @@ pub struct Tracer {
     pub clock: Clock,
     options: Options,
     overhead: OverheadControl,
-    /// None if no function will be light.
+    /// None if the event loop gives the light probes their ticks.
     ticker: Option<Ticker>,
     gate_reader: GateReader,
     totals: RunTotals,
@@ -105,7 +105,11 @@ impl Tracer {
             gate_reader: GateReader::new(&clock, options.is_exact()),
             targets: Targets::new(),
             overhead: OverheadControl::new(&options, ProbeCosts::measure(&clock)),
-            ticker: options.tick_period().map(|period| Ticker::start(period.into(), clock.clone())).transpose()?,
+            ticker: options
+                .tick_period()
+                .filter(|_| options.timing == Timing::Light)
+                .map(|period| Ticker::start(period.into(), clock.clone()))
+                .transpose()?,
             totals: RunTotals::default(),
             known_binaries: 0,
             options,
@@ -150,6 +154,11 @@ impl Tracer {
         }
     }
 
+    pub fn add_image(&mut self, image: Image) {
+        self.ticker.iter().for_each(|ticker| image.take_ticks_from(ticker));
+        self.targets.add(image);
+    }
+
     /// Takes the switches of a function's new stubs, and puts them in the position that the function has.
     pub fn connect_switches(&mut self, image: ImageId, probe: ProbeId, switches: StubSwitches) {
         let Some(image) = self.targets.image(image) else { return };
@@ -158,7 +167,6 @@ impl Tracer {
         // Whole milliseconds take less room in a summary.
         let from = Nanos((Nanos::now() - self.output.start().time_ns).0.next_multiple_of(1_000_000));
         image.connect(probe, switches, position, from, &self.clock);
-        self.ticker.iter().for_each(|ticker| image.update_ticks(ticker));
     }
 
     /// Records that a function could not be patched in some process.
@@ -195,6 +203,20 @@ impl Tracer {
     /// Hands the patcher what threads have left at the gates. Returns whether any thread is waiting at one.
     pub fn read_gates(&mut self) -> bool {
         self.gate_reader.read(self.targets.images_mut(), &self.clock, &mut self.backlog)
+    }
+
+    /// Shows the probes that the recorder lives, gives the light ones a tick, and looks for overdue calls. Returns whether
+    /// there are any.
+    pub fn watch(&mut self) -> bool {
+        for image in self.targets.images() {
+            image.heartbeat(&self.clock);
+            if self.ticker.is_none() {
+                image.tick(&self.clock);
+            }
+        }
+        let events = self.collectors.scan(&mut self.targets, &self.clock);
+        events.into_iter().for_each(|event| self.output.sink().push_event(&self.registry, event));
+        self.collectors.is_any_overdue()
     }
 
     /// Drains the rings, and collects events if that is due. Returns how full the fullest image's rings were, as a
@@ -317,9 +339,6 @@ impl Tracer {
             return false;
         };
         self.targets.switch(changes.iter().copied(), &self.clock);
-        if let Some(ticker) = &self.ticker {
-            self.targets.images().iter().for_each(|image| image.update_ticks(ticker));
-        }
         if now - self.output.start().time_ns > WARM_UP && !self.overhead.has_warned() {
             let totals = self.totals.so_far(self.targets.images(), cpu, self.overhead.estimate(cpu));
             self.overhead.warn_of_excess(&self.registry, &totals, "so far is");
@@ -388,7 +407,9 @@ impl Tracer {
                 .take_new_calls(&image.shared, &self.clock, |function, new| self.overhead.observe(function, new));
         }
         self.overhead.set_other_costs(OtherCosts {
-            events: self.collectors.cost().unwrap_or_default(),
+            events: self.collectors.kernel_cost(),
+            hooks: self.collectors.hook_cost(),
+            paused: self.totals.paused_time(),
             recorder: self.totals.recorder_time(),
             sampled: self.collectors.sampled_time(),
         });

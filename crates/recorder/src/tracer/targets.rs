@@ -48,7 +48,7 @@ impl Targets {
         self.images.iter_mut().find(|image| image.id == id)
     }
 
-    pub fn add(&mut self, image: Image) {
+    pub(super) fn add(&mut self, image: Image) {
         self.images.push(image);
     }
 
@@ -106,7 +106,6 @@ impl Targets {
     pub(super) fn drain(&mut self, clock: &Clock, registry: &BinaryRegistry, sink: &mut RecordingSink) -> f64 {
         let mut fullest = 0.0f64;
         for image in &mut self.images {
-            image.heartbeat(clock);
             image.allocate_ahead();
             let taken = image.drain(clock, registry, sink);
             fullest = fullest.max(taken as f64 / image.shared.layout.ring_records.min(MAX_FULL_RING) as f64);

@@ -56,6 +56,10 @@ impl RunTotals {
         paused
     }
 
+    pub fn paused_time(&self) -> Nanos {
+        self.summary.paused_ns
+    }
+
     pub fn add_traced_time(&mut self, time: Nanos) {
         self.summary.traced_ns += time;
     }

@@ -28,7 +28,7 @@ fn a_function_is_retired_and_timed_again_without_a_pause() {
     work.ok(&format!("slowcall record --budget off --kernel off --duration 1s -p {}", server.pid()));
     let unlimited = recording(&work).summary;
     let budget = 100.0 * unlimited.probes_ns.0 as f64 / unlimited.cpu_ns.0 as f64 / 1.7;
-    let mut recorder = work.attach(server.pid(), &format!("--budget {budget:.3}% --kernel off"));
+    let mut recorder = work.attach(server.pid(), &format!("--budget {budget:.3}% --kernel off --timing exact"));
     let began = slowcall_format::base::units::Nanos::now();
     eventually("it is retired", || is_retired(&work));
     let calls = work.report().count("tiny");

@@ -8,6 +8,7 @@ use std::path::Path;
 use crate::support::{EVERYTHING, Libc, Work, source, status, text};
 
 const SLEDS: &str = "-fxray-instrument -fxray-instruction-threshold=1 -fno-xray-link-deps";
+const LIGHT: &str = "--timing light";
 
 fn header<'a>(code: &'a str, key: &str) -> Vec<Vec<&'a str>> {
     let prefix = format!("// {key}: ");
@@ -33,21 +34,23 @@ fn check(work: &Work, program: &Path, compiler: &str, recorder: &str) -> Result<
     }
 
     let (report, calls) = (work.report(), work.calls());
+    // A light probe keeps only the long calls, so there are no parents to check.
+    let keeps_all = !recorder.contains(LIGHT);
     let counted: u64 = report.rows().iter().map(|row| row["calls"].as_u64().unwrap()).sum();
-    if counted != calls.0.len() as u64 {
+    if keeps_all && counted != calls.0.len() as u64 {
         return Err(format!("{counted} calls were counted and {} kept", calls.0.len()));
     }
     let may_skip = header(&code, "may-skip").concat();
     let is_excused = |name: &str| may_skip.contains(&name) && report.is_skipped(name);
     for line in header(&code, "calls") {
         let expected = if is_excused(line[0]) { 0 } else { line[1].parse().unwrap() };
-        if (report.count(line[0]), calls.of(line[0]).len() as u64) != (expected, expected) {
+        if report.count(line[0]) != expected || (keeps_all && calls.of(line[0]).len() as u64 != expected) {
             return Err(format!("{} has {} calls, {} kept", line[0], report.count(line[0]), calls.of(line[0]).len()));
         }
     }
     let wrong = header(&code, "parent")
         .into_iter()
-        .find(|line| !line.iter().any(|name| is_excused(name)) && calls.parents(line[0]) != [line[1]]);
+        .find(|line| keeps_all && !line.iter().any(|name| is_excused(name)) && calls.parents(line[0]) != [line[1]]);
     wrong.map_or(Ok(()), |line| Err(format!("{} is under {:?}", line[0], calls.parents(line[0]))))
 }
 
@@ -128,6 +131,17 @@ fn with_musl() {
     let names = ["fork_threads", "longjmp", "many_threads", "signal_storm", "tail_calls", "vfork_spawn"];
     check_all(&[("c", "musl-gcc -O2")], RECORD, &[&names[..], &["lazy_tail"]].concat());
     check_all(&[("c", "musl-gcc -O2 -static")], RECORD, &names);
+}
+
+#[test]
+fn under_the_light_probe() {
+    check_all(&[GCC[0], GCC[1], ("rs", "rustc -O")], &format!("{RECORD} {LIGHT}"), &[]);
+    check_all(&GCC, &format!("GLIBC_TUNABLES=glibc.pthread.rseq=0 {RECORD} {LIGHT}"), &STRESSING);
+    check_all(
+        &[("c", "musl-gcc -O2 -static")],
+        &format!("{RECORD} {LIGHT}"),
+        &["many_threads", "signal_storm", "vfork_spawn"],
+    );
 }
 
 #[test]

@@ -5,6 +5,7 @@ mod bpf;
 pub mod captures;
 mod differential;
 mod faults;
+mod light;
 mod limits;
 mod threads;
 pub mod tracepoints;

@@ -10,14 +10,13 @@
 //! recorded      [=========================== ]
 //! ```
 
-use std::collections::HashMap;
-
+use foldhash::HashMap;
 use slowcall_format::base::interval::Interval;
 use slowcall_format::base::units::Nanos;
 use slowcall_format::{Call, ThreadId};
 
-/// A shorter call is seldom open at a tick, and would move a start by next to nothing.
-const MIN_DURATION: Nanos = Nanos(20_000);
+/// A shorter call would move a start by next to nothing.
+const MIN_DURATION: Nanos = Nanos(100_000);
 /// How many calls are remembered for all threads together. Then the shorter half is forgotten.
 const MAX_CALLS: usize = 1 << 14;
 
@@ -39,7 +38,7 @@ impl CaughtNesting {
 
     fn fit_long(&mut self, call: &mut Call, is_caught: bool) {
         let (ended, earlier) = (call.ended(), self.outermost.entry(call.thread).or_default());
-        let first_within = earlier.partition_point(|time| time.end <= call.start);
+        let first_within = earlier.iter().rposition(|time| time.end <= call.start).map_or(0, |last| last + 1);
         if let Some(callee) = earlier.get(first_within).filter(|callee| is_caught && callee.start <= call.start) {
             call.start = callee.start - Nanos(1);
             call.duration = ended - call.start;
@@ -88,7 +87,7 @@ mod tests {
         fitted(nesting, 100, 900, false);
         assert_eq!(fitted(nesting, 1000, 5000, true), 1000.0);
         fitted(nesting, 5500, 90_000, false);
-        (0..3 * MAX_CALLS as u64).for_each(|nth| _ = fitted(nesting, 100_000 + 50 * nth, 100_030 + 50 * nth, false));
+        (0..3 * MAX_CALLS as u64).for_each(|nth| _ = fitted(nesting, 100_000 + 150 * nth, 100_130 + 150 * nth, false));
         assert_eq!(fitted(nesting, 6000, 9_000_000, true), 5499.999);
         assert_eq!(fitted(nesting, 6000, 9_000_001, true), 5499.998);
         assert!(nesting.count <= 3);

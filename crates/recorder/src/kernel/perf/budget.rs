@@ -24,7 +24,6 @@ const BPF_SWITCH_COST: u64 = 400;
 const PERF_SWITCH_COST: u64 = 2500;
 /// What a thread's perf timer adds to a context switch, on top of that.
 const TIMER_SWITCH_COST: u64 = 1900;
-const SAMPLE_COST: u64 = 5000;
 /// What each of a thread's perf events adds to a context switch.
 const EVENT_WALK_COST: u64 = 20;
 /// The cost of making, and later freeing, a clone's copy of one perf event.
@@ -79,7 +78,8 @@ pub struct Activity {
     pub context_switches: u64,
     /// How many threads and processes they have started.
     pub clones: u64,
-    pub samples: u64,
+    /// The time that the samples have held them up.
+    pub sample_time: Nanos,
 }
 
 /// The activity since the last decision.
@@ -126,14 +126,14 @@ impl PerfBudget {
 
     /// The estimated cost of BPF and the samples so far. With BPF `decide` is never called, so `activity` is a total.
     pub fn cost_with_bpf(&self, context_switches: u64) -> Nanos {
-        Nanos(context_switches * BPF_SWITCH_COST + self.activity.samples * SAMPLE_COST)
+        Nanos(context_switches * BPF_SWITCH_COST) + self.activity.sample_time
     }
 
     /// Returns the level of detail from now on. `cpu` is the traced processes' CPU time so far. The events may cost
     /// the budget's share of that time, or of half a core if that is more.
     pub fn decide(&mut self, now: Nanos, cpu: Nanos, load: PerfLoad) -> PerfDetail {
-        let Activity { context_switches, clones, samples } = std::mem::take(&mut self.activity);
-        self.spent += Nanos(load.cost(self.detail, context_switches, clones) + samples * SAMPLE_COST);
+        let Activity { context_switches, clones, sample_time } = std::mem::take(&mut self.activity);
+        self.spent += Nanos(load.cost(self.detail, context_switches, clones)) + sample_time;
         // Most context switches before the first decision come from the pauses for patching.
         let context_switches = if self.period.is_some() { context_switches } else { 0 };
         let new_period = DecisionPeriod { began: now, cpu_before: cpu, context_switches: 0, clones: 0 };

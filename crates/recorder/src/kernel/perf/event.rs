@@ -107,6 +107,12 @@ impl PerfEvent {
         Ok(Errno::result(unsafe { ioctls::ENABLE(self.0.as_raw_fd(), 0) }).map(drop)?)
     }
 
+    /// Changes the period of a timer.
+    pub fn set_period(&self, period: Nanos) -> io::Result<()> {
+        // SAFETY: the request reads one `u64`.
+        Ok(Errno::result(unsafe { libc::ioctl(self.0.as_raw_fd(), PERIOD as _, &period.0) }).map(drop)?)
+    }
+
     /// Drops the samples for which the BPF program returns zero.
     pub fn set_filter(&self, program: BorrowedFd<'_>) -> io::Result<()> {
         // SAFETY: the request takes a descriptor.

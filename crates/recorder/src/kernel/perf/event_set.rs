@@ -4,6 +4,9 @@ use std::collections::{BTreeSet, HashMap};
 use std::io;
 use std::os::fd::BorrowedFd;
 
+use slowcall_format::base::log::LogError;
+use slowcall_format::base::units::Nanos;
+
 use super::event::{PerfEvent, PerfEventKind, PerfScope};
 use super::ring::{PerfRecord, PerfRing};
 use crate::kernel::shortfall::PerfFailure;
@@ -30,7 +33,7 @@ pub struct PerfEventSet {
     rings: Vec<CpuRing>,
     /// The open events, by thread id. Even a disabled event costs its thread time, so events are closed to turn them
     /// off.
-    opened: HashMap<u32, Vec<PerfEvent>>,
+    opened: HashMap<u32, Vec<(PerfEventKind, PerfEvent)>>,
 }
 
 impl PerfEventSet {
@@ -109,11 +112,17 @@ impl PerfEventSet {
                 filter.map_or(Ok(()), |filter| event.set_filter(filter))?;
                 event.share_ring(owner)?;
                 event.enable()?;
-                events.push(event);
+                events.push((kind, event));
             }
         }
         self.opened.insert(key, events);
         Ok(left_out)
+    }
+
+    /// Changes the period of the open timers. Those that threads have inherited keep theirs.
+    pub fn set_period(&mut self, period: Nanos) -> Option<()> {
+        let mut timers = self.opened.values().flatten().filter(|(kind, _)| matches!(kind, PerfEventKind::Timer { .. }));
+        timers.try_for_each(|(_, timer)| timer.set_period(period)).or_log("change the samples' period")
     }
 
     /// Stops observing all threads. The rings stay mapped, with the records that are in them.

@@ -8,4 +8,5 @@ pub mod event;
 pub mod event_set;
 pub mod ring;
 pub mod ring_sizes;
+pub mod sample_rate;
 pub mod sampler;

@@ -25,6 +25,8 @@ struct PendingSample {
 pub struct Sampler {
     /// The time between two timer samples.
     period: Option<Nanos>,
+    /// The time for which a sample holds up its thread.
+    cost: Nanos,
     /// None if no samples were asked for, until the rings are mapped, and once samples have been given up.
     events: Option<PerfEventSet>,
     pending: Vec<PendingSample>,
@@ -33,8 +35,20 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    pub fn new(period: Option<Nanos>) -> Self {
-        Self { period, events: None, pending: Vec::new(), clock: KernelClock::new(), lost: 0 }
+    pub fn new(period: Option<Nanos>, cost: Nanos) -> Self {
+        Self { period, cost, events: None, pending: Vec::new(), clock: KernelClock::new(), lost: 0 }
+    }
+
+    pub fn period(&self) -> Option<Nanos> {
+        self.period
+    }
+
+    /// Must directly follow a drain, since the samples in the rings are taken to have the current period.
+    pub fn set_period(&mut self, period: Nanos) {
+        if self.period != Some(period) && self.events.as_mut().is_none_or(|events| events.set_period(period).is_some())
+        {
+            self.period = Some(period);
+        }
     }
 
     pub fn events(&self) -> Option<&PerfEventSet> {
@@ -78,7 +92,7 @@ impl Sampler {
                         &mut stack,
                     );
                 }
-                activity.samples += 1;
+                activity.sample_time += self.cost;
                 let event =
                     Event { thread, start: time, duration: Nanos(0), kind: EventKind::Sample { mode, weight, stack } };
                 self.pending.push(PendingSample { event, kernel_addresses: sample.kernel_addresses().collect() });

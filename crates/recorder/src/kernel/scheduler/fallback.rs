@@ -20,6 +20,7 @@ use crate::kernel::perf::budget::{PerfBudget, PerfDetail, PerfLoad};
 use crate::kernel::perf::event::{self, PerfEventKind};
 use crate::kernel::perf::event_set::PerfEventSet;
 use crate::kernel::perf::ring_sizes;
+use crate::kernel::perf::sample_rate::{self, SampleRate};
 use crate::kernel::perf::sampler::Sampler;
 use crate::kernel::shortfall::{HostPolicy, LESS_PERF, NO_PERF, NO_SAMPLES, PerfFailure, Shortfall};
 use crate::kernel::symbols::{self, KernelSymbolizer};
@@ -114,6 +115,8 @@ pub struct EventSources {
     host: HostPolicy,
     chain: SourceChain,
     sampler: Sampler,
+    /// None if the period is fixed, as it is for the timers of single threads.
+    rate: Option<SampleRate>,
     cpus: Cpus,
     /// The CPUs for which perf's rings were last mapped. It is empty until a process is watched.
     mapped_cpus: BTreeSet<u32>,
@@ -143,11 +146,16 @@ impl EventSources {
             }
         };
         event::warm_up();
+        let has_bpf = chain.bpf().is_some();
+        let cost = settings.sample_period.map(|_| sample_rate::measure_cost(has_bpf)).unwrap_or_default();
+        debug!("a sample costs {cost}");
+        let adjustable = settings.sample_period.filter(|_| has_bpf && !settings.is_sample_period_fixed);
         Self {
             settings,
             host,
             chain,
-            sampler: Sampler::new(settings.sample_period),
+            sampler: Sampler::new(settings.sample_period, cost),
+            rate: adjustable.zip(settings.budget).map(|(period, budget)| SampleRate::new(period, cost, budget)),
             cpus,
             mapped_cpus: BTreeSet::new(),
             budget: PerfBudget::new(settings.budget),
@@ -196,7 +204,7 @@ impl EventSources {
         let is_sampling = self.has_samples() && self.detail == PerfDetail::Samples;
         Coverage {
             switches: visibility.context_switches,
-            period: self.settings.sample_period.filter(|_| is_sampling).unwrap_or_default(),
+            period: self.sampler.period().filter(|_| is_sampling).unwrap_or_default(),
             sees_kernel: visibility.kernel,
         }
     }
@@ -262,6 +270,12 @@ impl EventSources {
             self.chain.forget_all();
         }
         has_changed
+    }
+
+    pub fn pace_samples(&mut self, now: Nanos, cpu: Nanos, is_overdue: bool) {
+        if let Some(rate) = self.rate.as_mut().filter(|_| self.has_begun) {
+            self.sampler.set_period(rate.period(now, cpu, is_overdue));
+        }
     }
 
     /// Moves to the level of detail that the budget allows. `now` is the time of the last drain, and `cpu` is the CPU
@@ -387,7 +401,7 @@ impl EventSources {
         (self.shortfalls.no_perf, self.shortfalls.short_stacks) = (None, None);
         let has_bpf = self.has_bpf();
         let mut sample_kinds = Vec::new();
-        if let Some(period) = self.settings.sample_period {
+        if let Some(period) = self.sampler.period() {
             sample_kinds.push(PerfEventKind::Timer { period, sees_kernel: has_bpf });
             // Without the names of kernel functions, a timer sample doesn't show that it is in a page fault.
             let needs_faults = !has_bpf || self.shortfalls.no_kernel_names.is_some();

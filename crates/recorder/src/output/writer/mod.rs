@@ -3,12 +3,12 @@
 
 mod ending;
 
-use std::collections::{HashMap, HashSet};
 use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use fixedbitset::FixedBitSet;
+use foldhash::{HashMap, HashSet};
 use slowcall_format::base::address::FileAddress;
 use slowcall_format::base::source;
 use slowcall_format::{
@@ -105,8 +105,8 @@ impl<W: RecordingStore> RecordingWriter<W> {
             context: Context::default(),
             named: FixedBitSet::new(),
             spans: FixedBitSet::new(),
-            skipped: HashMap::new(),
-            cataloged_frames: HashSet::new(),
+            skipped: HashMap::default(),
+            cataloged_frames: HashSet::default(),
             awaiting_lines: Vec::new(),
             covered: None,
             listed_binaries: 0,

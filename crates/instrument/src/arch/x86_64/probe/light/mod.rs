@@ -20,7 +20,7 @@ use super::saved_registers::{EXIT_SAVES, SavedRegisters, probe_id};
 use super::slow_path::EXTEND;
 use super::thread_table::ThreadTable;
 use crate::abi::layout::{HAS_SWITCHED, PROBE_MASK, frame, header, record};
-use crate::abi::light::{DIRECTORY, slot, state, tick_log};
+use crate::abi::light::{DIRECTORY, MIN_CAUGHT, slot, state, tick_log};
 
 /// The light probes' labels, or their addresses.
 #[derive(Clone, Copy)]
@@ -40,6 +40,10 @@ pub(super) struct LightRoutines {
     end_call: CodeLabel,
     threads: ThreadTable,
     recorder: CallRecorder,
+}
+
+fn min_caught(e: &Emitter<'_>) -> u64 {
+    e.settings.clock.ticks(MIN_CAUGHT).0
 }
 
 /// Jumps if `ecx` is zero. The assembler has this instruction only for 32-bit code.
@@ -159,8 +163,8 @@ impl LightRoutines {
     /// For a frame that has been popped, with the registers of the slow paths, its tag in `esi` and its start in `rdi`.
     /// Jumps to `done` if it was a sample, unless that is long enough to be recorded as any exact call is.
     ///
-    /// A sample that was unwound is dropped, since the next probe to see its frame may have come long after. A call of
-    /// one and a half ticks is caught half of the time, so that is where the samples stop standing for others.
+    /// A sample that was unwound is dropped, since the next probe to see its frame may have come long after. A call that is
+    /// half a tick over [`MIN_CAUGHT`] is caught half of the time, so that is where the samples stop standing for others.
     pub fn end_sample(&self, e: &mut Emitter<'_>, done: CodeLabel) -> Emitted {
         if !e.layout.has_light() {
             return Ok(());
@@ -172,7 +176,7 @@ impl LightRoutines {
         e.asm.je(done)?;
         e.asm.mov(rax, r10)?;
         e.asm.sub(rax, rdi)?;
-        e.asm.cmp(rax, (e.settings.tick_period.0 * 3 / 2) as i32)?;
+        e.asm.cmp(rax, (min_caught(e) + e.settings.tick_period.0 / 2) as i32)?;
         e.asm.jae(long)?;
         e.asm.and(esi, e.layout.probes - 1)?;
         e.asm.call(self.recorder.count_sample)?;
@@ -189,7 +193,7 @@ impl LightRoutines {
     /// slot[sp] = 0
     /// if stamp.tick is from before the function became light: no such call
     /// start = the time of the first tick after stamp.tick that the log has
-    /// if now - start >= the period: record the call
+    /// if now - start >= MIN_CAUGHT: record the call
     /// ```
     fn emit_end_call(&self, e: &mut Emitter<'_>) -> Emitted {
         let [none, has_stamp, next_level, has_level, ended, done] = e.labels();
@@ -242,7 +246,7 @@ impl LightRoutines {
         e.asm.jc(ended)?;
         e.read_clock()?;
         e.asm.sub(rax, rdi)?;
-        e.asm.cmp(rax, e.settings.tick_period.0 as i32)?;
+        e.asm.cmp(rax, min_caught(e) as i32)?;
         e.asm.jl(ended)?;
         e.asm.push(rcx)?;
         count_caught(e)?;

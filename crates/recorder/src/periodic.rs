@@ -47,6 +47,7 @@ impl Periodic {
 
     /// None unless the task is due. It is to be passed to [`Self::repeat`] when the task has run.
     pub fn begin(&self) -> Option<Instant> {
+        crate::sys::priority::give_way();
         Some(Instant::now()).filter(|&now| now >= self.due)
     }
 

@@ -28,6 +28,7 @@ use crate::kernel::MIN_LISTED_WAIT;
 use crate::kernel::wait_objects::DescriptorResolver;
 use crate::shm::stacks::NamespacedThread;
 use crate::shm::wait_records::WaitRecord;
+use crate::sys::priority::giving_way;
 
 /// The size of the largest condition variable or rwlock. A waker's record has the address of the whole structure, and
 /// its waiters sleep on some word within it.
@@ -126,7 +127,7 @@ impl WaitCollector {
 
         calls.sort_by_key(|call| call.start);
         let earlier_waits = std::mem::take(&mut self.held_futex_waits);
-        for call in calls {
+        for call in giving_way(calls, 32) {
             let key = call.fd_key();
             match call.kind {
                 WaitArgument::Closed => drop(self.fd_cache.remove(&key)),
@@ -180,7 +181,7 @@ impl WaitCollector {
         self.fullest = self.fullest.max(slots as f64 / image.shared.layout.wait_ring().records as f64);
         let latest = image.latest_plausible(clock);
         socket_calls.reserve(records.len());
-        for record in records {
+        for record in giving_way(records, 32) {
             let Some(function) = image.function(record.probe).and_then(planned) else { continue };
             let start = record.start.0.wrapping_sub(image.clock_offset);
             let is_possible = start >= image.began.0 && start.saturating_add(record.duration.0) <= latest;

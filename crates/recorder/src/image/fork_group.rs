@@ -6,7 +6,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
@@ -101,8 +101,11 @@ fn user_of(dir: &Path) -> Option<u32> {
 impl MemberProcess {
     fn new(process: Arc<Process>, cpu: Nanos) -> Self {
         let dir = procfs::process_dir(process.pid);
-        let is_local = procfs::namespace(&process.dir(), "pid") == procfs::namespace(Path::new("/proc/self"), "pid");
-        let inner_pid = read_status(&dir).map_or(process.pid, |status| status.inner_id());
+        static OWN: LazyLock<Option<u64>> = LazyLock::new(|| procfs::namespace(Path::new("/proc/self"), "pid"));
+        // A process's own folder has no namespaces once its main thread has ended.
+        let is_local = procfs::namespace(&dir, "pid").or_else(|| procfs::namespace(&process.dir(), "pid")) == *OWN;
+        let inner_pid =
+            (!is_local).then(|| read_status(&dir)).flatten().map_or(process.pid, |status| status.inner_id());
         Self { process, tids: (!is_local).then(HashMap::new), inner_pid, cpu, counted_at: Nanos::now() }
     }
 

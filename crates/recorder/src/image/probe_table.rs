@@ -17,6 +17,7 @@ use crate::binaries::registry::Binary;
 use crate::clock::Clock;
 use crate::shm::stacks::StackPage;
 use crate::shm::{SharedMemory, histograms, light};
+use crate::sys::priority::giving_way;
 
 /// A function has no mean duration until it has had this many calls.
 const MIN_CALLS_FOR_MEAN: u64 = 20;
@@ -201,7 +202,9 @@ impl ProbeTable {
                 stats.total_ns += clock.nanos(block.total);
             }
         }
-        for (info, probe) in self.probes.iter().zip((0..).map(ProbeId)).filter(|(info, _)| is_wanted(info.function)) {
+        for (info, probe) in
+            giving_way(&self.probes, 256).zip((0..).map(ProbeId)).filter(|(info, _)| is_wanted(info.function))
+        {
             let (longest, untimed) = (histograms::longest(shared, probe), histograms::untimed(shared, probe));
             if longest.0 > 0 || untimed > 0 {
                 let stats = stats.entry(info.function).or_default();
@@ -240,7 +243,7 @@ impl ProbeTable {
             }
         }
         let first_long_bucket = bucket_of(MIN_CAUGHT);
-        for (probe, estimate) in &mut self.light {
+        for (probe, estimate) in giving_way(&mut self.light, 4) {
             let Some(calls) = light::counted_calls(shared, *probe) else { continue };
             let estimate = estimate.get_or_insert_default();
             let (calls_before, total_before) = (estimate.calls, estimate.total);

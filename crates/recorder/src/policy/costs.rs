@@ -38,6 +38,14 @@ pub struct SampledTime {
     pub in_probes: Nanos,
 }
 
+impl SampledTime {
+    /// The least CPU time that can plausibly have given these samples: two standard deviations less.
+    pub fn at_least(self) -> Nanos {
+        const LONGEST_USUAL_PERIOD: f64 = 4e6;
+        self.all - Nanos((2.0 * (self.all.0 as f64 * LONGEST_USUAL_PERIOD).sqrt()) as u64)
+    }
+}
+
 /// What the governor can't lower by any switch, and what it corrects its model by. All are totals since the start.
 #[derive(Clone, Copy, Default)]
 pub struct OtherCosts {

@@ -50,10 +50,11 @@ pub(super) struct KnownFilters {
 
 impl Process {
     pub fn open(pid: u32) -> io::Result<Self> {
-        let (_, started) = procfs::state_and_start(&procfs::process_dir(pid)).ok_or(io::ErrorKind::NotFound)?;
-        let parent = Stat::read(&procfs::process_dir(pid)).map(|stat| stat.parent);
-        let borrows_memory = parent.is_some_and(|parent| ptrace::share_memory(pid, parent));
-        let memory = File::options().read(true).write(true).open(live_dir(pid).join("mem"))?;
+        let Stat { state, parent, started, .. } =
+            Stat::read(&procfs::process_dir(pid)).ok_or(io::ErrorKind::NotFound)?;
+        let borrows_memory = ptrace::share_memory(pid, parent);
+        let dir = if matches!(state, 'Z' | 'X') { live_dir(pid) } else { procfs::process_dir(pid) };
+        let memory = File::options().read(true).write(true).open(dir.join("mem"))?;
         Ok(Self { pid, started, memory, borrows_memory, pauses: Mutex::default(), known_filters: Mutex::default() })
     }
 

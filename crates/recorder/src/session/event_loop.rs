@@ -174,6 +174,7 @@ impl EventLoop {
             let mut guard = tracer.lock();
             let tracer = &mut *guard;
             self.run_urgent(tracer);
+            priority::give_way();
             self.run_periodic(tracer);
             if let Some(child) = &mut child {
                 let pid = child.pid;

@@ -8,6 +8,7 @@ use slowcall_format::base::units::Ticks;
 use slowcall_instrument::abi::layout::{PROBE_BITS, PROBE_MASK, ProbeId, block, header};
 
 use super::SharedMemory;
+use crate::sys::priority::giving_way;
 
 /// A part of one function's histogram.
 pub struct HistogramBlock<'a> {
@@ -47,7 +48,7 @@ pub fn used_bytes(shared: &SharedMemory) -> u32 {
 }
 
 pub fn blocks(shared: &SharedMemory) -> impl Iterator<Item = HistogramBlock<'_>> {
-    (block::SIZE..=used_bytes(shared)).step_by(block::SIZE as usize).map(|offset| {
+    giving_way((block::SIZE..=used_bytes(shared)).step_by(block::SIZE as usize), 16).map(|offset| {
         let at = shared.layout.blocks() as u64 + u64::from(offset);
         let owner = shared.half_word(at + block::PROBE_AND_RANGE as u64).load(Relaxed);
         HistogramBlock {

@@ -12,6 +12,7 @@ use slowcall_instrument::abi::layout::{PROBE_MASK, ProbeId, message, record, rin
 
 use super::SharedMemory;
 use super::stacks::NamespacedThread;
+use crate::sys::priority::give_way;
 
 /// A slot that stays claimed and empty for this long is skipped. Its thread has died, or has left the probe by a
 /// `longjmp` from a signal handler.
@@ -110,6 +111,9 @@ impl RingReader {
                 taken += 1;
                 if cursor.tail.is_multiple_of(TAIL_UPDATE_INTERVAL) {
                     counter(shared, geometry, ring::TAIL).store(cursor.tail, Release);
+                }
+                if taken.is_multiple_of(64) {
+                    give_way();
                 }
             }
             if cursor.tail == cursor.head {

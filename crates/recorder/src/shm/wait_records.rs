@@ -10,6 +10,7 @@ use slowcall_instrument::abi::layout::{PROBE_MASK, ProbeId, frame, header, quiet
 use super::SharedMemory;
 use super::rings::{ABANDONED_SLOT_TIMEOUT, counter};
 use super::stacks::NamespacedThread;
+use crate::sys::priority::giving_way;
 
 /// A call that waited for something, woke someone, or used a descriptor.
 pub struct WaitRecord {
@@ -53,7 +54,7 @@ impl WaitRecordReader {
         let (ring, mut records) = (shared.layout.wait_ring(), Vec::new());
         let count = counter(shared, ring, ring::HEAD).load(Acquire).saturating_sub(self.tail).min(ring.records);
         records.reserve(count as usize);
-        for position in self.tail..self.tail + count {
+        for position in giving_way(self.tail..self.tail + count, 64) {
             let slot = ring.offset + ring::RECORDS as u64 + (position & (ring.records - 1)) * wait_record::SIZE;
             let field = |offset: i32| shared.word(slot + offset as u64).load(Acquire);
             let call = field(wait_record::CALL);

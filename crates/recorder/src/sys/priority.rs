@@ -12,11 +12,15 @@
 //!
 //! Leaving `SCHED_IDLE` takes a privilege. Without it the policy is `SCHED_BATCH`, which only keeps the loop's own
 //! wake-ups from preempting anyone.
+//!
+//! Neither policy is enough by itself. Since Linux 6.6, a thread that has lately had more than its share wakes up without
+//! preempting, and then waits until the next tick. So the loop also offers its CPU every few microseconds as it works.
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -34,6 +38,14 @@ const MAX_LATENESS: Duration = Duration::from_millis(10);
 const FIRST_REST: Duration = Duration::from_millis(100);
 const MAX_REST: Duration = Duration::from_secs(30);
 
+/// A thread of the program waits about this long for the loop at most.
+const OFFER_EVERY: Duration = Duration::from_micros(20);
+
+thread_local! {
+    /// When the event loop last offered its CPU. None on other threads.
+    static LAST_OFFER: Cell<Option<Instant>> = const { Cell::new(None) };
+}
+
 /// Whether a thread of this process may be yielding.
 static IS_YIELDING: AtomicBool = AtomicBool::new(false);
 
@@ -47,6 +59,28 @@ fn set_policy(tid: u32, policy: c_int) -> nix::Result<()> {
     let priority: c_int = 0;
     // SAFETY: the kernel's `struct sched_param` is that one number, which is only read.
     Errno::result(unsafe { libc::syscall(libc::SYS_sched_setscheduler, tid, policy, &priority) }).map(drop)
+}
+
+/// While the event loop is yielding, lets any thread run that is waiting for its CPU. It is cheap enough for each step of
+/// the loop's longer tasks.
+#[inline]
+pub fn give_way() {
+    if IS_YIELDING.load(Relaxed) && LAST_OFFER.get().is_some_and(|last| last.elapsed() >= OFFER_EVERY) {
+        std::thread::yield_now();
+        LAST_OFFER.set(Some(Instant::now()));
+    }
+}
+
+/// The items, with a [`give_way`] before each `stride` of them.
+pub fn giving_way<T>(items: impl IntoIterator<Item = T>, stride: usize) -> impl Iterator<Item = T> {
+    let mut left = 0;
+    items.into_iter().inspect(move |_| {
+        if left == 0 {
+            give_way();
+            left = stride;
+        }
+        left -= 1;
+    })
 }
 
 /// Gives the usual policy to the loop, and to any thread that has inherited the loop's.
@@ -109,6 +143,7 @@ impl Yielder {
     /// Yields through a sleep of this length and the round after it, unless the loop has lately starved.
     pub fn yield_for(&mut self, sleep: Duration) {
         let now = Instant::now();
+        LAST_OFFER.set(Some(now + sleep));
         if self.guard.has_fired.swap(false, SeqCst) {
             self.rest = if now < self.rests_until + self.rest { (self.rest * 2).min(MAX_REST) } else { FIRST_REST };
             self.rests_until = now + self.rest;

@@ -29,6 +29,7 @@ pub fn text(path: impl AsRef<Path>) -> io::Result<String> {
 
 /// Like [`text`], for a file that may well be missing, as those of a thread that has ended are. A failure is logged.
 pub fn try_text(path: impl AsRef<Path>) -> Option<String> {
+    super::priority::give_way();
     text(&path).or_trace(format_args!("read {}", path.as_ref().display()))
 }
 
@@ -107,6 +108,8 @@ fn stat_fields(stat: &str) -> Option<std::str::SplitWhitespace<'_>> {
 pub struct Stat {
     pub state: char,
     pub parent: u32,
+    /// When the task started, in clock ticks since the boot.
+    pub started: u64,
     flags: u32,
     /// The CPU on which the task last ran.
     pub cpu: usize,
@@ -121,6 +124,7 @@ impl Stat {
         Some(Self {
             state: fields.get(stat_field::STATE)?.chars().next()?,
             parent: fields.get(stat_field::PARENT)?.parse().ok()?,
+            started: fields.get(stat_field::START_TIME)?.parse().ok()?,
             flags: fields.get(stat_field::FLAGS)?.parse().ok()?,
             cpu: fields.get(stat_field::PROCESSOR)?.parse().ok()?,
             has_low_priority: fields.get(stat_field::NICE)?.parse::<i32>().ok()? > 0

@@ -59,6 +59,7 @@ use crate::policy::overhead::OverheadControl;
 use crate::policy::triggers::Triggers;
 use crate::process::{PauseInterval, Process};
 use crate::shm::stacks::UntimedReason;
+use crate::sys::priority::{give_way, giving_way};
 use crate::sys::procfs;
 
 /// A binary with more code than this has its unwind tables read in advance.
@@ -234,7 +235,7 @@ impl Tracer {
         let Self { collectors, targets, clock, registry, backlog, triggers, totals, output, .. } = self;
         let cpu = totals.cpu_time(targets.images());
         let events = collectors.collect(targets, clock, registry, triggers, backlog, cpu);
-        events.into_iter().for_each(|event| output.sink().push_event(registry, event));
+        giving_way(events, 8).for_each(|event| output.sink().push_event(registry, event));
     }
 
     /// Brings the events up to now, and returns the waits and the requests that aren't over.
@@ -334,7 +335,10 @@ impl Tracer {
     pub fn govern(&mut self, is_burst: bool) -> bool {
         let (cpu, now) = (self.update_usage(), Nanos::now());
         self.finish_retiring();
-        let can_be_light = |function| self.targets.can_be_light(function);
+        let can_be_light = |function| {
+            give_way();
+            self.targets.can_be_light(function)
+        };
         let Some(changes) = self.overhead.decide(&self.registry, cpu, now, is_burst, can_be_light) else {
             return false;
         };
@@ -413,7 +417,8 @@ impl Tracer {
             recorder: self.totals.recorder_time(),
             sampled: self.collectors.sampled_time(),
         });
-        self.totals.cpu_time(self.targets.images())
+        // Only the samples see the processes that end before they are found.
+        self.totals.cpu_time(self.targets.images()).max(self.collectors.sampled_time().at_least())
     }
 
     /// The wanted functions' statistics since tracing began.

@@ -45,6 +45,7 @@ use crate::kernel::SocketNote;
 use crate::kernel::tcp_diag::TransportInspector;
 use crate::periodic::{Periodic, TimeAllowance};
 use crate::shm::wait_records::{clear_quiet, set_quiet};
+use crate::sys::priority::giving_way;
 use crate::sys::procfs::{self, TaskStatus};
 
 /// A thread's last request gets an event if the thread has then made no transfer for this long. It may be in a
@@ -124,7 +125,7 @@ impl RequestCollector {
         (self.output.limit, self.calls_seen) = (limit, self.calls_seen + calls.len() as u64);
         calls.sort_by_key(SocketCall::moment);
         self.notes.add_to(&mut calls, notes);
-        calls.into_iter().for_each(|call| self.add_call(call, images));
+        giving_way(calls, 16).for_each(|call| self.add_call(call, images));
         for image in images {
             let lost = image.lost_wait_records();
             if self.lost.insert(image.id, lost).unwrap_or(0) != lost {

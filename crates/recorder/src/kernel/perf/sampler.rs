@@ -12,6 +12,7 @@ use super::ring::{PerfRecord, UserState};
 use crate::kernel::symbols::KernelSymbolizer;
 use crate::kernel::tasks::TracedTasks;
 use crate::kernel::{KernelClock, UserStack};
+use crate::sys::priority::give_way;
 
 /// A new stack has room for this many user-space frames.
 const USUAL_USER_FRAMES: usize = 24;
@@ -79,6 +80,7 @@ impl Sampler {
         events.drain(|_, record| match record {
             PerfRecord::Sample(sample) if !tasks.includes(sample.thread) => {}
             PerfRecord::Sample(sample) => {
+                give_way();
                 let mut stack = Vec::with_capacity(sample.callchain.len() + USUAL_USER_FRAMES);
                 let (mode, weight) = match sample.is_in_kernel {
                     _ if sample.is_fault => (SampleMode::Fault, Nanos(0)),
@@ -114,6 +116,7 @@ impl Sampler {
                 stack.rotate_left(user_frames);
             }
             events.push(event);
+            give_way();
         }
     }
 }

@@ -20,6 +20,7 @@ use crate::kernel::shortfall::{BpfFailure, PerfFailure};
 use crate::kernel::symbols::KernelSymbolizer;
 use crate::kernel::wait_objects::{self, WaitTarget};
 use crate::kernel::{EventBatch, KernelClock, KernelSettings, SocketFact, SocketNote};
+use crate::sys::priority::give_way;
 
 /// When the map of bios has overflowed, the bios that are older than this are evicted. Some stay there otherwise, since
 /// Linux 5.10 doesn't trace the end of every bio. The map is checked at the same interval.
@@ -148,6 +149,7 @@ impl BpfSource {
         {
             self.add_event(&raw, batch);
             count += 1;
+            give_way();
         }
         count + postponed.len() >= capacity / 4
     }

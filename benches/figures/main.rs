@@ -15,10 +15,11 @@ mod showing;
 mod soak;
 #[path = "../../tests/support/mod.rs"]
 mod support;
+mod tail;
 
 use std::time::{Duration, Instant};
 
-const BENCHMARKS: [(&str, fn()); 32] = [
+const BENCHMARKS: [(&str, fn()); 35] = [
     ("probe", probes::cycles),
     ("peers", peers::run),
     ("bpf", custom::bpf),
@@ -50,6 +51,9 @@ const BENCHMARKS: [(&str, fn()); 32] = [
     ("redis", servers::redis),
     ("requests", servers::requests),
     ("unprivileged", servers::redis_without_root),
+    ("tail", tail::redis),
+    ("rate", tail::postgresql),
+    ("stated", tail::stated),
     ("postgresql", servers::postgresql),
 ];
 

@@ -19,6 +19,8 @@ pub fn cycles() {
     let ways = [
         ("histograms only", "slowcall record"),
         ("every call kept", "slowcall record --min-duration 0 --buffer-size 256MiB"),
+        ("light", "slowcall record --timing light"),
+        ("light, without rseq", "GLIBC_TUNABLES=glibc.pthread.rseq=0 slowcall record --timing light"),
         ("without rseq", "GLIBC_TUNABLES=glibc.pthread.rseq=0 slowcall record"),
         ("monotonic clock", "slowcall record --clock monotonic"),
     ];
@@ -50,7 +52,7 @@ pub fn perl() {
     let round = |recorder: &str| {
         serde_json::from_str::<Value>(&work.ok(&format!("{recorder} {perl}"))).unwrap()["round_ms"].as_f64().unwrap()
     };
-    for options in ["--budget off", "--budget 2%"] {
+    for options in ["--budget off", "--budget off --timing light", "--budget 2%"] {
         // The two take turns, because a machine's speed drifts.
         let pairs: Vec<_> = (0..4).map(|_| [round(""), round(&format!("slowcall record {options} --"))]).collect();
         let [plain, traced] = [0, 1].map(|side| pairs.iter().map(|pair| pair[side]).fold(f64::MAX, f64::min));

@@ -2,6 +2,7 @@
 //! two share one CPU at the same time, because a machine's speed drifts by more than the difference.
 
 use nix::sys::signal::Signal;
+use slowcall_format::Recording;
 use slowcall_recorder::process::Process;
 use slowcall_recorder::sys::procfs;
 
@@ -46,7 +47,12 @@ fn compare(mut servers: [Server; 2], turn: impl Fn(&Server) -> f64 + Sync) {
             servers.each_ref().map(|server| scope.spawn(|| turn(server))).map(|load| load.join().unwrap())
         })
     };
-    let pairs: Vec<[f64; 2]> = (0..WARM_UP + TURNS).map(pair).collect::<Vec<_>>().split_off(WARM_UP);
+    let recorder_time = || Process::open(servers[1].running.pid()).unwrap().cpu_time().unwrap().0 as f64;
+    let before = recorder_time();
+    let mut all: Vec<[f64; 2]> = (0..WARM_UP + TURNS).map(pair).collect();
+    let (recorder_time, [of_plain, of_traced]) =
+        (recorder_time() - before, [0, 1].map(|side| all.iter().map(|pair| pair[side]).sum::<f64>()));
+    let pairs = all.split_off(WARM_UP);
     let mut ratios: Vec<f64> = pairs.iter().map(|[plain, traced]| traced / plain).collect();
     ratios.sort_by(f64::total_cmp);
     let plain = median(pairs.iter().map(|[plain, _]| plain / 1e3));
@@ -63,10 +69,13 @@ fn compare(mut servers: [Server; 2], turn: impl Fn(&Server) -> f64 + Sync) {
     let report = servers[1].work.report();
     assert!(report.rows().len() > 100, "the server was not traced");
     let live = report.rows().iter().filter(|row| row["retired"] == false).count();
+    let summary = Recording::open(&servers[1].work.path("slowcall.data")).unwrap().summary;
+    let measured = 1.0 - of_plain / of_traced + recorder_time / summary.cpu_ns.max(summary.elapsed_ns).0 as f64;
     println!(
-        "  {live} of {} called functions still traced; estimated overhead {:.1}%",
+        "  {live} of {} called functions still traced; with the recorder, {:.1}% stated and {:.1}% measured",
         report.rows().len(),
-        100.0 * report.0["overhead"].as_f64().unwrap()
+        100.0 * summary.overhead(),
+        100.0 * measured
     );
 }
 

@@ -15,7 +15,7 @@ use crate::{milliseconds, timed};
 
 /// Of `Perl_pp_sprintf` in a round of words.pl.
 const PERL_CALLS: u64 = 20_000;
-const COLUMNS: [&str; 15] = [
+const COLUMNS: [&str; 17] = [
     "cycles a call",
     "over two TSC reads",
     "ns a call, 1 thread",
@@ -24,7 +24,9 @@ const COLUMNS: [&str; 15] = [
     "SQLite, times untraced",
     "perl",
     "Redis",
-    "its p99.9",
+    "a client's p50",
+    "p99",
+    "p99.9",
     "start and stop, ms",
     "SQLite's calls, millions",
     "bytes a call",
@@ -43,7 +45,7 @@ impl Outcome {
     fn of(work: &Work, tool: Tool, program: &Program, calls: Option<u64>) -> Option<Self> {
         let mut best = [Map::new(), Map::new()];
         // A small difference takes more turns to tell from a machine's drift.
-        let turns = if tool.is_light() { 8 } else { 3 };
+        let turns = if tool.is_cheap() { 8 } else { 3 };
         for side in (0..2 * turns).map(|turn| turn % 2) {
             let printed = [Tool::Untraced, tool][side].run(work, program)?;
             for (key, value) in
@@ -75,10 +77,10 @@ impl Outcome {
 /// In the order of [`COLUMNS`].
 fn measure(work: &Work, tool: Tool) -> Vec<Option<f64>> {
     let program = |name, arguments: String, function| Program { name, arguments, function, driver: "true".into() };
-    let (mut row, is_light) = (Vec::new(), tool.is_light());
+    let (mut row, is_cheap) = (Vec::new(), tool.is_cheap());
     // The budget would retire the tiny function, and samples don't time it.
     let tiny = |name, arguments| {
-        (!is_light).then(|| Outcome::of(work, tool, &program(name, arguments, "leaf"), None)).flatten()
+        (!is_cheap).then(|| Outcome::of(work, tool, &program(name, arguments, "leaf"), None)).flatten()
     };
     let calls = if tool == Tool::Bpftrace { 50_000 } else { 2_000_000 };
     let cycles = tiny("calls", (calls / 10_000).to_string());
@@ -86,7 +88,7 @@ fn measure(work: &Work, tool: Tool) -> Vec<Option<f64>> {
     row.push(cycles.map(|it| it.added("call_cycles") - it.figures("floor_cycles")[1]));
     row.extend([1, 2, 200].map(|threads| tiny("threads", format!("{threads} {calls}")).map(|it| it.added("call_ns"))));
 
-    let rounds = if is_light { 300 } else { 10 };
+    let rounds = if is_cheap { 300 } else { 10 };
     let sqlite = program("sqlite", rounds.to_string(), "run");
     let whole = Outcome::of(work, tool, &sqlite, None).unwrap();
     let reading = whole.calls.zip(tool.reader(work, &sqlite)).map(|(calls, reader)| {
@@ -112,7 +114,7 @@ fn measure(work: &Work, tool: Tool) -> Vec<Option<f64>> {
         )
     };
     let redis = (!matches!(tool, Tool::XRay | Tool::Lttng)).then(|| Outcome::of(work, tool, &redis, None)).flatten();
-    row.extend(["request_us", "p999_ms"].map(|key| redis.as_ref().map(|it| it.ratio(key))));
+    row.extend(["request_us", "p50_us", "p99_us", "p999_us"].map(|key| redis.as_ref().map(|it| it.ratio(key))));
     row.push(Outcome::of(work, tool, &program("sqlite", "0".into(), "main"), None).map(|it| it.added("wall_ms")));
     row.extend(reading.unwrap_or(vec![None; 5]));
     row
@@ -135,6 +137,7 @@ pub fn run() {
         root.display(),
         built.display()
     ));
+    work.ok(&format!("gcc -O2 '{}' -o client", source("benches/peers/client.c").display()));
     println!("| | {} |\n|{}", COLUMNS.join(" | "), "---|".repeat(1 + COLUMNS.len()));
     let rows = Tool::TRACERS.map(|tool| {
         let row = measure(&work, tool);
@@ -143,9 +146,9 @@ pub fn run() {
             tool.name(),
             Vec::from_iter(row.iter().map(|cell| cell.map(shown).unwrap_or_default())).join(" | ")
         );
-        (tool.name(), Vec::from([0, 5, 11].map(|column| row[column].map(|number| (number, shown(number))))))
+        (tool.name(), Vec::from([0, 5, 13].map(|column| row[column].map(|number| (number, shown(number))))))
     });
     let plot = built.join("peers.svg");
-    std::fs::write(&plot, plot::bars(&[0, 5, 11].map(|column| COLUMNS[column]), &rows)).unwrap();
+    std::fs::write(&plot, plot::bars(&[0, 5, 13].map(|column| COLUMNS[column]), &rows)).unwrap();
     println!("The plot is {}", plot.display());
 }

@@ -6,6 +6,7 @@ use crate::support::{Work, int};
 pub enum Tool {
     Untraced,
     Slowcall,
+    Light,
     Histograms,
     EveryCall,
     XRay,
@@ -26,8 +27,9 @@ pub struct Program {
 }
 
 impl Tool {
-    pub const TRACERS: [Self; 8] = [
+    pub const TRACERS: [Self; 9] = [
         Self::Slowcall,
+        Self::Light,
         Self::Histograms,
         Self::EveryCall,
         Self::XRay,
@@ -41,6 +43,7 @@ impl Tool {
         let names = [
             "untraced",
             "slowcall, default budget",
+            "slowcall, light probe",
             "slowcall, `--budget off`",
             "slowcall, every call kept",
             "XRay FDR",
@@ -52,7 +55,8 @@ impl Tool {
         names[self as usize]
     }
 
-    pub fn is_light(self) -> bool {
+    /// Whether it is meant to cost a few percent.
+    pub fn is_cheap(self) -> bool {
         matches!(self, Self::Slowcall | Self::Perf)
     }
 
@@ -76,6 +80,7 @@ impl Tool {
         let line = match self {
             Self::Untraced => command,
             Self::Slowcall => format!("{record} -- {command}"),
+            Self::Light => format!("{record} --budget off --timing light -- {command}"),
             Self::Histograms => format!("{record} --budget off -- {command}"),
             Self::EveryCall => format!("{record} --budget off --min-duration 0 --buffer-size 256MiB -- {command}"),
             Self::XRay => {
@@ -139,7 +144,7 @@ impl Tool {
         };
         let (found, all): (u64, _) = match self {
             Self::Untraced => return None,
-            Self::Slowcall | Self::Histograms | Self::EveryCall => {
+            Self::Slowcall | Self::Light | Self::Histograms | Self::EveryCall => {
                 let report = crate::support::Report(work.json("report trace"));
                 let all = report.rows().iter().map(|row| int(&row["calls"]) as u64).sum::<u64>();
                 assert!(self != Self::EveryCall || report.0["lost_calls"] == 0, "slowcall lost calls");

@@ -13,6 +13,11 @@ use crate::binaries::registry::Binary;
 /// processes, so there are few: the first comes soon, and the last is kept for a load that begins much later.
 const SAMPLES_PER_WIDENING: [u32; 4] = [30, 200, 1500, 10_000];
 
+/// A module is widened only if its functions were on one in this many of those stacks. Each patched module makes every
+/// `fork` of the program dearer, and a stray sample says little.
+const MIN_SHARE_DIVISOR: u32 = 50;
+const MIN_SIGHTINGS: u32 = 3;
+
 /// A module that is traced in part.
 struct PartialModule {
     binary: Arc<Binary>,
@@ -67,6 +72,9 @@ impl UnpatchedSamples {
     /// Ends the counting for this widening, and begins it for the next.
     pub fn take_widening(&mut self) -> Widening {
         let mut counts: Vec<_> = self.counts.drain().collect();
+        let mut sightings = HashMap::<ModuleId, u32>::default();
+        counts.iter().for_each(|&((module, _), count)| *sightings.entry(module).or_default() += count);
+        counts.retain(|((module, _), _)| sightings[module] >= MIN_SIGHTINGS.max(self.samples / MIN_SHARE_DIVISOR));
         counts.sort_unstable_by_key(|&(function, count)| (Reverse(count), function));
         (self.samples, self.widenings) = (0, self.widenings + 1);
         Widening {

@@ -17,13 +17,14 @@ const EXACT_FACTOR: f64 = 1.15;
 const LIGHT_CYCLES: f64 = 12.0;
 const SAMPLED_FACTOR: f64 = 3.0;
 /// The cost of a call whose probes are off, as a share of an exact one's. It is that of two jumps there and back.
-pub const COST_WHEN_OFF: f64 = 1.0 / 12.0;
+const COST_WHEN_OFF: f64 = 1.0 / 12.0;
 
 /// Probes that haven't run for a while miss the caches, the TLB and the branch predictors. That adds up to this many times
 /// the warm cost of the exact probes. Half of it is reached when a function's calls are `HALF_COLD_GAP` nanoseconds of CPU
 /// time apart.
 const EXACT_COLD_FACTOR: f64 = 3.5;
 const LIGHT_COLD_FACTOR: f64 = 2.0;
+const OFF_COLD_FACTOR: f64 = 1.5;
 const HALF_COLD_GAP: f64 = 30e3;
 
 /// The model counts for as much as this many nanoseconds of samples in the probes, and older samples fade beyond `MEMORY`.
@@ -103,10 +104,16 @@ impl ProbeCosts {
         ((self.measured + TRUST_IN_MODEL) / (self.modelled + TRUST_IN_MODEL)).clamp(*SCALES.start(), *SCALES.end())
     }
 
-    /// The nanoseconds for an exact and for a light call, if a function's calls are `gap` nanoseconds of CPU time apart.
-    pub fn per_call(&self, gap: f64) -> [f64; 2] {
+    /// The nanoseconds for an exact call, a light one and one whose probes are off, if a function's calls are `gap`
+    /// nanoseconds of CPU time apart.
+    pub fn per_call(&self, gap: f64) -> [f64; 3] {
         let cold = self.exact * gap / (gap + HALF_COLD_GAP);
-        [self.exact + EXACT_COLD_FACTOR * cold, self.light + LIGHT_COLD_FACTOR * cold].map(|cost| cost * self.scale())
+        let steps = [
+            (self.exact, EXACT_COLD_FACTOR),
+            (self.light, LIGHT_COLD_FACTOR),
+            (self.exact * COST_WHEN_OFF, OFF_COLD_FACTOR),
+        ];
+        steps.map(|(warm, factor)| (warm + factor * cold) * self.scale())
     }
 
     /// Takes the samples of a window, in which the probes are estimated to have taken this share of the CPU time.
@@ -126,7 +133,7 @@ mod tests {
     fn the_samples_correct_the_model_and_without_any_it_stands() {
         let (mut costs, second) = (ProbeCosts::new(20.0, 4.0), Nanos(1_000_000_000));
         costs.correct(0.01, SampledTime::default());
-        assert_eq!(costs.per_call(0.0), [20.0, 4.0]);
+        assert_eq!(costs.per_call(0.0)[..2], [20.0, 4.0]);
         for _ in 0..50 {
             let share = 500_000.0 * costs.per_call(0.0)[0] / second.0 as f64;
             costs.correct(share, SampledTime { all: second, in_probes: Nanos(20_000_000) });

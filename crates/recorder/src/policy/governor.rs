@@ -66,6 +66,7 @@ struct FunctionLoad {
     cost: f64,
     cost_if_exact: f64,
     cost_if_light: f64,
+    cost_if_off: f64,
 }
 
 /// A step down that a function could take.
@@ -110,10 +111,16 @@ fn cost_of(loads: &[FunctionLoad]) -> f64 {
     loads.iter().map(|load| load.cost).sum()
 }
 
+/// The shares of the program's own CPU time that a function's probes take if they are exact, and its jumps if they are off.
+#[derive(Clone, Copy, Default)]
+pub struct Shares {
+    pub exact: f64,
+    pub off: f64,
+}
+
 #[derive(Default)]
 pub struct Decision {
-    /// Each function's new step, with the share of the program's own CPU time that its exact probes take or would take.
-    pub steps: Vec<(FunctionId, Step, f64)>,
+    pub steps: Vec<(FunctionId, Step, Shares)>,
     /// Whether the probes were within half of what they are allowed.
     pub has_slack: bool,
 }
@@ -169,7 +176,7 @@ impl Governor {
         let called = self.window.iter().filter(|(_, calls)| count(calls) > 0);
         let loads = called.map(|(&function, new)| {
             let calls = count(new);
-            let [exact, light] = self.costs.per_call(window_cpu / calls as f64);
+            let [exact, light, off] = self.costs.per_call(window_cpu / calls as f64);
             FunctionLoad {
                 function,
                 calls,
@@ -177,6 +184,7 @@ impl Governor {
                 cost: new.exact as f64 * exact + new.light as f64 * light,
                 cost_if_exact: calls as f64 * exact,
                 cost_if_light: calls as f64 * light,
+                cost_if_off: calls as f64 * off,
             }
         });
         loads.collect()
@@ -230,20 +238,23 @@ impl Governor {
             () if probe_cost > allowed => self.step_down(&loads, standing, allowed, &deferrals),
             () => Vec::new(),
         };
-        Decision {
-            steps: steps.into_iter().map(|(function, step, cost)| (function, step, cost / own_time)).collect(),
-            has_slack,
-        }
+        let loads: HashMap<_, _> =
+            loads.iter().filter(|_| !steps.is_empty()).map(|load| (load.function, load)).collect();
+        let shares =
+            |load: &&FunctionLoad| Shares { exact: load.cost_if_exact / own_time, off: load.cost_if_off / own_time };
+        let steps = steps
+            .into_iter()
+            .map(|(function, step)| (function, step, loads.get(&function).map(shares).unwrap_or_default()));
+        Decision { steps: steps.collect(), has_slack }
     }
 
-    /// Returns the new steps, each with the function's cost if it were exact.
     fn step_down(
         &mut self,
         loads: &[FunctionLoad],
         standing: impl Fn(FunctionId) -> Standing,
         allowed: f64,
         deferrals: &HashMap<FunctionId, u32>,
-    ) -> Vec<(FunctionId, Step, f64)> {
+    ) -> Vec<(FunctionId, Step)> {
         let movable = loads.iter().filter(|load| !self.has_long_calls(load.function));
         let mut moves = Vec::from_iter(movable.flat_map(|load| load.moves(standing(load.function))));
         moves.sort_by(|a, b| b.merit.total_cmp(&a.merit).then(a.load.function.cmp(&b.load.function)));
@@ -260,16 +271,16 @@ impl Governor {
             if load.calls < FEW_CALLS && deferred < MAX_DEFERRALS {
                 self.deferrals.insert(load.function, deferred + 1);
             } else {
-                steps.insert(load.function, (load.function, to, load.cost_if_exact));
+                steps.insert(load.function, to);
                 saved += saving;
             }
         }
-        if saved >= allowed * MIN_SAVING { steps.into_values().collect() } else { Vec::new() }
+        if saved >= allowed * MIN_SAVING { steps.into_iter().collect() } else { Vec::new() }
     }
 }
 
 /// Makes those of the `rested` functions exact that fit in `room`, first those that cost the least for their worth.
-fn step_up(loads: &[FunctionLoad], rested: &[FunctionId], mut room: f64) -> Vec<(FunctionId, Step, f64)> {
+fn step_up(loads: &[FunctionLoad], rested: &[FunctionId], mut room: f64) -> Vec<(FunctionId, Step)> {
     let loads: HashMap<_, _> = loads.iter().map(|load| (load.function, load)).collect();
     let price = |function: &FunctionId| loads.get(function).map_or(0.0, |load| load.cost_if_exact - load.cost);
     let rank = |function: &FunctionId| loads.get(function).map_or(0.0, |load| price(function) / load.worth);
@@ -280,8 +291,7 @@ fn step_up(loads: &[FunctionLoad], rested: &[FunctionId], mut room: f64) -> Vec<
         room -= if fits { price(function) } else { 0.0 };
         fits
     });
-    let cost = |function| loads.get(&function).map_or(0.0, |load| load.cost_if_exact);
-    rested.into_iter().map(|function| (function, Step::Exact, cost(function))).collect()
+    rested.into_iter().map(|function| (function, Step::Exact)).collect()
 }
 
 #[cfg(test)]

@@ -111,13 +111,13 @@ impl OverheadControl {
         self.governor.residual_share = self.retirements.residual_share();
         let decision = self.governor.decide(cpu, if is_burst { BURST_WINDOW } else { MIN_WINDOW }, standing, &rested);
         let (Share(budget), mut changes) = (self.budget?, Vec::new());
-        for (function, step, share) in decision.steps {
-            let (name, percent) = (registry.name(function), 100.0 * share);
+        for (function, step, shares) in decision.steps {
+            let (name, percent) = (registry.name(function), 100.0 * shares.exact);
             let position = match step {
                 Step::Off => {
                     debug!("retiring {name}: its exact probes take about {percent:.3}% of the CPU time");
                     self.light.remove(function);
-                    self.retirements.add(function, share, now);
+                    self.retirements.add(function, shares, now);
                     SwitchPosition::Closing
                 }
                 Step::Light => {

@@ -13,13 +13,13 @@ use std::collections::{HashMap, HashSet};
 use slowcall_format::base::units::Nanos;
 use slowcall_format::{CallStats, FunctionId};
 
-use super::costs::COST_WHEN_OFF;
+use super::governor::Shares;
 use super::light_functions::rest_after;
 
 /// A removal is due once the jumps of all retired functions take this share of the budget.
 const REMOVAL_THRESHOLD: f64 = 0.25;
 /// A removal then includes every function whose jumps take this share of the budget.
-const MIN_REMOVED_SHARE: f64 = 0.002;
+const MIN_REMOVED_SHARE: f64 = 0.0005;
 /// The time from the first removal to the second. Each later gap is four times the one before, up to `MAX_GAP`.
 const FIRST_GAP: Nanos = Nanos(250_000_000);
 const MAX_GAP: Nanos = Nanos(60_000_000_000);
@@ -33,8 +33,7 @@ const MAX_REVIVAL_COST: f64 = 2.0;
 
 struct Retirement {
     since: Nanos,
-    /// The share of the program's CPU time that the function's exact probes took, or would have.
-    share: f64,
+    shares: Shares,
     /// The function's statistics from when it went off. None while it is closing.
     frozen: Option<CallStats>,
     has_jumps: bool,
@@ -66,8 +65,8 @@ impl Retirements {
         self.retired.iter().filter_map(|(&function, retired)| Some((function, retired.frozen.as_ref()?)))
     }
 
-    pub fn add(&mut self, function: FunctionId, share: f64, now: Nanos) {
-        self.retired.insert(function, Retirement { since: now, share, frozen: None, has_jumps: true });
+    pub fn add(&mut self, function: FunctionId, shares: Shares, now: Nanos) {
+        self.retired.insert(function, Retirement { since: now, shares, frozen: None, has_jumps: true });
         self.closing.insert(function);
     }
 
@@ -79,7 +78,8 @@ impl Retirements {
     /// Returns whether the function is to be switched off.
     pub fn close(&mut self, function: FunctionId, stats: CallStats, now: Nanos) -> bool {
         let Some(retired) = self.retired.get_mut(&function) else { return false };
-        let is_closed = stats.open == 0 || now - retired.since > CLOSING_TIMEOUT || retired.share > TOO_HOT_TO_WAIT;
+        let is_closed =
+            stats.open == 0 || now - retired.since > CLOSING_TIMEOUT || retired.shares.exact > TOO_HOT_TO_WAIT;
         if is_closed {
             retired.frozen = Some(stats);
             self.closing.remove(&function);
@@ -89,7 +89,7 @@ impl Retirements {
 
     /// The share of the program's CPU time that the retired functions' jumps take, if they are as hot as they were.
     pub fn residual_share(&self) -> f64 {
-        self.retired.values().filter(|retired| retired.has_jumps).map(|retired| retired.share * COST_WHEN_OFF).sum()
+        self.retired.values().filter(|retired| retired.has_jumps).map(|retired| retired.shares.off).sum()
     }
 
     /// The functions whose jumps are to be removed now.
@@ -99,9 +99,10 @@ impl Retirements {
         }
         self.gap = Nanos(4 * self.gap.0).clamp(FIRST_GAP, MAX_GAP);
         self.next_removal = now + self.gap;
-        let costly = self.retired.iter_mut().filter(|(_, retired)| {
-            retired.frozen.is_some() && retired.share * COST_WHEN_OFF >= budget * MIN_REMOVED_SHARE
-        });
+        let costly = self
+            .retired
+            .iter_mut()
+            .filter(|(_, retired)| retired.frozen.is_some() && retired.shares.off >= budget * MIN_REMOVED_SHARE);
         costly.filter_map(|(&function, retired)| std::mem::take(&mut retired.has_jumps).then_some(function)).collect()
     }
 
@@ -117,7 +118,7 @@ impl Retirements {
                 && retired.frozen.as_ref().is_some_and(|stats| stats.open == 0)
                 && has_rested(function, retired)
         });
-        let mut rested: Vec<_> = rested.map(|(&function, retired)| (retired.share, function)).collect();
+        let mut rested: Vec<_> = rested.map(|(&function, retired)| (retired.shares.exact, function)).collect();
         rested
             .sort_by(|(share, function), (other_share, other)| share.total_cmp(other_share).then(function.cmp(other)));
         // The first always fits, since a function that is too hot to be revived alone has lost its jumps by now.
@@ -147,7 +148,7 @@ mod tests {
     }
 
     fn retire(all: &mut Retirements, id: u32, share: f64, open: u64, now: Nanos) {
-        all.add(FunctionId(id), share, now);
+        all.add(FunctionId(id), Shares { exact: share, off: share / 12.0 }, now);
         let stats = || CallStats { open, ..CallStats::default() };
         assert_eq!(all.close(FunctionId(id), stats(), now), open == 0);
         assert!(all.close(FunctionId(id), stats(), now + seconds(1)));

@@ -19,12 +19,13 @@ mod tail;
 
 use std::time::{Duration, Instant};
 
-const BENCHMARKS: [(&str, fn()); 35] = [
+const BENCHMARKS: [(&str, fn()); 36] = [
     ("probe", probes::cycles),
     ("peers", peers::run),
     ("bpf", custom::bpf),
     ("tracepoint", custom::tracepoint),
     ("perl", probes::perl),
+    ("cold", probes::cold),
     ("burst", probes::burst),
     ("start", attaching::start),
     ("plan", attaching::plan),

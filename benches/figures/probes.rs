@@ -36,6 +36,20 @@ pub fn cycles() {
     }
 }
 
+/// What a call costs whose probe's memory has left the nearer caches.
+pub fn cold() {
+    let work = Work::new();
+    work.workload("cold");
+    let time =
+        |recorder: &str| crate::median((0..3).map(|_| work.ok(&format!("{recorder} ./cold")).trim().parse().unwrap()));
+    let plain = time("");
+    for timing in ["exact", "light"] {
+        let traced = time(&format!("slowcall record --budget off --kernel off --timing {timing} --"));
+        assert_eq!(work.report().count("step_07777"), 1000);
+        println!("  {timing}: {:.1} ns more for a call, {:.1} times untraced", traced - plain, traced / plain);
+    }
+}
+
 /// How much longer a stall gets that is made of calls which were rare until then.
 pub fn burst() {
     let work = Work::new();

@@ -48,6 +48,9 @@ struct JsonCall<'a> {
     start_ns: Nanos,
     duration_ns: Nanos,
     end: &'static str,
+    /// Present if the function was light, so that the call may have begun about this much earlier.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tick_ns: Option<Nanos>,
     #[serde(skip_serializing_if = "CapturedValues::is_empty")]
     values: CapturedValues,
 }
@@ -149,6 +152,7 @@ impl CallPrinter<'_> {
                 start_ns: call.start,
                 duration_ns: call.duration,
                 end: if was_suspended { "suspended" } else { call.end.name() },
+                tick_ns: self.functions.of(call).stats.light.map(|light| light.tick_ns),
                 values,
             };
             serde_json::to_writer(&mut *self.out, &line)?;

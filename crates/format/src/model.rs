@@ -419,12 +419,12 @@ impl Summary {
     }
 
     /// The three parts of the overhead: the share of the processes' CPU time that went to probes and kernel events; the
-    /// recorder's CPU time as a share of theirs, or of one core if they used less; and the share of their time in pauses.
+    /// recorder's CPU time outside the pauses, as a share of theirs, or of one core if they used less; and the share of their time in pauses.
     pub fn overhead_parts(&self) -> [f64; 3] {
         let share = |part: Nanos, whole: Nanos| if whole.0 == 0 { 0.0 } else { part.0 as f64 / whole.0 as f64 };
         [
             share(self.probes_ns, self.cpu_ns),
-            share(self.recorder_ns, self.cpu_ns.max(self.elapsed_ns)),
+            share(self.recorder_ns - self.paused_ns, self.cpu_ns.max(self.elapsed_ns)),
             share(self.paused_ns, self.traced_ns),
         ]
     }

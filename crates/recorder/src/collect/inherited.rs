@@ -70,6 +70,11 @@ fn has_last_word_from_client(socket: &TcpSocket) -> bool {
     info.bytes_received != [0; 2] && (info.last_data_recv < info.last_data_sent || is_tie)
 }
 
+/// Whether the ages leave no doubt of that, or the server has never said anything.
+fn is_surely_unanswered(socket: &TcpSocket) -> bool {
+    socket.info.last_data_recv < socket.info.last_data_sent || socket.info.bytes_acked == [0; 2]
+}
+
 /// Whether a thread that is blocked like this would be woken by data on the descriptor. If in doubt, it would.
 fn would_read(process: &Process, blocked: &BlockedThread, descriptor: u32) -> bool {
     let [first, count, _] = blocked.arguments;
@@ -180,8 +185,16 @@ impl SleepingThreads {
                 threads[&process.pid].iter().flatten().any(|blocked| would_read(process, blocked, descriptor))
             });
             let (thread, ends, arrival) = (sleeping.thread, [socket.local, socket.remote], arrival.min(sleeping.since));
-            (!is_watched).then_some(OwedRequest { thread, descriptor, listener, ends, arrival })
+            (!is_watched)
+                .then_some((OwedRequest { thread, descriptor, listener, ends, arrival }, is_surely_unanswered(socket)))
         });
-        owed.collect()
+        // A thread that surely owes one reply has probably given the doubtful ones.
+        let owed = Vec::from_iter(owed);
+        let surely_owing: HashSet<ThreadId> =
+            owed.iter().filter(|(_, is_sure)| *is_sure).map(|(it, _)| it.thread).collect();
+        owed.into_iter()
+            .filter(|(it, is_sure)| *is_sure || !surely_owing.contains(&it.thread))
+            .map(|(it, _)| it)
+            .collect()
     }
 }

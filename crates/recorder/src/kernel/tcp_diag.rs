@@ -88,7 +88,8 @@ pub struct TcpInfo {
     pub last_ack_recv: u32,
     pmtu_and_rcv_ssthresh: [u32; 2],
     rtt: u32,
-    rttvar_to_bytes_acked: [u32; 14],
+    rttvar_to_pacing_rates: [u32; 12],
+    pub bytes_acked: [u32; 2],
     pub bytes_received: [u32; 2],
     segments: [u32; 2],
     notsent_bytes: u32,
@@ -320,6 +321,7 @@ mod tests {
         let sockets = TcpSockets::of(std::process::id());
         let (accepted, _) = sockets.accepted().find(|(_, address)| *address == listener.local_addr().unwrap()).unwrap();
         assert_eq!((accepted.remote, accepted.info.bytes_received), (client.local_addr().unwrap(), [5, 0]));
+        assert_eq!(accepted.info.bytes_acked, [0, 0]);
     }
 
     #[test]

@@ -48,7 +48,7 @@ fn every_call_is_counted_and_the_long_ones_are_kept_around_their_callees() {
 fn the_samples_give_the_percentiles_though_the_slow_calls_have_a_period() {
     let work = Work::alone();
     work.workload("light").ok(&format!("slowcall record {LIGHT} -- ./light mixed"));
-    let report = Report(work.json("report --histogram step"));
+    let report = Report(work.json("report --function step"));
     let step = report.row("step");
     let is_slow = |bucket: &&Value| int(&bucket["max_ns"]) >= 15_000;
     let slow: i64 = list(&step["histogram"]).iter().filter(is_slow).map(|bucket| int(&bucket["calls"])).sum();
@@ -101,7 +101,7 @@ fn a_stopped_recorder_makes_no_call_look_long_and_a_dead_one_does_no_harm() {
     let mut recorder = work.attach(program.pid(), &format!("{LIGHT} -o other"));
     recorder.signal(Signal::SIGKILL);
     recorder.finish();
-    work.ok(&format!("sleep 0.1; slowcall detach -p {}", program.pid()));
+    work.ok(&format!("sleep 0.1; slowcall detach {}", program.pid()));
     assert!(!work.read(&format!("/proc/{}/maps", program.pid())).contains("slowcall-4"));
     let (status, longest_batch) = program.finish();
     assert!(

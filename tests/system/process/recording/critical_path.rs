@@ -115,6 +115,7 @@ fn a_request_that_was_stuck_before_the_attach_is_timed_from_its_arrival() {
     let explained = work.json("explain");
     let [stall] = list(&explained["stalls"]) else { panic!("{explained}") };
     assert!(stall["end"] == "open" && stall["request"]["peer"] == *stuck.local_addr().unwrap().to_string(), "{stall}");
+    assert_eq!(stall["victims"], 0, "{stall}");
     assert!(int(&stall["duration_ns"]) > waited / 10 * 9, "{stall}");
     let part = chief_part(stall);
     assert!(part["cause"] == "lock" && part["other"]["tid"] == server.running.pid(), "{stall}");

@@ -76,7 +76,7 @@ fn compare_stated(name: &str, command: &str) {
 
 pub fn stated() {
     let words = source("tests/workloads/words.pl");
-    let perl = r#"$| = 1; print "ready\n"; while (<STDIN>) { select(STDERR); do $ARGV[0] for 1 .. 5; select(STDOUT); print "done\n" }"#;
+    let perl = r#"$script = shift; $| = 1; print "ready\n"; while (<STDIN>) { select(STDERR); do $script for 1 .. 5; select(STDOUT); print "done\n" }"#;
     compare_stated("perl", &format!("perl -e '{perl}' '{}' 2>/dev/null", words.display()));
     let script = "echo ready; while read -r _; do for n in $(seq 4000); do /bin/true; done; echo done; done";
     compare_stated("a shell script", &format!("bash -c '{script}'"));

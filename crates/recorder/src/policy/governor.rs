@@ -356,7 +356,7 @@ mod tests {
 
     #[test]
     fn the_path_of_a_request_goes_last_and_is_light_before_it_is_off() {
-        assert_eq!(decide(&[(200_000, 4000), (5_000_000, 10), (200_000, 30), (1000, 5)]), [Exact, Off, Light, Exact]);
+        assert_eq!(decide(&[(100_000, 8000), (5_000_000, 10), (200_000, 30), (1000, 5)]), [Exact, Off, Light, Exact]);
         let steps = decide(&[(150_000, 5000), (60_000, 20), (60_000, 30), (60_000, 40)]);
         assert!(steps[0] == Exact && steps[1] < Exact, "{steps:?}");
         // A million requests a second, each through three functions and twenty tiny ones.
@@ -391,11 +391,12 @@ mod tests {
     #[test]
     fn many_rare_functions_are_spared_for_a_burst_and_not_for_good() {
         let mut governor = governor(Some(Share(0.02)));
-        let moved = [1, 2, 3, 4].map(|second| {
+        let steps = [1, 2, 3, 4].map(|second| {
             (0..5000).for_each(|id| governor.observe(FunctionId(id), exact(400, 10)));
-            governor.decide(Nanos(second * SECOND.0), MIN_WINDOW, |_| FREE, &[]).steps.len()
+            governor.decide(Nanos(second * SECOND.0), MIN_WINDOW, |_| FREE, &[]).steps
         });
-        assert!(moved[..3] == [0, 0, 0] && (4500..5000).contains(&moved[3]), "{moved:?}");
+        let retired = steps[3].iter().filter(|step| step.1 == Off).count();
+        assert!(steps[..3].iter().all(Vec::is_empty) && (4500..5000).contains(&retired), "{retired}");
     }
 
     #[test]
@@ -417,7 +418,7 @@ mod tests {
         };
         assert!(moved(18) == 0 && moved(30) > 0);
         assert_eq!(
-            decide_beside_named(&[(5_000_000, 10), (200_000, 100_000), (200_000, 90_000)]),
+            decide_beside_named(&[(5_000_000, 10), (100_000, 100_000), (100_000, 90_000)]),
             [Exact, Exact, Light]
         );
     }

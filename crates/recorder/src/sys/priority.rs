@@ -30,8 +30,6 @@ use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFl
 use slowcall_format::base::log::LogError;
 use tracing::debug;
 
-use super::procfs;
-
 /// A round may end this much later than its sleep.
 const MAX_LATENESS: Duration = Duration::from_millis(10);
 /// After a missed deadline the loop doesn't yield for a rest. That doubles if it misses the next one as soon.
@@ -86,7 +84,9 @@ pub fn giving_way<T>(items: impl IntoIterator<Item = T>, stride: usize) -> impl 
 /// Gives the usual policy to the loop, and to any thread that has inherited the loop's.
 pub fn stop_yielding() {
     if IS_YIELDING.swap(false, SeqCst) {
-        for tid in procfs::threads(std::process::id()).into_iter().filter(|&tid| policy(tid) != SCHED_OTHER) {
+        let tasks = std::fs::read_dir("/proc/self/task").or_log("list the recorder's threads").into_iter().flatten();
+        let tids = tasks.filter_map(|task| task.ok()?.file_name().to_str()?.parse::<u32>().ok());
+        for tid in tids.filter(|&tid| policy(tid) != SCHED_OTHER) {
             set_policy(tid, SCHED_OTHER).or_trace(format_args!("give thread {tid} its usual policy"));
         }
     }

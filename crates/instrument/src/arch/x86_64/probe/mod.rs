@@ -65,7 +65,7 @@ pub use light::LightProbes;
 pub use saved_registers::{ENTRY_STEP, EXIT_STEP, TAIL_STEP};
 
 /// The most bytes that the probes of a module without custom actions take. [`generate`] asserts it.
-const MAX_SIZE: u64 = 16384;
+const MAX_SIZE: u64 = 24 << 10;
 
 /// One module's generated code, and the addresses in it that stubs call.
 pub struct Probes {

@@ -359,9 +359,9 @@ mod tests {
         assert_eq!(decide(&[(100_000, 8000), (5_000_000, 10), (200_000, 30), (1000, 5)]), [Exact, Off, Light, Exact]);
         let steps = decide(&[(150_000, 5000), (60_000, 20), (60_000, 30), (60_000, 40)]);
         assert!(steps[0] == Exact && steps[1] < Exact, "{steps:?}");
-        // A million requests a second, each through three functions and twenty tiny ones.
-        let steps =
-            decide(&[&[(1_000_000, 900), (1_000_000, 700), (1_000_000, 400)][..], &[(1_000_000, 10); 20]].concat());
+        // A million requests, each through three functions and twenty tiny ones, whose probes take half of the time.
+        let load = [&[(1_000_000, 900), (1_000_000, 700), (1_000_000, 400)][..], &[(1_000_000, 10); 20]].concat();
+        let steps = decide_with(&load, SECOND + SECOND, |_| FREE);
         assert!(steps[0] == Light && steps[3..] == [Off; 20], "{steps:?}");
     }
 

@@ -9,10 +9,25 @@ use iced_x86::code_asm::*;
 use super::emitter::{Emitted, Emitter};
 use super::record_call::CallRecorder;
 use super::saved_registers::{ENTRY_SAVES, ENTRY_STEP, EXIT_SAVES, EXIT_STEP, SavedRegisters, probe_id};
-use super::slow_path::{EXTEND, FastEntryLabels, MAX_CALLER_DISTANCE};
 use super::thread_table::{load_top, slot_top};
 use crate::abi::layout::{MAX_CHAIN_DEPTH, MODULE_TABLE, PROBE_MASK, frame, module_entry, record};
 use crate::probe::ModuleCode;
+
+/// A frame at most this far above the stack pointer is taken for the caller's.
+pub(super) const MAX_CALLER_DISTANCE: i32 = 64 << 10;
+/// Passed to the slow exit in place of an end: the call has jumped to traced code, and goes on.
+pub(super) const EXTEND: u32 = 3;
+
+/// Where the slow entry and the light one come to the entry probe.
+#[derive(Clone, Copy)]
+pub(super) struct FastEntryLabels {
+    /// Just after the registers are saved and the base is loaded.
+    pub saved: CodeLabel,
+    /// Pushes the frame at `ecx` with the tag in `edx`, for the thread slot whose offset is in `rax`.
+    pub push_frame: CodeLabel,
+    /// Returns to the stub.
+    pub leave: CodeLabel,
+}
 
 pub(super) struct FastPaths {
     module: ModuleCode,

@@ -30,6 +30,7 @@ use iced_x86::code_asm::*;
 use super::actions::ActionRoutines;
 use super::coroutines::{ANOTHER_STACK, Coroutines};
 use super::emitter::{Emitted, Emitter};
+use super::fast_path::{EXTEND, FastEntryLabels, MAX_CALLER_DISTANCE};
 use super::histogram::count_untimed;
 use super::light::LightRoutines;
 use super::record_call::CallRecorder;
@@ -39,8 +40,6 @@ use super::thread_table::{load_slot_offset, thread_state};
 use crate::abi::layout::{HAS_PARKED, HAS_SWITCHED, MAX_CHAIN_DEPTH, PROBE_MASK, frame, record};
 use crate::probe::ModuleCode;
 
-/// A frame at most this far above the stack pointer is taken for the caller's.
-pub(super) const MAX_CALLER_DISTANCE: i32 = 64 << 10;
 /// A frame at most this far below the stack pointer is dead: the new call is about to use that memory. A frame further
 /// off may be alive on another stack, such as the one that a signal handler interrupted.
 const DEAD_BELOW: i32 = 4 << 10;
@@ -52,23 +51,10 @@ const DEAD_BELOW_CLOSE_CALLER: i32 = 15 << 10;
 /// The opcode and the length of `call rel32`.
 const DIRECT_CALL: (u32, i32) = (0xe8, 5);
 
-/// Passed to the slow exit in place of an end: the call has jumped to traced code, and goes on.
-pub(super) const EXTEND: u32 = 3;
 /// In place of a depth to pop to: no frame is dead.
 const NO_DEPTH: u32 = u32::MAX;
 
 const SAVES: &[AsmRegister64] = &[rbp, r8, r9, r10, r11, r12, r13, r14];
-
-/// Where the slow entry and the light one come to the entry probe.
-#[derive(Clone, Copy)]
-pub(super) struct FastEntryLabels {
-    /// Just after the registers are saved and the base is loaded.
-    pub saved: CodeLabel,
-    /// Pushes the frame at `ecx` with the tag in `edx`, for the thread slot whose offset is in `rax`.
-    pub push_frame: CodeLabel,
-    /// Returns to the stub.
-    pub leave: CodeLabel,
-}
 
 pub(super) struct SlowPaths<'a> {
     /// The entry probe jumps here with its registers saved.

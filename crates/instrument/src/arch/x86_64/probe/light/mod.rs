@@ -14,10 +14,9 @@ use iced_x86::IcedError;
 use iced_x86::code_asm::*;
 
 use super::emitter::{Emitted, Emitter, RSEQ_CPU_ID};
-use super::fast_path::FastPaths;
+use super::fast_path::{EXTEND, FastPaths};
 use super::record_call::CallRecorder;
 use super::saved_registers::{EXIT_SAVES, SavedRegisters, probe_id};
-use super::slow_path::EXTEND;
 use super::thread_table::ThreadTable;
 use crate::abi::layout::{HAS_SWITCHED, PROBE_MASK, frame, header, record};
 use crate::abi::light::{DIRECTORY, MIN_CAUGHT, slot, state, tick_log};

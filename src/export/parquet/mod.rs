@@ -18,7 +18,7 @@ use slowcall_analysis::units::{Focus, Search};
 use slowcall_format::base::histogram::{bounds, middle};
 use slowcall_format::base::interval::Interval;
 use slowcall_format::base::units::Nanos;
-use slowcall_format::{Call, CallEnd, ExchangeStats, SnapshotReason};
+use slowcall_format::{Call, CallEnd, CallStats, ExchangeStats, SnapshotReason};
 
 use dataset_dir::DatasetDir;
 use table::ColumnKind::{Number, NumberOrNull, Text, TextOrNull};
@@ -82,6 +82,11 @@ fn unix(index: &RecordingIndex<'_>, time: Nanos) -> Cell {
     index.timeline.unix_ns(time).unwrap_or(NULL)
 }
 
+/// The length of a tick, if the function was light.
+fn tick(stats: &CallStats) -> Cell {
+    stats.light.map_or(NULL, |light| number(light.tick_ns.0))
+}
+
 /// The least, the greatest and the middle duration of a histogram's bucket.
 fn bucket_times(bucket: u16) -> [Cell; 3] {
     [bounds(bucket).0, bounds(bucket).1, middle(bucket)].map(|time| number(time.0))
@@ -101,6 +106,7 @@ fn histograms(index: &RecordingIndex<'_>, run: &str, file: &File, footer: KeyVal
         ("duration_ns", Number),
         ("calls", Number),
         ("slowest_ns", Number),
+        ("tick_ns", NumberOrNull),
     ];
     let recording = index.recording;
     let builds: HashMap<&str, &str> = recording.modules.values().map(|it| (&*it.name, &*it.build_id)).collect();
@@ -112,10 +118,24 @@ fn histograms(index: &RecordingIndex<'_>, run: &str, file: &File, footer: KeyVal
     let mut table = TableWriter::new(file, columns, [&recording.start.host, run].into_iter().chain(names))?;
     let [from, to] = [recording.start.time_ns, recording.summary.time_ns].map(|time| unix(index, time));
     for (info, name) in index.functions.iter().zip((FIRST_NAME..).step_by(3)) {
-        let slowest = number(info.stats.max().unwrap_or_default().0);
+        let (slowest, tick) = (number(info.stats.max().unwrap_or_default().0), tick(&info.stats));
         for &(bucket, calls) in info.stats.histogram.buckets() {
             let [min, max, middle] = bucket_times(bucket);
-            table.push([HOST, SOURCE, from, to, name, name + 1, name + 2, min, max, middle, number(calls), slowest])?;
+            table.push([
+                HOST,
+                SOURCE,
+                from,
+                to,
+                name,
+                name + 1,
+                name + 2,
+                min,
+                max,
+                middle,
+                number(calls),
+                slowest,
+                tick,
+            ])?;
         }
     }
     table.finish(footer)
@@ -191,6 +211,7 @@ fn stalls(
         ("resource", TextOrNull),
         ("other", TextOrNull),
         ("request", TextOrNull),
+        ("tick_ns", NumberOrNull),
     ];
     let mut table = TableWriter::new(file, columns, [&index.recording.start.host, run])?;
     let mut push = |stall: Stall| {
@@ -212,6 +233,7 @@ fn stalls(
             table.text_or_null(stall.dominant_part().and_then(|part| part.resource.as_deref())),
             table.text_or_null(stall.dominant_part().and_then(|part| Some(&*part.other.as_ref()?.thread))),
             table.text_or_null(stall.marked_request.as_ref().map(|id| id.request())),
+            stall.tick_ns.map_or(NULL, |tick| number(tick.0)),
         ];
         table.push(row)
     };
@@ -226,7 +248,7 @@ fn stalls(
 const ENDS: [CallEnd; 4] = [CallEnd::Return, CallEnd::Tail, CallEnd::Unwound, CallEnd::Open];
 
 struct CallsWriter<'a> {
-    table: TableWriter<&'a File, 12>,
+    table: TableWriter<&'a File, 13>,
     index: &'a RecordingIndex<'a>,
     captures: CaptureReader<'a>,
     /// How many calls have been written, which is the next call's id.
@@ -254,6 +276,7 @@ fn calls(
         ("duration_ns", Number),
         ("end", Text),
         ("values", TextOrNull),
+        ("tick_ns", NumberOrNull),
     ];
     let names = index.functions.iter().map(|info| &*info.name);
     let names = [&index.recording.start.host, name].into_iter().chain(ENDS.map(CallEnd::name)).chain(names);
@@ -287,6 +310,7 @@ impl CallVisitor for CallsWriter<'_> {
             number(call.duration.0),
             FIRST_NAME + call.end as Cell,
             values,
+            tick(&self.index.functions.of(call).stats),
         ]);
         if self.result.is_ok() { ControlFlow::Continue(id) } else { ControlFlow::Break(()) }
     }

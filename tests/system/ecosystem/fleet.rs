@@ -128,6 +128,27 @@ fn a_folder_that_is_exported_as_it_changes_has_each_call_once() {
 }
 
 #[test]
+fn the_tables_say_which_functions_were_light_and_the_queries_read_them_beside_older_files() {
+    let work = Work::alone();
+    work.workload("light").ok("slowcall record --kernel off --budget off --timing light -- ./light long");
+    work.ok("slowcall export --format parquet -o tables");
+    let ticks = |table| {
+        format!(
+            "select distinct function, coalesce(tick_ns, 0) from {table} where function in ('step', 'main') order by 1;"
+        )
+    };
+    let answers = work.sql("duckdb", &["calls", "histograms", "stalls"].map(ticks));
+    assert!(answers[..2].iter().all(|rows| *rows == [["main", "0"], ["step", "1000000"]]), "{answers:?}");
+    assert_eq!(answers[2], [["step", "1000000"]]);
+
+    let older = |name| {
+        format!("copy (select * exclude (tick_ns) from histograms) to 'tables/histograms/{name}.parquet'; select 1;")
+    };
+    work.sql("duckdb", &["!", "~"].map(older));
+    assert!(work.sql("duckdb", &[query("fleet_p99")])[0].iter().any(|row| row[0] == "step"));
+}
+
+#[test]
 fn what_cant_be_read_or_written_is_named() {
     let work = Work::new();
     work.ok(&format!(

@@ -141,11 +141,12 @@ fn the_tables_say_which_functions_were_light_and_the_queries_read_them_beside_ol
     assert!(answers[..2].iter().all(|rows| *rows == [["main", "0"], ["step", "1000000"]]), "{answers:?}");
     assert_eq!(answers[2], [["step", "1000000"]]);
 
-    let older = |name| {
-        format!("copy (select * exclude (tick_ns) from histograms) to 'tables/histograms/{name}.parquet'; select 1;")
-    };
-    work.sql("duckdb", &["!", "~"].map(older));
-    assert!(work.sql("duckdb", &[query("fleet_p99")])[0].iter().any(|row| row[0] == "step"));
+    // DuckDB takes the columns from the first file, so an older one goes at each end in turn.
+    work.sql("duckdb", &["copy (select * exclude (tick_ns) from histograms) to 'older.parquet';".into()]);
+    for name in ["zz", "00"] {
+        work.ok(&format!("cp older.parquet tables/histograms/{name}.parquet"));
+        assert!(work.sql("duckdb", &[query("fleet_p99")])[0].iter().any(|row| row[0] == "step"));
+    }
 }
 
 #[test]

@@ -74,4 +74,9 @@ impl SchedCollector {
         summary.has_arrivals = self.has_arrivals;
         self.requests.add_to(summary);
     }
+
+    /// Whether a call or a request is taking far longer than usual.
+    pub fn is_any_overdue(&self) -> bool {
+        !self.watchdog.busy.is_empty() || !self.requests.late_threads.is_empty()
+    }
 }

@@ -172,11 +172,8 @@ impl Collectors {
         events
     }
 
-    /// Whether a call or a request is taking far longer than usual.
     pub(super) fn is_any_overdue(&self) -> bool {
-        self.sched
-            .as_ref()
-            .is_some_and(|sched| !sched.watchdog.busy.is_empty() || !sched.requests.late_threads.is_empty())
+        self.sched.as_ref().is_some_and(SchedCollector::is_any_overdue)
     }
 
     /// Returns the new events. `cpu` is the traced processes' CPU time so far, which the events' cost is held against.
@@ -214,7 +211,7 @@ impl Collectors {
             }
         });
         self.has_seen_burst |= count_samples(&batch.events, &mut self.sampled);
-        sched.kernel.pace_samples(cpu, !sched.watchdog.busy.is_empty() || !sched.requests.late_threads.is_empty());
+        sched.kernel.pace_samples(cpu, sched.is_any_overdue());
         sched.kernel.enforce_budget(cpu, &sched.watchdog.busy, &mut batch);
         // The kernel's notes are made within the calls, so they have all come for the records that were read before.
         let (notes, limit) = (std::mem::take(&mut batch.socket_notes), triggers.limit(FunctionId::REQUEST));

@@ -112,7 +112,7 @@ pub fn memory(input: &[u8]) {
         }
         let taken = calls.drain(&shared, u64::MAX, options & 8 != 0, |record| _ = messages.add(&record));
         assert!(taken <= u64::from(layout.ring_count()) * layout.ring_records);
-        assert!(notes.drain(&shared).len() as u64 <= layout.wait_ring().records);
+        assert!(notes.drain(&shared, |record| assert!(record.text.len() <= 280)) <= layout.wait_ring().records);
         assert!(flight::recent(&shared, rings[0], Ticks(1)).records.len() as u64 <= layout.ring_records);
         assert!(alarms.take(&shared).len() as u64 <= layout.alarm_ring().records);
         let _ = (calls.lost(&shared), notes.lost(&shared), messages.lost(&shared));

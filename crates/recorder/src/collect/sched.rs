@@ -9,6 +9,7 @@ use slowcall_format::{Call, CallStats, Summary};
 
 use super::inherited::SleepingThreads;
 use super::requests::RequestCollector;
+use super::requests::socket_call::SocketCall;
 use super::waits::WaitCollector;
 use super::watchdog::Watchdog;
 use crate::binaries::unwinder::UnwindCache;
@@ -20,6 +21,9 @@ pub struct SchedCollector {
     pub kernel: KernelCollector,
     pub waits: WaitCollector,
     pub requests: RequestCollector,
+    /// The calls on their way from `waits` to `requests`. The list is kept, since a busy server's is large enough for the
+    /// allocator to map it afresh in each round.
+    pub socket_calls: Vec<SocketCall>,
     pub watchdog: Watchdog,
     /// The threads that slept before the attach. None once they have been inspected.
     pub sleeping: Option<SleepingThreads>,
@@ -44,6 +48,7 @@ impl SchedCollector {
             kernel,
             waits: WaitCollector::default(),
             requests: RequestCollector::new(),
+            socket_calls: Vec::new(),
             watchdog: Watchdog::default(),
             sleeping: None,
             unwind_cache: UnwindCache::new(),

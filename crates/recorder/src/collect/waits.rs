@@ -11,6 +11,7 @@
 //! ```
 
 use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
 
 use slowcall_format::base::interval::Interval;
 use slowcall_format::base::units::{Nanos, Ticks};
@@ -27,7 +28,6 @@ use crate::image::Image;
 use crate::kernel::MIN_LISTED_WAIT;
 use crate::kernel::wait_objects::DescriptorResolver;
 use crate::shm::stacks::NamespacedThread;
-use crate::shm::wait_records::WaitRecord;
 use crate::sys::priority::giving_way;
 
 /// The size of the largest condition variable or rwlock. A waker's record has the address of the whole structure, and
@@ -176,16 +176,18 @@ impl WaitCollector {
     ) -> Vec<WaitCall> {
         let mut calls = Vec::new();
         let planned = |function: FunctionId| binaries.locate(function).map(|(binary, index)| &binary.functions[index]);
-        let records = image.wait_records.drain(&image.shared);
-        let slots: usize = records.iter().map(WaitRecord::slots).sum();
-        self.fullest = self.fullest.max(slots as f64 / image.shared.layout.wait_ring().records as f64);
-        let latest = image.latest_plausible(clock);
-        socket_calls.reserve(records.len());
-        for record in giving_way(records, 32) {
-            let Some(function) = image.function(record.probe).and_then(planned) else { continue };
+        let (mut reader, shared) = (std::mem::take(&mut image.wait_records), Arc::clone(&image.shared));
+        let (latest, mut last_thread) = (image.latest_plausible(clock), None);
+        let slots = reader.drain(&shared, |record| {
+            let Some(function) = image.function(record.probe).and_then(planned) else { return };
             let start = record.start.0.wrapping_sub(image.clock_offset);
-            let is_possible = start >= image.began.0 && start.saturating_add(record.duration.0) <= latest;
-            let Some(thread) = is_possible.then(|| image.thread_of(record.owner)).flatten() else { continue };
+            if start < image.began.0 || start.saturating_add(record.duration.0) > latest {
+                return;
+            }
+            // Most records are of the same thread as the one before.
+            let known = last_thread.filter(|&(owner, _)| owner == record.owner);
+            last_thread = known.or_else(|| Some((record.owner, image.thread_of(record.owner)?)));
+            let Some((_, thread)) = last_thread else { return };
             let (start, duration) = (clock.time(Ticks(start)), clock.nanos(record.duration));
             let kind = match function.argument {
                 Some(WaitArgument::Syscall) if record.argument & CLOSES != 0 => Some(WaitArgument::Closed),
@@ -200,19 +202,19 @@ impl WaitCollector {
             let time = Interval::starting_at(start, duration);
             socket_calls.extend(action.map(|action| SocketCall { key, thread, time, action }));
             let Some(kind) = kind.filter(|_| function.socket_op.is_none() || duration >= MIN_LISTED_WAIT) else {
-                continue;
+                return;
             };
             let (kind, value) = match (kind, record.argument) {
                 // A call of `syscall` that has no futex to show.
-                (WaitArgument::Syscall, 0) => continue,
+                (WaitArgument::Syscall, 0) => return,
                 // The ids come from shared memory, so they may lead only to the descriptors of a traced process.
-                (WaitArgument::Descriptor, _) if !image.fork_group.is_member(thread.pid) => continue,
+                (WaitArgument::Descriptor, _) if !image.fork_group.is_member(thread.pid) => return,
                 (WaitArgument::Syscall, address) if address & WAKES != 0 => (WaitArgument::Waking, address - WAKES),
                 (WaitArgument::Descriptor | WaitArgument::Closed, _) => (kind, descriptor.into()),
                 (WaitArgument::Signalled, pid) => {
                     match image.fork_group.outer_pid(NamespacedThread::new(pid as u32, 0)) {
                         Some(pid) => (kind, pid.into()),
-                        None => continue,
+                        None => return,
                     }
                 }
                 other => other,
@@ -225,7 +227,9 @@ impl WaitCollector {
                 }
             }
             calls.push(WaitCall { thread, start, duration, kind, value });
-        }
+        });
+        image.wait_records = reader;
+        self.fullest = self.fullest.max(slots as f64 / shared.layout.wait_ring().records as f64);
         calls
     }
 }

@@ -88,6 +88,9 @@ pub struct ForkGroup {
     traced_time: Nanos,
     /// By process id, the CPU time so far of the processes with opaque threads.
     opaque_cpu: HashMap<u32, Nanos>,
+    /// How many main threads have run a probe, and how many processes got their probes by a patch and not by a fork.
+    main_threads: u64,
+    patched: u64,
 }
 
 fn read_status(dir: &Path) -> Option<TaskStatus> {
@@ -140,6 +143,8 @@ impl ForkGroup {
             cpu_time: Nanos(0),
             traced_time: Nanos(0),
             opaque_cpu: HashMap::new(),
+            main_threads: 0,
+            patched: 1,
         }
     }
 
@@ -157,6 +162,11 @@ impl ForkGroup {
         self.traced_time
     }
 
+    /// How many processes have been forked with the probes in them.
+    pub fn forks(&self) -> u64 {
+        self.main_threads.saturating_sub(self.patched)
+    }
+
     pub fn thread_count(&self) -> usize {
         self.threads.len()
     }
@@ -172,6 +182,7 @@ impl ForkGroup {
     /// Adds a running process that is about to be given the image's memory.
     pub fn join(&mut self, process: Arc<Process>) {
         self.leave(process.pid);
+        self.patched += 1;
         let cpu = process.cpu_time().unwrap_or_default();
         self.members.push(MemberProcess::new(process, cpu));
     }
@@ -300,6 +311,7 @@ impl ForkGroup {
     /// Finds the owner among the processes that borrow a member's memory, which `clone` makes with `CLONE_VM`.
     fn borrower(&self, owner: NamespacedThread) -> Option<ThreadId> {
         let candidates = match self.is_local {
+            true if procfs::is_gone(owner.pid()) => return None,
             true => vec![owner.pid()],
             false => self.members.iter().flat_map(|member| procfs::descendants(member.process.pid)).collect(),
         };
@@ -326,6 +338,7 @@ impl ForkGroup {
         let is_opaque = verified.is_none() && (borrower.is_some() || (self.is_local && is_denied()));
         let id = verified.or(borrower).unwrap_or(as_claimed);
         self.threads.insert(owner, TracedThread { id, is_opaque, ..TracedThread::default() });
+        self.main_threads += u64::from(owner.pid() == owner.tid());
         self.poll_thread(owner);
         id
     }

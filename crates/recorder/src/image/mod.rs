@@ -195,23 +195,27 @@ impl Image {
         clock: &Clock,
     ) {
         self.probes.set_from(probe, from);
-        let is_refused = position == SwitchPosition::Light && !switches.can_be_light();
-        let position = if is_refused { SwitchPosition::Exact } else { position };
-        self.prepare_switch(probe, position, clock);
+        let position = self.prepare_switch(probe, position, switches.can_be_light(), clock);
         self.switchboard.connect(probe, switches, position);
     }
 
     pub fn switch(&mut self, function: FunctionId, position: SwitchPosition, clock: &Clock) {
         let Some(probe) = self.probes.probe(function) else { return };
-        let is_refused = position == SwitchPosition::Light && self.switchboard.can_be_light(probe) != Some(true);
-        let position = if is_refused { SwitchPosition::Exact } else { position };
-        self.prepare_switch(probe, position, clock);
+        let position = self.prepare_switch(probe, position, self.switchboard.can_be_light(probe) == Some(true), clock);
         self.switchboard.set(probe, position);
         self.probes.set_retired_at(probe, (position == SwitchPosition::Off).then(|| clock.now()));
     }
 
-    /// Makes the stamps that a function has left behind mean nothing, if it becomes light again or goes off.
-    fn prepare_switch(&mut self, probe: ProbeId, position: SwitchPosition, clock: &Clock) {
+    /// Returns the position that a function can have in place of the wanted one. Makes the stamps that it has left behind mean
+    /// nothing, if it becomes light again or goes off.
+    fn prepare_switch(
+        &mut self,
+        probe: ProbeId,
+        wanted: SwitchPosition,
+        can_be_light: bool,
+        clock: &Clock,
+    ) -> SwitchPosition {
+        let position = if wanted == SwitchPosition::Light && !can_be_light { SwitchPosition::Exact } else { wanted };
         let has_old_stamps = match position {
             SwitchPosition::Light => self.light_probes.insert(probe) && self.probes.add_light(probe),
             _ => {
@@ -222,6 +226,7 @@ impl Image {
         if has_old_stamps {
             crate::shm::light::set_since(&self.shared, probe, self.ticks.advance(clock));
         }
+        position
     }
 
     pub fn take_ticks_from(&self, ticker: &Ticker) {

@@ -6,6 +6,9 @@
 
 use std::hint::black_box;
 
+use memmap2::MmapMut;
+use slowcall_format::base::address::PAGE;
+use slowcall_format::base::log::LogError;
 use slowcall_format::base::units::Nanos;
 use slowcall_instrument::abi::light::counter::CALLS_PER_SAMPLE;
 
@@ -26,6 +29,13 @@ const EXACT_COLD_FACTOR: f64 = 3.5;
 const LIGHT_COLD_FACTOR: f64 = 2.0;
 const OFF_COLD_FACTOR: f64 = 1.5;
 const HALF_COLD_GAP: f64 = 30e3;
+
+/// The hooks of a read or a write cost about as much as this many exact calls.
+const SOCKET_HOOK_CALLS: f64 = 1.5;
+/// A fork copies the page tables of the patched code and of the probes' memory, and the child faults in what it uses of
+/// those and frees it all again. That costs about as much as touching and freeing this many fresh pages, by
+/// `cargo bench -- stated`.
+const PAGES_PER_FORK: f64 = 60.0;
 
 /// The model counts for as much as this many nanoseconds of samples in the probes, and older samples fade beyond `MEMORY`.
 const TRUST_IN_MODEL: f64 = 10e6;
@@ -53,6 +63,8 @@ pub struct OtherCosts {
     /// What the kernel's events, and the hooks that follow requests, have cost the traced threads.
     pub events: Nanos,
     pub hooks: Nanos,
+    /// What the probes have added to forks.
+    pub forks: Nanos,
     pub recorder: Nanos,
     pub paused: Nanos,
     pub sampled: SampledTime,
@@ -60,7 +72,7 @@ pub struct OtherCosts {
 
 impl OtherCosts {
     pub fn total(&self) -> Nanos {
-        self.events + self.hooks + self.recorder + self.paused
+        self.events + self.hooks + self.forks + self.recorder + self.paused
     }
 }
 
@@ -69,6 +81,8 @@ pub struct ProbeCosts {
     /// The nanoseconds for one call in a tight loop.
     pub exact: f64,
     pub light: f64,
+    /// The nanoseconds for touching a fresh page and freeing it.
+    page: f64,
     /// The probes' time in the sampled windows, by the samples and by the model.
     measured: f64,
     modelled: f64,
@@ -85,9 +99,22 @@ fn time_of(mut step: impl FnMut()) -> f64 {
     rounds.min().unwrap_or_default().0 as f64 / f64::from(STEPS)
 }
 
+/// The nanoseconds that the kernel takes at best to give this process a page and to take it back.
+fn time_of_page() -> f64 {
+    const PAGES: usize = 32;
+    let rounds = (0..8).filter_map(|_| {
+        let start = Nanos::now();
+        let mut pages = MmapMut::map_anon(PAGES * PAGE as usize).or_log("map pages to time their faults")?;
+        pages.iter_mut().step_by(PAGE as usize).for_each(|byte| *byte = 1);
+        drop(black_box(pages));
+        Some(Nanos::now() - start)
+    });
+    rounds.min().unwrap_or_default().0 as f64 / PAGES as f64
+}
+
 impl ProbeCosts {
     pub fn new(exact: f64, light: f64) -> Self {
-        Self { exact, light, measured: 0.0, modelled: 0.0 }
+        Self { exact, light, page: 0.0, measured: 0.0, modelled: 0.0 }
     }
 
     pub fn measure(clock: &Clock) -> Self {
@@ -96,7 +123,18 @@ impl ProbeCosts {
         let mut number = black_box(3u64);
         let cycle = time_of(|| (0..16).for_each(|_| number = number.wrapping_mul(number))) / 48.0;
         black_box(number);
-        Self::new(exact, LIGHT_CYCLES * cycle + SAMPLED_FACTOR * exact / CALLS_PER_SAMPLE as f64)
+        let light = LIGHT_CYCLES * cycle + SAMPLED_FACTOR * exact / CALLS_PER_SAMPLE as f64;
+        Self { page: time_of_page(), ..Self::new(exact, light) }
+    }
+
+    /// What the hooks that follow requests add to so many calls.
+    pub fn of_socket_calls(&self, count: u64) -> Nanos {
+        Nanos((count as f64 * SOCKET_HOOK_CALLS * self.exact) as u64)
+    }
+
+    /// What the probes add to so many forks.
+    pub fn of_forks(&self, count: u64) -> Nanos {
+        Nanos((count as f64 * PAGES_PER_FORK * self.page) as u64)
     }
 
     /// The factor by which the samples have corrected the model.

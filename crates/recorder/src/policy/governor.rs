@@ -128,7 +128,7 @@ pub struct Decision {
 pub struct Governor {
     /// Without a budget, the governor only estimates.
     budget: Option<Share>,
-    costs: ProbeCosts,
+    pub costs: ProbeCosts,
     /// Each function's calls since the last decision, and since the start.
     window: HashMap<FunctionId, NewCalls>,
     lifetime: HashMap<FunctionId, NewCalls>,
@@ -198,7 +198,7 @@ impl Governor {
     /// also see what the model doesn't, such as custom probes.
     pub fn estimate(&self, cpu: Nanos) -> Nanos {
         let modelled = Nanos((self.probe_cost_before + cost_of(&self.loads(cpu))) as u64) + self.others.hooks;
-        modelled.max(self.others.sampled.in_probes).min(cpu) + self.others.events
+        modelled.max(self.others.sampled.in_probes).min(cpu) + self.others.events + self.others.forks
     }
 
     /// `cpu` is all the CPU time of the traced processes so far. `rested` are the light functions that may be exact again.

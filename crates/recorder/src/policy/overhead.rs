@@ -66,6 +66,10 @@ impl OverheadControl {
         self.governor.observe(function, new);
     }
 
+    pub fn costs(&self) -> &ProbeCosts {
+        &self.governor.costs
+    }
+
     pub fn set_other_costs(&mut self, so_far: OtherCosts) {
         self.governor.others = so_far;
     }
@@ -192,14 +196,20 @@ impl OverheadControl {
 
     fn largest_part(&self, registry: &BinaryRegistry, totals: &Summary) -> String {
         let [in_threads, recorder, pauses] = totals.overhead_parts();
-        let events = in_threads * (self.governor.others.events + self.governor.others.hooks).0 as f64
-            / totals.probes_ns.0.max(1) as f64;
-        let probes = in_threads - events;
+        let part = |time: Nanos| in_threads * time.0 as f64 / totals.probes_ns.0.max(1) as f64;
+        let others = self.governor.others;
+        let (events, forks) = (part(others.events + others.hooks), part(others.forks));
+        let probes = in_threads - events - forks;
         match self.governor.costliest() {
-            _ if pauses >= probes.max(events).max(recorder) => {
+            _ if pauses >= probes.max(events).max(forks).max(recorder) => {
                 format!("{} for patching, of {} in all", counted(totals.pauses, "pause"), totals.paused_ns)
             }
-            _ if recorder >= probes.max(events) => format!("the recorder's own {} of CPU time", totals.recorder_ns),
+            _ if recorder >= probes.max(events).max(forks) => {
+                format!("the recorder's own {} of CPU time", totals.recorder_ns)
+            }
+            _ if forks >= probes.max(events) => {
+                "the program's forks, each of which copies the probes' page tables".into()
+            }
             Some(function) if probes >= events => {
                 let name = registry.name(function);
                 match reason_to_stay(registry, function) {

@@ -50,8 +50,8 @@ pub(super) struct KnownFilters {
 
 impl Process {
     pub fn open(pid: u32) -> io::Result<Self> {
-        let Stat { state, parent, started, .. } =
-            Stat::read(&procfs::process_dir(pid)).ok_or(io::ErrorKind::NotFound)?;
+        let stat = (!procfs::is_gone(pid)).then(|| Stat::read(&procfs::process_dir(pid))).flatten();
+        let Stat { state, parent, started, .. } = stat.ok_or(io::ErrorKind::NotFound)?;
         let borrows_memory = ptrace::share_memory(pid, parent);
         let dir = if matches!(state, 'Z' | 'X') { live_dir(pid) } else { procfs::process_dir(pid) };
         let memory = File::options().read(true).write(true).open(dir.join("mem"))?;

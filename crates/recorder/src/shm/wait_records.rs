@@ -13,7 +13,7 @@ use super::stacks::NamespacedThread;
 use crate::sys::priority::giving_way;
 
 /// A call that waited for something, woke someone, or used a descriptor.
-pub struct WaitRecord {
+pub struct WaitRecord<'a> {
     pub start: Ticks,
     pub duration: Ticks,
     pub owner: NamespacedThread,
@@ -23,15 +23,10 @@ pub struct WaitRecord {
     /// See [`wait_record::PAYLOAD`].
     pub payload: [u32; wait_record::PAYLOAD_SIZE / 4],
     /// The first bytes of a read, if the probes copy them.
-    pub text: Vec<u8>,
+    pub text: &'a [u8],
 }
 
-impl WaitRecord {
-    /// How many slots of the ring the record took.
-    pub fn slots(&self) -> usize {
-        1 + self.text.len().div_ceil(wait_record::TEXT_PER_SLOT as usize)
-    }
-
+impl WaitRecord<'_> {
     /// The nearest traced callers, the innermost first. Callers on an earlier page of the shadow stack are missing.
     pub fn callers(&self) -> impl Iterator<Item = ProbeId> + use<> {
         let tags =
@@ -50,13 +45,16 @@ pub struct WaitRecordReader {
 }
 
 impl WaitRecordReader {
-    pub fn drain(&mut self, shared: &SharedMemory) -> Vec<WaitRecord> {
-        let (ring, mut records) = (shared.layout.wait_ring(), Vec::new());
-        let count = counter(shared, ring, ring::HEAD).load(Acquire).saturating_sub(self.tail).min(ring.records);
-        records.reserve(count as usize);
-        for position in giving_way(self.tail..self.tail + count, 64) {
-            let slot = ring.offset + ring::RECORDS as u64 + (position & (ring.records - 1)) * wait_record::SIZE;
-            let field = |offset: i32| shared.word(slot + offset as u64).load(Acquire);
+    /// Passes the new records to `take`, and returns how many slots it has consumed.
+    pub fn drain(&mut self, shared: &SharedMemory, mut take: impl FnMut(WaitRecord<'_>)) -> u64 {
+        const WORDS: usize = wait_record::SIZE as usize / 8;
+        let (ring, first) = (shared.layout.wait_ring(), self.tail);
+        let count = counter(shared, ring, ring::HEAD).load(Acquire).saturating_sub(first).min(ring.records);
+        let (slots, _) =
+            shared.words(ring.offset + ring::RECORDS as u64, WORDS * ring.records as usize).as_chunks::<WORDS>();
+        for position in giving_way(first..first + count, 128) {
+            let slot = &slots[(position & (ring.records - 1)) as usize];
+            let field = |offset: i32| slot[offset as usize / 8].load(Acquire);
             let call = field(wait_record::CALL);
             // The lap is written last, so the slot is filled if it has the number of this lap.
             let is_filled =
@@ -66,19 +64,19 @@ impl WaitRecordReader {
             }
             self.empty_since.take_if(|_| is_filled);
             let probe = ProbeId(call as u32 & PROBE_MASK);
-            let half_word = |offset: i32| shared.half_word(slot + offset as u64).load(Relaxed);
             if !is_filled {
                 self.text.clear();
             } else if probe.0 != PROBE_MASK {
-                records.push(WaitRecord {
+                take(WaitRecord {
                     start: Ticks(field(wait_record::START)),
                     duration: Ticks(field(wait_record::DURATION)),
                     owner: NamespacedThread(field(wait_record::THREAD)),
                     probe,
                     argument: field(wait_record::ARGUMENT),
-                    payload: std::array::from_fn(|index| half_word(wait_record::PAYLOAD + 4 * index as i32)),
-                    text: self.take_text(half_word(wait_record::TEXT_LENGTH)),
+                    payload: bytemuck::cast([0, 8, 16].map(|offset| field(wait_record::PAYLOAD + offset))),
+                    text: self.text(field(wait_record::TEXT_LENGTH) as u32 as usize),
                 });
+                self.text.clear();
             } else if self.text.len() < wait_record::MAX_TEXT as usize {
                 self.text.extend((0..wait_record::CALL).step_by(8).flat_map(|offset| field(offset).to_ne_bytes()));
             }
@@ -87,18 +85,13 @@ impl WaitRecordReader {
         if count > 0 {
             counter(shared, ring, ring::TAIL).store(self.tail, Release);
         }
-        records
+        self.tail - first
     }
 
     /// The text of the record at `tail`, which says that it has `length` bytes. It is empty if a slot of it is missing.
-    fn take_text(&mut self, length: u32) -> Vec<u8> {
-        if self.text.is_empty() {
-            return Vec::new();
-        }
-        let mut text = std::mem::take(&mut self.text);
-        let is_whole = (length as usize).next_multiple_of(wait_record::TEXT_PER_SLOT as usize) == text.len();
-        text.truncate(if is_whole { length as usize } else { 0 });
-        text
+    fn text(&self, length: usize) -> &[u8] {
+        let is_whole = length.next_multiple_of(wait_record::TEXT_PER_SLOT as usize) == self.text.len();
+        &self.text[..if is_whole { length } else { 0 }]
     }
 
     /// How many wait records found the ring full.

@@ -8,9 +8,10 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{fs, io};
 
+use nix::errno::Errno;
 use nix::sched::{CpuSet, sched_getaffinity};
 use nix::time::ClockId;
-use nix::unistd::Pid;
+use nix::unistd::{Pid, getpgid};
 use slowcall_format::base::log::LogError;
 use slowcall_format::base::units::Nanos;
 
@@ -20,6 +21,12 @@ pub fn process_dir(pid: u32) -> PathBuf {
 
 pub fn task_dir(pid: u32, tid: u32) -> PathBuf {
     format!("/proc/{pid}/task/{tid}").into()
+}
+
+/// Whether no process or thread has this id. Asking the kernel takes a small part of the time of a failed lookup in `/proc`,
+/// which matters for a program whose children are mostly gone before the recorder hears of them.
+pub fn is_gone(id: u32) -> bool {
+    getpgid(Some(Pid::from_raw(id as i32))) == Err(Errno::ESRCH)
 }
 
 /// The contents of a file. Bytes that are not UTF-8 are replaced.
@@ -161,7 +168,7 @@ pub fn has_memory(pid: u32) -> bool {
 
 /// None if the thread is gone.
 pub fn thread_name(pid: u32, tid: u32) -> Option<String> {
-    let name = try_text(task_dir(pid, tid).join("comm"))?;
+    let name = (!is_gone(tid)).then(|| try_text(task_dir(pid, tid).join("comm")))??;
     Some(name.strip_suffix('\n').unwrap_or(&name).into())
 }
 
@@ -182,7 +189,7 @@ pub fn cpu_time(pid: u32) -> Option<Nanos> {
 
 /// How long ago a process was forked, to a hundredth of a second.
 pub fn age(pid: u32) -> Option<Duration> {
-    let (_, started) = state_and_start(&process_dir(pid))?;
+    let (_, started) = (!is_gone(pid)).then(|| state_and_start(&process_dir(pid)))??;
     let now = Duration::from(ClockId::CLOCK_BOOTTIME.now().or_log("read CLOCK_BOOTTIME")?);
     Some(now.saturating_sub(Duration::from_millis(10 * started)))
 }

@@ -18,13 +18,11 @@ use crate::collect::watchdog::ScanContext;
 use crate::image::StatsByFunction;
 use crate::kernel::{EventBatch, KernelCollector, UserStack};
 use crate::periodic::Periodic;
-use crate::policy::costs::{ProbeCosts, SampledTime};
+use crate::policy::costs::SampledTime;
 use crate::policy::triggers::Triggers;
 
 const COLLECT_EVERY: Duration = Duration::from_millis(5);
 const CGROUPS_EVERY: Duration = Duration::from_millis(100);
-/// The hooks of a read or a write cost about as much as this many timed calls.
-const SOCKET_HOOK_PROBES: f64 = 1.5;
 /// A round has a burst of calls if this many of its samples are in the probes, and they are a quarter of all.
 const MIN_BURST_SAMPLES: usize = 2;
 
@@ -33,8 +31,6 @@ const MIN_BURST_SAMPLES: usize = 2;
 pub struct Collectors {
     sched: Option<SchedCollector>,
     follows_children: bool,
-    /// What the hooks add to a call that gets a record, in nanoseconds.
-    socket_call_cost: f64,
     has_seen_burst: bool,
     sampled: SampledTime,
 }
@@ -84,9 +80,8 @@ fn count_samples(events: &[Event], sampled: &mut SampledTime) -> bool {
 }
 
 impl Collectors {
-    pub(super) fn new(kernel: KernelCollector, follows_children: bool, clock: &Clock) -> Self {
-        let socket_call_cost = SOCKET_HOOK_PROBES * ProbeCosts::measure(clock).exact;
-        Self { sched: Some(SchedCollector::new(kernel)), follows_children, socket_call_cost, ..Self::default() }
+    pub(super) fn new(kernel: KernelCollector, follows_children: bool) -> Self {
+        Self { sched: Some(SchedCollector::new(kernel)), follows_children, ..Self::default() }
     }
 
     pub fn is_enabled(&self) -> bool {
@@ -193,8 +188,8 @@ impl Collectors {
             sched.kernel.update_cgroups(targets.processes().map(|process| process.pid));
             sched.next_cgroup_lookup.repeat(began, CGROUPS_EVERY);
         }
-        let (has_bpf, mut socket_calls) = (sched.kernel.has_bpf(), Vec::new());
-        sched.waits.drain(targets.images_mut(), clock, registry, has_bpf, &mut batch.events, &mut socket_calls);
+        let (has_bpf, socket_calls) = (sched.kernel.has_bpf(), &mut sched.socket_calls);
+        sched.waits.drain(targets.images_mut(), clock, registry, has_bpf, &mut batch.events, socket_calls);
         sched.kernel.drain(&mut batch, |stack: UserStack<'_>, frames| match targets.image_at(stack.pid, stack.time) {
             Some(image) => {
                 image.address_space(stack.pid).unwind(&stack, &mut sched.unwind_cache, frames);
@@ -216,7 +211,7 @@ impl Collectors {
         // The kernel's notes are made within the calls, so they have all come for the records that were read before.
         let (notes, limit) = (std::mem::take(&mut batch.socket_notes), triggers.limit(FunctionId::REQUEST));
         let mut exchanges = Vec::new();
-        sched.requests.add(socket_calls, notes, targets.images(), limit, &mut exchanges);
+        sched.requests.add(&mut sched.socket_calls, notes, targets.images(), limit, &mut exchanges);
         // A round's events end with their `Covered` event, by which a flight recorder evicts them.
         batch.events.splice(..0, exchanges);
         sched.alarms.append(&mut sched.requests.take_alarms());
@@ -276,11 +271,9 @@ impl Collectors {
         self.kernel_mut().map(KernelCollector::cost).unwrap_or_default()
     }
 
-    /// The same for the hooks that follow requests.
-    pub(super) fn hook_cost(&self) -> Nanos {
-        Nanos(
-            (self.sched.as_ref().map_or(0, |sched| sched.requests.calls_seen()) as f64 * self.socket_call_cost) as u64,
-        )
+    /// How many calls the hooks that follow requests have recorded.
+    pub(super) fn socket_calls(&self) -> u64 {
+        self.sched.as_ref().map_or(0, |sched| sched.requests.calls_seen())
     }
 
     /// Adds the histograms of the kernel's latencies and of the requests, each under the function id that stands for it.

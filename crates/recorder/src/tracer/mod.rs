@@ -127,7 +127,7 @@ impl Tracer {
     pub fn use_kernel(&mut self, kernel: KernelCollector) {
         self.registry.set_kernel_symbols(kernel.symbols());
         self.triggers.watch_requests();
-        self.collectors = Collectors::new(kernel, self.options.children, &self.clock);
+        self.collectors = Collectors::new(kernel, self.options.children);
     }
 
     /// To be called once the first processes are patched.
@@ -412,7 +412,8 @@ impl Tracer {
         }
         self.overhead.set_other_costs(OtherCosts {
             events: self.collectors.kernel_cost(),
-            hooks: self.collectors.hook_cost(),
+            hooks: self.overhead.costs().of_socket_calls(self.collectors.socket_calls()),
+            forks: self.overhead.costs().of_forks(self.totals.forks(self.targets.images())),
             paused: self.totals.paused_time(),
             recorder: self.totals.recorder_time(),
             sampled: self.collectors.sampled_time(),

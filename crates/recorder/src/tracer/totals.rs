@@ -18,6 +18,8 @@ pub(super) struct RunTotals {
     finished_calls: StatsByFunction,
     /// The time at which the first processes were patched, and the recorder's CPU time until then.
     began: Option<(Nanos, Nanos)>,
+    /// The forks within the closed images.
+    forks: u64,
 }
 
 fn own_cpu_time() -> Nanos {
@@ -65,6 +67,7 @@ impl RunTotals {
     }
 
     pub fn add_closed(&mut self, image: &Image) {
+        self.forks += image.fork_group.forks();
         self.summary.cpu_ns += image.fork_group.cpu_time();
         self.summary.traced_ns += image.fork_group.traced_time();
         add_losses_and_maps(&mut self.summary, image);
@@ -82,6 +85,11 @@ impl RunTotals {
     /// The CPU time of the closed images and of these live ones.
     pub fn cpu_time(&self, live: &[Image]) -> Nanos {
         self.summary.cpu_ns + live.iter().map(|image| image.fork_group.cpu_time()).sum()
+    }
+
+    /// The forks within the closed images and these live ones.
+    pub fn forks(&self, live: &[Image]) -> u64 {
+        self.forks + live.iter().map(|image| image.fork_group.forks()).sum::<u64>()
     }
 
     /// A summary that has all that the overhead is computed from, and no functions.

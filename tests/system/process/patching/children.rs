@@ -163,3 +163,16 @@ fn a_command_outlives_its_killed_recorder_and_can_still_exec() {
     assert_eq!(recorder.finish().1, "last");
     assert_eq!(work.report().0["complete"], false);
 }
+
+#[test]
+fn the_stated_overhead_has_what_the_probes_add_to_each_fork() {
+    let work = Work::new();
+    let stated = |forks: u64| {
+        work.ok(&format!(
+            "slowcall record --kernel off --only Perl_pp_fork -- perl -e '(fork or exit), wait for 1 .. {forks}'"
+        ));
+        slowcall_format::Recording::open(&work.path("slowcall.data")).unwrap().summary.probes_ns.0
+    };
+    // No kernel takes less than a tenth of a microsecond to clear a page, and the few calls come to far less.
+    assert!(stated(200) >= 200 * 60 * 100 && stated(0) < 200 * 60 * 10);
+}

@@ -40,6 +40,8 @@ pub struct Connection {
     /// The turn of that thread in which it was last read from.
     pub last_turn: Option<u32>,
     text: Option<Box<RequestText>>,
+    /// The row of the totals that its last exchange went to.
+    last_row: Option<usize>,
 }
 
 impl Connection {
@@ -121,6 +123,7 @@ impl ExchangeOutput {
             is_shared: false,
             last_turn: None,
             text: None,
+            last_row: None,
         })
     }
 
@@ -140,6 +143,7 @@ impl ExchangeOutput {
         Event { thread: paired.thread(), start: time.start, duration: time.duration(), kind }
     }
 
+    #[inline]
     pub fn transfer(&mut self, connection: &mut Connection, TransferWithText { mut transfer, text }: TransferWithText) {
         // Bytes that came while the connection's last exchange went on, as with pipelining, count from the end of that.
         if connection.pairing.current().is_some() {
@@ -185,13 +189,14 @@ impl ExchangeOutput {
         self.add(connection, last);
     }
 
-    fn add(&mut self, connection: &Connection, over: Option<PairedExchange>) {
-        let Some(exchange) = over else { return };
+    #[inline]
+    fn add(&mut self, connection: &mut Connection, over: Option<PairedExchange>) {
+        let Some(exchange) = &over else { return };
         let side = connection.pairing.side();
         let is_threads_first = self.listed_threads.insert((exchange.thread(), side));
         if is_threads_first || exchange.time().duration() >= MIN_LISTED {
-            self.events.push(self.event(connection, &exchange, exchange.time().end, None));
+            self.events.push(self.event(connection, exchange, exchange.time().end, None));
         }
-        self.totals.count(side, &connection.server, &exchange);
+        connection.last_row = Some(self.totals.count(side, &connection.server, exchange, connection.last_row));
     }
 }

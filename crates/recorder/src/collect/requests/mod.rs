@@ -90,6 +90,27 @@ pub struct RequestCollector {
     calls_seen: u64,
 }
 
+/// Hands a transfer to its thread and then to its connection.
+#[inline]
+fn transfer_on(
+    connection: &mut Connection,
+    serving: &mut ServingThread,
+    mut transfer: TransferWithText,
+    output: &mut ExchangeOutput,
+) {
+    let Transfer { thread, time, read, .. } = transfer.transfer;
+    connection.pass_to(thread);
+    if read.is_some() {
+        let since_poll = serving.queued_since_poll(connection, time.start, time.end);
+        transfer.transfer.queued = transfer.transfer.queued.max(since_poll);
+    }
+    if let Some(gap) = serving.transfer(thread, connection, transfer.transfer.moment(), read.is_some()) {
+        output.events.push(gap);
+    }
+    transfer.transfer.progress = serving.progress;
+    output.transfer(connection, transfer);
+}
+
 impl RequestCollector {
     pub fn new() -> Self {
         Self {
@@ -116,7 +137,7 @@ impl RequestCollector {
     /// requests.
     pub fn add(
         &mut self,
-        mut calls: Vec<SocketCall>,
+        calls: &mut Vec<SocketCall>,
         notes: Vec<SocketNote>,
         images: &[Image],
         limit: Option<Nanos>,
@@ -124,8 +145,8 @@ impl RequestCollector {
     ) {
         (self.output.limit, self.calls_seen) = (limit, self.calls_seen + calls.len() as u64);
         calls.sort_by_key(SocketCall::moment);
-        self.notes.add_to(&mut calls, notes);
-        giving_way(calls, 16).for_each(|call| self.add_call(call, images));
+        self.notes.add_to(calls, notes);
+        giving_way(calls.drain(..), 64).for_each(|call| self.add_call(call, images));
         for image in images {
             let lost = image.lost_wait_records();
             if self.lost.insert(image.id, lost).unwrap_or(0) != lost {
@@ -148,15 +169,10 @@ impl RequestCollector {
 
     fn add_call(&mut self, call: SocketCall, images: &[Image]) {
         let (moment, SocketCall { key, thread, time, action }) = (call.moment(), call);
-        let unresolved = |side| DescriptorState::Unresolved { side, transfers: Vec::new() };
         match action {
             SocketAction::Transfer { bytes, read, text, queued } => {
-                self.output.events.extend(self.last_served(thread, moment));
-                if !self.descriptors.contains_key(&key) {
-                    self.open(key, moment, unresolved(None));
-                }
                 let transfer = Transfer { thread, time, bytes, read, queued, progress: Progress::default() };
-                self.transfer(key, TransferWithText { transfer, text }, images);
+                self.add_transfer(key, TransferWithText { transfer, text }, images);
             }
             SocketAction::Accept { descriptor } => {
                 let listener = self.listener(key, moment, images);
@@ -167,7 +183,8 @@ impl RequestCollector {
             }
             SocketAction::Connect { peer } => {
                 let connection = peer.map(|peer| self.output.connection(Side::Client, &peer, Some(moment)));
-                self.open(key, moment, connection.map_or(unresolved(Some(Side::Client)), DescriptorState::Connection));
+                let unresolved = DescriptorState::Unresolved { side: Some(Side::Client), transfers: Vec::new() };
+                self.open(key, moment, connection.map_or(unresolved, DescriptorState::Connection));
             }
             SocketAction::Poll { ready } => self.threads.entry(thread).or_default().poll(moment, ready),
             // Another thread may have got the same number anew before this `close` had its record.
@@ -238,20 +255,32 @@ impl RequestCollector {
         }
     }
 
+    /// Takes a transfer as it comes from the probes. Nearly all are by a busy thread on a known connection, and those
+    /// take one lookup of each.
+    #[inline]
+    fn add_transfer(&mut self, key: DescriptorKey, transfer: TransferWithText, images: &[Image]) {
+        let (thread, moment) = (transfer.transfer.thread, transfer.transfer.moment());
+        if let Some(serving) = self.threads.get_mut(&thread)
+            && serving.latest.is_some_and(|(_, latest)| moment - latest < MIN_PAUSE_AFTER_REQUEST)
+            && let Some(Descriptor { state: DescriptorState::Connection(connection), .. }) =
+                self.descriptors.get_mut(&key)
+        {
+            serving.latest = Some((key, moment));
+            return transfer_on(connection, serving, transfer, &mut self.output);
+        }
+        self.output.events.extend(self.last_served(thread, moment));
+        if !self.descriptors.contains_key(&key) {
+            self.open(key, moment, DescriptorState::Unresolved { side: None, transfers: Vec::new() });
+        }
+        self.transfer(key, transfer, images);
+    }
+
     fn transfer(&mut self, key: DescriptorKey, mut transfer: TransferWithText, images: &[Image]) {
-        let Transfer { thread, time, read, .. } = transfer.transfer;
-        let (serving, moment) = (self.threads.entry(thread).or_default(), transfer.transfer.moment());
+        let (serving, moment) = (self.threads.entry(transfer.transfer.thread).or_default(), transfer.transfer.moment());
         (serving.latest, transfer.transfer.progress) = (Some((key, moment)), serving.progress);
         match self.descriptors.get_mut(&key).map(|descriptor| &mut descriptor.state) {
             Some(DescriptorState::Connection(connection)) => {
-                connection.pass_to(thread);
-                if read.is_some() {
-                    let since_poll = serving.queued_since_poll(connection, time.start, time.end);
-                    transfer.transfer.queued = transfer.transfer.queued.max(since_poll);
-                }
-                self.output.events.extend(serving.transfer(thread, connection, moment, read.is_some()));
-                transfer.transfer.progress = serving.progress;
-                self.output.transfer(connection, transfer);
+                transfer_on(connection, serving, transfer, &mut self.output)
             }
             Some(DescriptorState::Unresolved { transfers, .. }) if self.waiting_transfers < MAX_WAITING_TRANSFERS => {
                 self.waiting_transfers += 1;
@@ -354,8 +383,9 @@ impl RequestCollector {
 
     pub fn add_to(&self, summary: &mut Summary) {
         let mut totals = self.output.totals.clone();
-        self.ongoing()
-            .for_each(|(connection, exchange)| totals.count(connection.pairing.side(), &connection.server, exchange));
+        self.ongoing().for_each(|(connection, exchange)| {
+            _ = totals.count(connection.pairing.side(), &connection.server, exchange, None)
+        });
         totals.add_to(summary);
     }
 }

@@ -240,6 +240,7 @@ impl Pairing {
     }
 
     /// Takes the connection's next transfer. Returns the exchange that this shows to be over.
+    #[inline]
     pub fn add(&mut self, transfer: Transfer) -> Option<PairedExchange> {
         if self.is_stream {
             None
@@ -256,6 +257,7 @@ impl Pairing {
         }
     }
 
+    #[inline]
     fn ask(&mut self, ask: Transfer) -> Option<PairedExchange> {
         let ReadLabel { label, statement } = ask.read.unwrap_or_default();
         let follows_header = self.current.is_some_and(|it| it.has_just_begun() && it.asked_bytes == MYSQL_HEADER);
@@ -316,6 +318,7 @@ impl Pairing {
     }
 
     /// Ends the current exchange, and returns it if it has had a reply and counts.
+    #[inline]
     pub fn finish(&mut self) -> Option<PairedExchange> {
         let over = self.current().filter(|exchange| exchange.replies > 0).copied();
         let had_reply = self.current.take().is_some_and(|exchange| exchange.replies > 0);

@@ -56,7 +56,8 @@ pub enum SocketAction {
 
 impl SocketAction {
     /// None for a read or a write that moved no bytes.
-    pub fn of(op: SocketOp, record: &WaitRecord) -> Option<Self> {
+    #[inline]
+    pub fn of(op: SocketOp, record: &WaitRecord<'_>) -> Option<Self> {
         let result = (record.argument >> 32) as i32;
         let bytes = u32::try_from(result).ok().filter(|&bytes| bytes > 0 && record.argument as u32 & NO_TRANSFER == 0);
         let [label, statement, ..] = record.payload;
@@ -67,7 +68,7 @@ impl SocketAction {
             SocketOp::Read | SocketOp::Recv | SocketOp::Readv | SocketOp::Recvmsg => Self::Transfer {
                 bytes: bytes?,
                 read: Some(ReadLabel { label, statement }),
-                text: record.text[..].into(),
+                text: record.text.into(),
                 queued: Nanos(0),
             },
             SocketOp::Poll => Self::Poll { ready: result.try_into().ok()? },

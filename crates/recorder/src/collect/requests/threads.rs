@@ -65,6 +65,7 @@ impl ServingThread {
     }
 
     /// Counts a transfer on a connection, and returns the service gap that it ends.
+    #[inline]
     pub fn transfer(
         &mut self,
         thread: ThreadId,

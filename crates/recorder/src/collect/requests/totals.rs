@@ -23,7 +23,9 @@ struct StatsKey {
 
 #[derive(Clone, Default)]
 pub struct ExchangeTotals {
-    stats: HashMap<StatsKey, CallStats>,
+    /// In the order in which they were first counted.
+    rows: Vec<(StatsKey, CallStats)>,
+    row_by_key: HashMap<StatsKey, usize>,
     servers: HashSet<Arc<str>>,
     /// Whether records were lost, so that some exchanges are not counted.
     pub has_gaps: bool,
@@ -40,29 +42,48 @@ impl ExchangeTotals {
         })
     }
 
-    pub fn count(&mut self, side: Side, server: &Arc<str>, exchange: &PairedExchange) {
-        let key = StatsKey { side, server: Arc::clone(server), verb: exchange.verb };
-        let stats = self.stats.entry(key).or_default();
+    /// Counts an exchange, and returns the row that it went to. `last_row` is that of the connection's exchange before,
+    /// which is likely to be the same.
+    #[inline]
+    pub fn count(
+        &mut self,
+        side: Side,
+        server: &Arc<str>,
+        exchange: &PairedExchange,
+        last_row: Option<usize>,
+    ) -> usize {
+        let is_same =
+            |key: &StatsKey| key.side == side && Arc::ptr_eq(&key.server, server) && key.verb == exchange.verb;
+        let row = last_row.filter(|&row| is_same(&self.rows[row].0)).unwrap_or_else(|| {
+            let key = StatsKey { side, server: Arc::clone(server), verb: exchange.verb };
+            *self.row_by_key.entry(key).or_insert_with_key(|key| {
+                self.rows.push((key.clone(), CallStats::default()));
+                self.rows.len() - 1
+            })
+        });
+        let (_, stats) = &mut self.rows[row];
         match exchange.ended_by() {
             Some(_) => stats.add(exchange.time().duration()),
             None => stats.open += 1,
         }
+        row
     }
 
     /// The statistics so far of the exchanges that are like this one.
     pub fn like(&self, side: Side, server: &Arc<str>, exchange: &PairedExchange) -> Option<&CallStats> {
-        self.stats.get(&StatsKey { side, server: Arc::clone(server), verb: exchange.verb })
+        let row = self.row_by_key.get(&StatsKey { side, server: Arc::clone(server), verb: exchange.verb })?;
+        Some(&self.rows[*row].1)
     }
 
     /// All the requests that the program has served, in one histogram.
     pub fn all_requests(&self) -> CallStats {
         let mut all = CallStats::default();
-        self.stats.iter().filter(|(key, _)| key.side == Side::Server).for_each(|(_, stats)| all.merge(stats));
+        self.rows.iter().filter(|(key, _)| key.side == Side::Server).for_each(|(_, stats)| all.merge(stats));
         all
     }
 
     pub fn add_to(self, summary: &mut Summary) {
-        let mut all = Vec::from_iter(self.stats);
+        let mut all = self.rows;
         all.sort_by(|(one, _), (other, _)| one.cmp(other));
         for (StatsKey { side, server, verb }, stats) in all {
             let list = if side == Side::Server { &mut summary.requests } else { &mut summary.dependencies };

@@ -1,6 +1,8 @@
 //! What the clients of a server feel when slowcall attaches with its defaults, and whether `report` says so.
 
 use serde_json::Value;
+use slowcall_format::Recording;
+use slowcall_recorder::process::Process;
 
 use crate::median;
 use crate::support::{self, Running, Work, eventually, free_port, source};
@@ -56,27 +58,32 @@ pub fn postgresql() {
     }
 }
 
-/// Compares the stated overhead with the share of a job's time that tracing adds. The job's last line has the seconds that it took.
-fn compare_stated(name: &str, job: &str) {
+/// Compares the stated overhead with the CPU time that a fixed job takes, the recorder's included. The program says "ready",
+/// does the job for each line of input, and then says "done". It is on one CPU with an untraced twin that works at the same
+/// time, since a machine's speed drifts.
+fn compare_stated(name: &str, command: &str) {
     let work = Work::alone();
-    let seconds = |prefix: &str| work.ok(&format!("{prefix} {job} | tail -1")).trim().parse::<f64>().unwrap();
-    let turn = |_| {
-        let (plain, traced) = (seconds(""), seconds("slowcall record --"));
-        [work.report().0["overhead"].as_f64().unwrap(), 1.0 - plain / traced]
+    let mut twins = [(); 2].map(|()| work.serve(&format!("taskset -c 0 {command}")));
+    let mut recorder = work.attach(twins[1].pid(), "");
+    let cpu = |running: &Running| {
+        let reaped = work.ok(&format!("awk '{{ print $16 + $17 }}' /proc/{}/stat", running.pid()));
+        Process::open(running.pid()).unwrap().cpu_time().unwrap().0 as f64 + 1e7 * reaped.trim().parse::<f64>().unwrap()
     };
-    let turns = Vec::from_iter((0..TURNS).map(turn));
-    let [stated, measured] = [0, 1].map(|side| 100.0 * median(turns.iter().map(|turn| turn[side])));
-    println!("  {name}: {stated:.1}% stated, and {measured:.1}% measured");
+    let before = [&twins[0], &twins[1], &recorder].map(cpu);
+    twins.iter_mut().for_each(|twin| twin.send_line(""));
+    twins.iter_mut().for_each(|twin| assert_eq!(twin.line(), "done"));
+    let after = [&twins[0], &twins[1], &recorder].map(cpu);
+    let [plain, traced, own] = [0, 1, 2].map(|index| after[index] - before[index]);
+    recorder.interrupt();
+    let summary = Recording::open(&work.path("slowcall.data")).unwrap().summary;
+    let measured = 1.0 - plain / traced + own / summary.cpu_ns.max(summary.elapsed_ns).0 as f64;
+    println!("  {name}: {:.1}% stated, and {:.1}% measured", 100.0 * summary.overhead(), 100.0 * measured);
 }
 
 pub fn stated() {
-    let perl = "$script = shift; $began = time; do $script; print time - $began";
-    compare_stated(
-        "perl",
-        &format!("perl -MTime::HiRes=time -e '{perl}' '{}'", source("tests/workloads/words.pl").display()),
-    );
-    compare_stated(
-        "a shell script",
-        "bash -c 'TIMEFORMAT=%R; time for n in {1..2000}; do /bin/true; done' 2>&1 | grep -v slowcall",
-    );
+    let words = source("tests/workloads/words.pl");
+    let perl = r#"$script = shift; $| = 1; print "ready\n"; while (<STDIN>) { select(STDERR); do $script for 1 .. 12; select(STDOUT); print "done\n" }"#;
+    compare_stated("perl", &format!("perl -e '{perl}' '{}' 2>/dev/null", words.display()));
+    let script = "echo ready; while read -r _; do for n in $(seq 12000); do /bin/true; done; echo done; done";
+    compare_stated("a shell script", &format!("bash -c '{script}'"));
 }

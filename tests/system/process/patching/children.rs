@@ -169,7 +169,7 @@ fn the_stated_overhead_has_what_the_probes_add_to_each_fork() {
     let work = Work::new();
     let stated = |forks: u64| {
         work.ok(&format!(
-            "slowcall record --kernel off --only Perl_pp_fork -- perl -e '(fork or exit), wait for 1 .. {forks}'"
+            "slowcall record --kernel off --only Perl_pp_getppid -- perl -e '(fork or exit getppid), wait for 1 .. {forks}'"
         ));
         slowcall_format::Recording::open(&work.path("slowcall.data")).unwrap().summary.probes_ns.0
     };

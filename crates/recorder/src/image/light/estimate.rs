@@ -39,10 +39,11 @@ impl LightEstimate {
         if shape.count() >= MIN_SAMPLES {
             self.recent = Histogram::default();
             self.earlier = self.spread(&shape, MIN_SAMPLES);
+        } else if let Some(missing @ 1..) = MIN_SAMPLES.checked_sub(self.samples.count().saturating_pow(2)) {
+            // The exact calls are a function's first, which are seldom typical. So a few samples take their place.
+            let stand_ins = self.spread(&exact(), missing);
+            shape.merge(&stand_ins);
         } else {
-            if self.earlier.count() == 0 {
-                self.earlier = self.spread(&exact(), MIN_SAMPLES);
-            }
             shape.merge(&self.earlier);
         }
         match calls.checked_sub(self.histogram.count()) {
@@ -107,5 +108,12 @@ mod tests {
         assert!(count_in(&estimate.histogram, 90) <= 4);
         estimate.update(199, vec![(90, 1)].into(), Histogram::default);
         assert_eq!(estimate.histogram.count(), 199);
+    }
+
+    #[test]
+    fn slow_first_calls_do_not_outweigh_a_few_samples() {
+        let mut estimate = LightEstimate::default();
+        estimate.update(5000, vec![(40, 20)].into(), || vec![(120, 200)].into());
+        assert_eq!(estimate.histogram.buckets(), [(40, 5000)]);
     }
 }

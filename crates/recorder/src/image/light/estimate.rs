@@ -1,13 +1,15 @@
 //! Estimates the durations of one function's light calls from their samples.
 //!
-//! The calls since the last time are spread over the buckets as the latest samples are. So the estimate follows a function
-//! whose durations change, and its buckets only grow, as the metrics' counters must.
+//! Every call is as likely to be sampled, so all the calls should be spread over the buckets as all the samples are. But
+//! the buckets may only grow, as the metrics' counters must. So the calls since the last time go to the buckets that are
+//! short of their share.
 
 use slowcall_format::base::histogram::{Histogram, middle};
 use slowcall_format::base::units::Nanos;
 
-/// With fewer new samples than this, earlier ones make up the number.
-const MIN_SAMPLES: u64 = 64;
+/// This many of a function's first calls, which are exact, stand in until it has samples. They are seldom typical, so
+/// their number falls with the square of the samples'.
+const STAND_INS: u64 = 64;
 /// 2^32 divided by the golden ratio, whose multiples fill the range of a `u32` evenly.
 const GOLDEN_STEP: u32 = 0x9e37_79b9;
 
@@ -19,9 +21,6 @@ pub struct LightEstimate {
     pub calls: u64,
     /// All the samples.
     pub samples: Histogram,
-    /// The samples since there last were enough, and a few that stand for those.
-    recent: Histogram,
-    earlier: Histogram,
     /// Decides which way the next shares are rounded, so that a rare bucket gets its due over time.
     phase: u32,
 }
@@ -29,26 +28,20 @@ pub struct LightEstimate {
 impl LightEstimate {
     /// Takes the totals so far. `exact` gives the function's short exact calls, which stand in until there are samples.
     pub fn update(&mut self, calls: u64, samples: Histogram, exact: impl FnOnce() -> Histogram) {
-        let before = |bucket| self.samples.buckets().iter().find(|seen| seen.0 == bucket).map_or(0, |seen| seen.1);
-        samples
-            .buckets()
-            .iter()
-            .for_each(|&(bucket, count)| self.recent.add(bucket, count.saturating_sub(before(bucket))));
         (self.calls, self.samples) = (calls, samples);
-        let mut shape = self.recent.clone();
-        if shape.count() >= MIN_SAMPLES {
-            self.recent = Histogram::default();
-            self.earlier = self.spread(&shape, MIN_SAMPLES);
-        } else if let Some(missing @ 1..) = MIN_SAMPLES.checked_sub(self.samples.count().saturating_pow(2)) {
-            // The exact calls are a function's first, which are seldom typical. So a few samples take their place.
-            let stand_ins = self.spread(&exact(), missing);
-            shape.merge(&stand_ins);
-        } else {
-            shape.merge(&self.earlier);
-        }
         match calls.checked_sub(self.histogram.count()) {
             Some(new) => {
-                let new = self.spread(&shape, new);
+                let mut shape = self.samples.clone();
+                if let Some(stand_ins @ 1..) = STAND_INS.checked_sub(shape.count().saturating_pow(2)) {
+                    shape.merge(&self.spread(&exact(), stand_ins));
+                }
+                let has = |estimate: &Self, bucket| {
+                    estimate.histogram.buckets().iter().find(|it| it.0 == bucket).map_or(0, |it| it.1)
+                };
+                let due = self.spread(&shape, calls);
+                let missing =
+                    due.buckets().iter().map(|&(bucket, count)| (bucket, count.saturating_sub(has(self, bucket))));
+                let new = self.spread(&Vec::from_iter(missing).into(), new);
                 self.histogram.merge(&new);
             }
             // A call was taken for a short one while it was open, and has been caught since.
@@ -115,5 +108,14 @@ mod tests {
         let mut estimate = LightEstimate::default();
         estimate.update(5000, vec![(40, 20)].into(), || vec![(120, 200)].into());
         assert_eq!(estimate.histogram.buckets(), [(40, 5000)]);
+    }
+
+    #[test]
+    fn many_short_calls_after_a_few_long_ones_are_not_taken_for_long() {
+        let mut estimate = LightEstimate::default();
+        for round in 0..10 {
+            estimate.update(256 * (70 + 10 * round), vec![(40, 10 * round), (120, 70)].into(), Histogram::default);
+        }
+        assert_eq!(estimate.histogram.buckets(), [(40, 256 * 90), (120, 256 * 70)]);
     }
 }

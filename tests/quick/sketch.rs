@@ -76,6 +76,7 @@ impl Sketch {
                 name,
                 lines: Vec::new(),
                 spins: false,
+                library: false,
             });
             frame
         };

@@ -197,6 +197,9 @@ pub struct FrameSymbol {
     /// Whether the frame is at the instruction by which a loop tells the processor that it is spinning.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub spins: bool,
+    /// Whether an interpreted or JIT-compiled function is of the language's own library or of an installed package.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub library: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -22,6 +22,7 @@ mod periodic;
 mod policy;
 mod probes;
 pub mod process;
+pub mod runtimes;
 mod session;
 pub mod shm;
 pub mod sys;

@@ -38,7 +38,7 @@ fn a_request_is_followed_across_threads_to_the_task_that_held_its_lock() {
         waker,
         stack: Vec::new(),
     };
-    sketch.event(worker(1), 11 * MS, 298 * MS, EventKind::TaskWait(wait.into()));
+    sketch.event(worker(2), 11 * MS, 298 * MS, EventKind::TaskWait(wait.into()));
     sketch.event(worker(2), 309 * MS, MS, EventKind::TaskRan { task: own });
     sketch.event(worker(3), 5 * MS, 256 * MS, EventKind::TaskRan { task: holder });
     sketch.call(worker(3), &["poll_task", "rebuild"], 5 * MS, 256 * MS);

@@ -79,8 +79,14 @@ pub fn by_cause_and_path<'a>(
         };
         let head_position = head_position
             .or_else(|| lost().map(|head| functions = vec![index.functions.key(head.function)]).map(|()| 0));
-        let mut path =
-            index.frame_table.merge_stack(&functions, head_position, if with_stacks { slice.stack } else { &[] });
+        let source_path = index.frame_table.source_path(slice.stack);
+        let has_source = source_path.is_some();
+        let head_position = head_position.filter(|_| !has_source);
+        let mut path = source_path.unwrap_or_else(|| {
+            index.frame_table.merge_stack(&functions, head_position, if with_stacks { slice.stack } else { &[] })
+        });
+        // A runtime's own kept calls say nothing, so the functions of its language stand in for those.
+        path.retain(|frame| with_stacks || !has_source || !index.frame_table.name(frame.name).origin.is_native());
         path.truncate(if slice.cause == Cause::Tracer { 1 } else { MAX_PATH });
 
         // Without a head, paths can begin with any function, so they hang from a root that has no frame.

@@ -83,10 +83,17 @@ impl<'a> StallBuilder<'a> {
             UnitKind::Span(span) => (Some(span), Some(span)),
             _ => (None, head.call().map(|call| functions.key(call.function))),
         };
+        // A runtime's native function tells the user nothing, where a function of their own language took the time.
+        let outermost =
+            dominant(&parts).and_then(|part| part.path.first()).map(|frame| index.frame_table.name(frame.name));
+        let in_source = outermost
+            .filter(|name| !name.origin.is_native() && own_function.is_none())
+            .map(|name| name.function.clone());
+        let call = call.filter(|_| in_source.is_none());
         let is_unanswered = head.request().is_some_and(|request| request.exchange.ended_by.is_none());
         let task = actor_of(head).task.or_else(|| self.timelines.task_on(head.thread, head.time));
         Stall {
-            function: span.or(call.map(|call| functions.key(call.function))).map(name),
+            function: span.or(call.map(|call| functions.key(call.function))).map(name).or(in_source),
             thread_id: head.thread,
             thread: index.thread_name(head.thread).into(),
             task: self.task(Actor { thread: head.thread, task }),
@@ -180,6 +187,9 @@ impl<'a> StallBuilder<'a> {
             slice.thread == head.thread && slice.call.is_some() && head.interval().covers(slice.bounds)
         });
         let Some(slice) = within.max_by_key(|slice| (slice.stack.len().min(4), slice.time)) else { return Vec::new() };
+        if frame_table.source_path(slice.stack).is_some() {
+            return Vec::new();
+        }
         let chain: Vec<_> =
             self.timelines.window.track(head.thread).call_stack(slice.call).map(|(_, call)| call).collect();
         let Some(head_position) = chain.iter().position(|call| call.key() == head.key()) else { return Vec::new() };
@@ -309,6 +319,13 @@ impl<'a> StallBuilder<'a> {
 
     fn source_frame(self, frame: &PathFrame) -> SourceFrame {
         let QualifiedName { function, module, origin } = self.timelines.index.frame_table.name(frame.name).clone();
-        SourceFrame { function, module, origin, file: frame.file.as_deref().map(Into::into), line: frame.line }
+        SourceFrame {
+            function,
+            module,
+            origin,
+            file: frame.file.as_deref().map(Into::into),
+            line: frame.line,
+            is_library: frame.is_library,
+        }
     }
 }

@@ -51,9 +51,9 @@ struct SharedWork<'a> {
 pub(super) fn request_slices<'a>(timelines: Timelines<'a>, request: &'a TimedExchange) -> Vec<TimeSlice<'a>> {
     let (reader, writer, time) = (request.thread, request.last_thread(), request.served());
     let work = SharedWork { timelines, reader, writer, time, request: Some(request) };
-    let mut slices = match (request.exchange.task, request.exchange.interleaving) {
-        (Some(task), _) => timelines.slices(Actor { thread: writer, task: Some(task) }, time),
-        (None, Interleaving::Alone) => work.alone(),
+    let task = request.exchange.task.filter(|&task| timelines.knows_task(writer.pid, task, time));
+    let mut slices = match (task, request.exchange.interleaving) {
+        (Some(_), _) | (None, Interleaving::Alone) => work.alone(Actor { thread: writer, task }),
         (None, _) => work.among_others(),
     };
     slices.extend(queued_behind(timelines, reader, Interval::new(request.time.start, time.start)));
@@ -107,13 +107,15 @@ impl<'a> SharedWork<'a> {
         time.0 < self.time.duration().0 / SMALL_DIVISOR
     }
 
-    /// The thread had nothing else. Where it polled during a dependency, it was waiting for that.
-    fn alone(&self) -> Vec<TimeSlice<'a>> {
-        let (mut slices, dependencies) = (self.timelines.slices(self.writer, self.time), self.dependencies(self.time));
-        for slice in slices
-            .iter_mut()
-            .filter(|slice| slice.cause == Cause::Blocked && slice.object.is_none() && slice.edge.is_none())
-        {
+    /// The thread, or the task, had nothing else. Where it polled during a dependency, it was waiting for that.
+    fn alone(&self, actor: Actor) -> Vec<TimeSlice<'a>> {
+        let (mut slices, dependencies) = (self.timelines.slices(actor, self.time), self.dependencies(self.time));
+        for slice in slices.iter_mut().filter(|slice| {
+            matches!(slice.cause, Cause::Blocked | Cause::Network)
+                && slice.resource.is_none()
+                && slice.object.is_none()
+                && slice.edge.is_none()
+        }) {
             let awaited = dependencies
                 .iter()
                 .find(|one| has_half_of(one.time, slice.bounds))

@@ -231,4 +231,7 @@ pub struct SourceFrame {
     pub origin: Origin,
     pub file: Option<String>,
     pub line: Option<u32>,
+    /// Whether an interpreted or JIT-compiled function is of a library, and not the user's own.
+    #[serde(skip)]
+    pub is_library: bool,
 }

@@ -275,7 +275,12 @@ impl Stall {
         let place =
             place(&part.path[..shared.unwrap_or(0)]).filter(|place| *place != self.subject() || self.request.is_some());
         text.extend(place.filter(|_| !part.cause.strikes_anywhere()).map(|place| format!(" in {place}")));
-        text.extend(part.detail.iter().filter(|_| part.other.is_none()).map(|detail| format!(" ({detail})")));
+        text.extend(
+            part.detail
+                .iter()
+                .filter(|_| part.other.is_none() || part.cause == Cause::Lock)
+                .map(|detail| format!(" ({detail})")),
+        );
         let chain = Vec::from_iter(part.wait_chain());
         let (Some(first), Some(last)) = (chain.first(), chain.last()) else { return Some(text) };
         let separator = if first.relation == Relation::Ahead { "" } else { "," };
@@ -369,13 +374,16 @@ impl CausePart {
 }
 
 /// The path's innermost frame in the user's own code, which is what they can look up. That is in the module where the
-/// path begins, and in no file of a compiler's or a package manager's.
+/// path begins, and in no file of a compiler's or a package manager's. Of a language's own frames,
+/// a library's will do if there is no other.
 fn own_frame(path: &[SourceFrame]) -> Option<&SourceFrame> {
     let is_library = |file: &String| {
         LIBRARY_ROOTS.iter().any(|root| file.starts_with(root))
             || LIBRARY_FOLDERS.iter().any(|folder| file.contains(folder))
     };
-    path.iter().rfind(|frame| frame.module == path[0].module && !frame.file.as_ref().is_some_and(is_library))
+    let own =
+        || path.iter().filter(|frame| frame.module == path[0].module && !frame.file.as_ref().is_some_and(is_library));
+    own().rfind(|frame| !frame.is_library).or_else(|| own().next_back())
 }
 
 /// The short name of that frame's function.

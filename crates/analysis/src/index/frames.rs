@@ -1,6 +1,6 @@
 //! Symbolizes the frames of sampled stacks, and merges a stack with the kept calls around it into one path.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use slowcall_format::base::text::unnamed_function;
@@ -26,6 +26,8 @@ pub struct PathFrame {
     pub name: NameId,
     pub file: Option<Arc<str>>,
     pub line: Option<u32>,
+    /// See [`FrameSymbol::library`].
+    pub is_library: bool,
 }
 
 pub struct FrameTable {
@@ -37,6 +39,10 @@ pub struct FrameTable {
     is_unseen: Vec<bool>,
     /// For each frame of a stack: the function that has its code, and then the functions that are inlined there.
     symbolized: HashMap<StackFrame, Vec<PathFrame>>,
+    /// The frames whose functions have no name.
+    unnamed: HashSet<StackFrame>,
+    /// The modules of interpreted and JIT-compiled code.
+    source_modules: Vec<ModuleId>,
 }
 
 const KERNEL: &str = "[kernel]";
@@ -54,6 +60,7 @@ impl FrameTable {
             name: NameId(name),
             file: info.file.as_deref().map(Into::into),
             line: info.line,
+            is_library: false,
         };
         let mut ids: HashMap<_, _> =
             names.iter().cloned().zip((0..).map(NameId)).filter(|_| !recording.frame_symbols.is_empty()).collect();
@@ -71,10 +78,15 @@ impl FrameTable {
         ] {
             symbolized.insert(
                 StackFrame { module, address: 0 },
-                vec![PathFrame { name: intern(name.into(), "", Origin::Native), file: None, line: None }],
+                vec![PathFrame {
+                    name: intern(name.into(), "", Origin::Native),
+                    file: None,
+                    line: None,
+                    is_library: false,
+                }],
             );
         }
-        for FrameSymbol { frame, function, name, lines, .. } in recording.frame_symbols.values() {
+        for FrameSymbol { frame, function, name, lines, library, .. } in recording.frame_symbols.values() {
             let module = recording.modules.get(&frame.module).map_or(KERNEL, |module| &module.name);
             let origin = recording.modules.get(&frame.module).map(|module| module.origin).unwrap_or_default();
             let own = name.clone().unwrap_or_else(|| unnamed_function(module, *function));
@@ -85,7 +97,13 @@ impl FrameTable {
             let all = std::iter::once(own).chain(inlined).zip(lines);
             symbolized.insert(
                 *frame,
-                all.map(|(name, (file, line))| PathFrame { name: intern(name, module, origin), file, line }).collect(),
+                all.map(|(name, (file, line))| PathFrame {
+                    name: intern(name, module, origin),
+                    file,
+                    line,
+                    is_library: *library,
+                })
+                .collect(),
             );
         }
         Self {
@@ -93,6 +111,8 @@ impl FrameTable {
             starts: (0..).zip(functions.iter()).map(start).collect(),
             is_unseen: functions.iter().map(|info| info.stats.has_unseen_calls()).collect(),
             symbolized,
+            unnamed: recording.frame_symbols.values().filter(|it| it.name.is_none()).map(|it| it.frame).collect(),
+            source_modules: recording.modules.values().filter(|it| !it.origin.is_native()).map(|it| it.id).collect(),
         }
     }
 
@@ -113,6 +133,26 @@ impl FrameTable {
     pub fn names<'a>(&'a self, stack: &'a [StackFrame]) -> impl Iterator<Item = &'a str> {
         let frames = stack.iter().flat_map(|&frame| self.symbolize(frame).iter().rev());
         frames.map(|frame| self.name(frame.name).function.as_str())
+    }
+
+    /// The path of a stack that has interpreted or JIT-compiled frames, the outermost first. It has those, from the user's
+    /// own on, and then the native functions that the innermost has called. The other native frames are the runtime's machinery,
+    /// as are its own that have no name.
+    /// None if the stack is all native.
+    pub fn source_path(&self, stack: &[StackFrame]) -> Option<Vec<PathFrame>> {
+        let stack = &stack[stack.iter().take_while(|frame| frame.module == ModuleId::KERNEL).count()..];
+        let is_native = |frame: &&StackFrame| !self.source_modules.contains(&frame.module);
+        let (inner, outer) = stack.split_at(stack.iter().position(|frame| !is_native(&frame))?);
+        let runtime = outer.iter().find(is_native).map(|frame| frame.module);
+        let is_telling = |frame: &&StackFrame| Some(frame.module) != runtime || !self.unnamed.contains(frame);
+        let kept = inner.iter().filter(is_telling).chain(outer.iter().filter(|frame| !is_native(frame)));
+        let mut path = Vec::from_iter(kept.rev().flat_map(|&frame| self.symbolize(frame)).cloned());
+        let first_own = path
+            .iter()
+            .take_while(|frame| !self.name(frame.name).origin.is_native())
+            .position(|frame| !frame.is_library);
+        path.drain(..first_own.unwrap_or(0));
+        Some(path)
     }
 
     /// Merges the kept calls that were open at some moment with the stack that was sampled then, into one path, the
@@ -208,7 +248,7 @@ mod tests {
     fn retired_callers_are_not_put_under_a_function_that_made_a_tail_call() {
         let names = ["loop", "dispatch", "command", "generic", "free"];
         let frame = |address| StackFrame { module: ModuleId(0), address };
-        let path_frame = |name| PathFrame { name: NameId(name), file: None, line: None };
+        let path_frame = |name| PathFrame { name: NameId(name), file: None, line: None, is_library: false };
         let table = FrameTable {
             names: names
                 .map(|name| QualifiedName { function: name.into(), module: String::new(), origin: Origin::Native })
@@ -216,6 +256,8 @@ mod tests {
             starts: (0..5).map(path_frame).collect(),
             is_unseen: vec![false, true, false, false, true],
             symbolized: (0..5).map(|name| (frame(name.into()), vec![path_frame(name)])).collect(),
+            unnamed: HashSet::new(),
+            source_modules: Vec::new(),
         };
         let path = |head| {
             let path = table.merge_stack(&[3, 2, 0].map(FunctionKey), head, &[4, 3, 1, 0].map(frame));

@@ -8,7 +8,7 @@
 //! | paused | slowcall | |
 //! | unknown | unknown | |
 //!
-//! `detail` then refines the cause by the kernel's stack, and `tasks` by what the language's runtime has reported.
+//! `detail` then refines the cause by the kernel's stack, and `runtime` by what the language's runtime has reported.
 
 use std::collections::BTreeMap;
 

@@ -7,7 +7,7 @@
 //! thread_state   segments: running, ready, asleep, paused or unknown, each within one call
 //!    |
 //! causes         slices, each with a cause, and an edge to whoever ended the wait or had the CPU
-//!    |           (with `running`, `sleep`, `waits`, `throttling`, `tasks` and `detail`)
+//!    |           (with `running`, `sleep`, `waits`, `throttling`, `runtime`, `tasks` and `detail`)
 //!    |
 //! name_hints     what the program's own names suggest. That changes only a slice's label
 //! ```
@@ -16,6 +16,7 @@ pub mod causes;
 mod detail;
 pub mod name_hints;
 mod running;
+mod runtime;
 mod sleep;
 pub mod slice;
 mod tasks;

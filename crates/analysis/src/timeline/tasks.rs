@@ -1,5 +1,4 @@
-//! Adds what a language's runtime has reported: the timelines of its tasks, and the times in which it had threads do its
-//! own work. Nothing here knows any one runtime.
+//! The timelines of a runtime's tasks. Nothing here knows any one runtime.
 //!
 //! ```text
 //! task     | ran on thread 1 |   waited for a lock   |  ready  | ran on thread 2 |
@@ -8,63 +7,24 @@
 //! ```
 
 use slowcall_format::base::interval::Interval;
-use slowcall_format::{Event, EventKind, RuntimeActivity, RuntimeCause, TaskId, ThreadId};
+use slowcall_format::{Event, EventKind, RuntimeCause, TaskId, ThreadId};
 
 use super::Timelines;
+use super::runtime::as_reported;
 use super::slice::{Actor, Cause, Edge, Relation, TimeSlice};
 use super::window::overlapping;
 use crate::index::intervals::{HasInterval, has_half_of};
 
-/// The slice, as the runtime accounts for it.
-fn as_reported<'a>(slice: TimeSlice<'a>, activity: &'a RuntimeActivity) -> TimeSlice<'a> {
-    let cause = match activity.cause {
-        RuntimeCause::Gc => Cause::Gc,
-        RuntimeCause::Lock => Cause::Lock,
-        RuntimeCause::Timer => Cause::Sleep,
-        RuntimeCause::Network => Cause::Network,
-        RuntimeCause::Other => Cause::Blocked,
-    };
-    let edge = activity.holder.map(|holder| Edge::new(holder, Relation::Held, false));
-    let detail = Some(activity.detail.as_str()).filter(|detail| !detail.is_empty());
-    TimeSlice { cause, detail, edge: edge.or(slice.edge.filter(|_| cause != Cause::Gc)), is_inferred: false, ..slice }
-}
+const UNLISTED: &str = "in runs and waits of its task that were too short to list";
 
 impl<'a> Timelines<'a> {
-    /// The thread's slices, which `slices_of` gives for any part of `time`, with the causes that its runtime has reported.
-    pub(super) fn with_runtime_causes(
-        &self,
-        thread: ThreadId,
-        time: Interval,
-        slices_of: impl Fn(Interval) -> Vec<TimeSlice<'a>>,
-    ) -> Vec<TimeSlice<'a>> {
-        let tracks = [self.window.track(thread), self.window.process(thread)];
-        let mut events = Vec::from_iter(tracks.into_iter().flat_map(|track| overlapping(&track.runtime, time)));
-        events.sort_by_key(|event| event.start);
-        let (mut slices, mut now) = (Vec::new(), time.start);
-        for event in events {
-            let EventKind::Runtime(activity) = &event.kind else { continue };
-            let part = event.interval().intersection(Interval::new(now, time.end));
-            if !part.is_empty() {
-                slices.extend(slices_of(Interval::new(now, part.start)));
-                let is_left_alone = |slice: &TimeSlice<'_>| slice.is_idle || slice.cause == Cause::Tracer;
-                slices.extend(
-                    slices_of(part)
-                        .into_iter()
-                        .map(|slice| if is_left_alone(&slice) { slice } else { as_reported(slice, activity) }),
-                );
-                now = part.end;
-            }
-        }
-        slices.extend(slices_of(Interval::new(now, time.end)));
-        slices
-    }
-
     /// The slices of a task of this thread's process.
     pub(super) fn task_slices(&self, thread: ThreadId, task: TaskId, time: Interval) -> Vec<TimeSlice<'a>> {
         let (all, mut slices, mut now) = (self.window.task(thread.pid, task), Vec::new(), time.start);
+        let unlisted = |time| TimeSlice { detail: Some(UNLISTED), ..TimeSlice::new(Cause::Unknown, thread, time) };
         for event in overlapping(all, time) {
             let part = event.interval().intersection(time);
-            slices.push(TimeSlice::new(Cause::Unknown, thread, Interval::new(now, part.start)));
+            slices.push(unlisted(Interval::new(now, part.start)));
             now = part.end;
             let EventKind::TaskWait(wait) = &event.kind else {
                 slices.extend(self.slices(event.thread, part));
@@ -83,14 +43,26 @@ impl<'a> Timelines<'a> {
                 ..TimeSlice::new(Cause::Blocked, thread, Interval::new(part.start, woken))
             };
             slices.push(as_reported(blocked, &wait.activity));
-            let next = all[all.partition_point(|other| other.start < event.ended())..].first();
-            let worker = next.filter(|next| matches!(next.kind, EventKind::TaskRan { .. })).map(|next| next.thread);
-            let edge = worker.map(|worker| Edge::new(worker, Relation::Ahead, true));
-            slices.push(TimeSlice { edge, ..TimeSlice::new(Cause::Queued, thread, Interval::new(woken, part.end)) });
+            // The event is of the thread that the task got next. Its words are for the queue, if that was all of the wait.
+            let edge = Some(Edge::new(event.thread, Relation::Ahead, true));
+            let detail = Some(wait.activity.detail.as_str())
+                .filter(|detail| !detail.is_empty() && wait.activity.cause == RuntimeCause::Other);
+            slices.push(TimeSlice {
+                edge,
+                detail,
+                stack: &wait.stack,
+                ..TimeSlice::new(Cause::Queued, thread, Interval::new(woken, part.end))
+            });
         }
-        slices.push(TimeSlice::new(Cause::Unknown, thread, Interval::new(now, time.end)));
+        slices.push(unlisted(Interval::new(now, time.end)));
         slices.retain(|slice| slice.time.0 > 0);
         slices
+    }
+
+    /// Whether the task's own events account for at least half of this time.
+    pub fn knows_task(&self, pid: u32, task: TaskId, time: Interval) -> bool {
+        let events = overlapping(self.window.task(pid, task), time).iter();
+        events.map(|event| event.interval().intersection(time).duration().0).sum::<u64>() >= time.duration().0 / 2
     }
 
     /// The task that the thread ran for most of this time, if one run of it was as long.

@@ -7,7 +7,7 @@ use slowcall_format::{Call, EventKind, SampleMode, ThreadId};
 use crate::index::intervals::{HasInterval, IntervalSet};
 use crate::index::recording::RecordingIndex;
 use crate::timeline::Timelines;
-use crate::timeline::slice::Cause;
+use crate::timeline::slice::{Cause, TimeSlice};
 use crate::timeline::thread_state::{self, StateSegment, ThreadState};
 use crate::timeline::window::TraceWindow;
 
@@ -154,19 +154,24 @@ impl<'a> StateWindow<'a> {
         let time = Interval::new(group[0].bounds.start, group[group.len() - 1].bounds.end);
         let is_approximate = dominant.is_inferred || times[dominant.state as usize] < time.duration();
         let plain = |kind| StateInterval { time, kind, is_approximate, resource: None, other: None };
+        let timelines = Timelines { index: self.index, window: &self.window };
         match dominant.state {
-            ThreadState::Running => return plain(StateKind::Known(Cause::Cpu)),
+            ThreadState::Running => {
+                return plain(StateKind::Known(
+                    timelines.with_runtime_cause(TimeSlice::new(Cause::Cpu, thread, time)).cause,
+                ));
+            }
             ThreadState::Paused => return plain(StateKind::Known(Cause::Tracer)),
             ThreadState::Unknown => return plain(StateKind::Known(Cause::Unknown)),
             ThreadState::Ready if self.is_short(&dominant) => return plain(StateKind::Ready),
             ThreadState::Asleep if self.is_short(&dominant) => return plain(StateKind::Asleep),
             ThreadState::Ready | ThreadState::Asleep => {}
         }
-        let (timelines, whole) = (Timelines { index: self.index, window: &self.window }, dominant.whole());
+        let whole = dominant.whole();
         let Some(slice) = timelines.slices_of_wait(thread, &whole).into_iter().max_by_key(|slice| slice.time) else {
             return plain(StateKind::Known(Cause::Unknown));
         };
-        let slice = timelines.labelled(slice);
+        let slice = timelines.labelled(timelines.with_runtime_cause(slice));
         let other = slice.edge.map(|edge| RelatedThread {
             thread: edge.actor.thread,
             name: edge.name_in(self.index).into(),

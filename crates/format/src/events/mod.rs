@@ -50,6 +50,16 @@ impl Event {
         }
     }
 
+    /// The task that the event is about, if any, with the id of its process.
+    pub fn task(&self) -> Option<(u32, TaskId)> {
+        let task = match &self.kind {
+            EventKind::TaskRan { task } => *task,
+            EventKind::TaskWait(wait) => wait.task,
+            _ => self.exchange()?.task?,
+        };
+        Some((self.thread.pid, task))
+    }
+
     /// The event's stack, the innermost frame first. Most kinds have none.
     pub fn stack(&self) -> &[StackFrame] {
         match &self.kind {
@@ -117,7 +127,7 @@ pub enum EventKind {
     InheritedWait { wait: Option<WaitDetails>, stack: Vec<StackFrame> },
     /// The thread ran this task.
     TaskRan { task: TaskId },
-    /// A task of the event's process ran on no thread.
+    /// A task ran on no thread, and then got the event's.
     TaskWait(Box<TaskWait>),
     /// The language's runtime had the thread, or all the process's threads, do something other than their own work.
     Runtime(RuntimeActivity),

@@ -34,7 +34,7 @@ pub struct RuntimeActivity {
     pub cause: RuntimeCause,
     /// A few plain words, such as "the GIL", or an empty string.
     pub detail: String,
-    /// The thread that the runtime named as the lock's holder.
+    /// The thread that was seen to hold the lock, at some moment or by releasing it.
     pub holder: Option<ThreadId>,
 }
 

@@ -392,6 +392,8 @@ pub mod wait_record {
 
     /// Added to a futex's address if the call wakes its waiters.
     pub const WAKES: u64 = 1;
+    /// Added to a task's address in the second record of a call that has two.
+    pub const HAS_RETURNED: u64 = 1;
     /// Added to a descriptor that is closed by way of `syscall`.
     pub const CLOSES: u64 = 1 << 63;
     /// Added to the descriptor of a read that takes no bytes from the stream, as with `MSG_PEEK`.

@@ -53,4 +53,6 @@ pub enum Skip {
     Interrupted,
     #[error("its process has no address space to spare for its stubs")]
     NoMemory,
+    #[error("its runtime is patched only in a few functions that are known to be safe")]
+    Unlisted,
 }

@@ -1,4 +1,4 @@
-//! Hooks: the routines that the stubs of a few functions of the C library and the loader call beside the probes.
+//! Hooks: the routines that the stubs of a few functions of the C library, the loader and a language's runtime call beside the probes.
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Hook {
@@ -70,11 +70,15 @@ pub enum Hook {
     RecordConnect,
     /// Writes a record of a poll that found a descriptor ready.
     RecordPoll,
+    /// Like `SaveArgument`, and writes a wait record at once.
+    RecordEntry,
+    /// Writes a second wait record for such a call, which says that it has returned.
+    RecordReturn,
 }
 
 impl Hook {
     /// In the order of the variants, so that a hook's discriminant is its index.
-    pub(crate) const ALL: [Self; 33] = [
+    pub(crate) const ALL: [Self; 35] = [
         Self::Mute,
         Self::Unmute,
         Self::UnmuteInParent,
@@ -108,5 +112,7 @@ impl Hook {
         Self::RecordAccept,
         Self::RecordConnect,
         Self::RecordPoll,
+        Self::RecordEntry,
+        Self::RecordReturn,
     ];
 }

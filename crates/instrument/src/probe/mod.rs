@@ -8,4 +8,4 @@ mod stub_spec;
 pub use action::{ActionKind, AttachPoint, BpfEnv, ModuleActions, ProbeAction};
 pub use hook::Hook;
 pub use settings::{ModuleCode, ProbeClock, ProbeSettings, Rseq};
-pub use stub_spec::StubSpec;
+pub use stub_spec::{CallRecords, StubSpec};

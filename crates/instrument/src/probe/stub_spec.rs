@@ -4,6 +4,16 @@ use super::Hook;
 use crate::abi::layout::ProbeId;
 use crate::plan::{Role, SocketOp, WaitArgument};
 
+/// When a function of a language's runtime writes a wait record, which has its first argument.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CallRecords {
+    Entry,
+    EntryAndReturn,
+    Return,
+    /// At the return of a call that took 50 µs or more.
+    LongCall,
+}
+
 /// Which probes and hooks a function's stubs call.
 #[derive(Clone, Copy, Debug)]
 pub struct StubSpec {
@@ -15,11 +25,18 @@ pub struct StubSpec {
     pub wait_argument: Option<WaitArgument>,
     /// Set if the function writes a record for each transfer, and not only for long waits.
     pub socket_op: Option<SocketOp>,
+    /// Set only for a function that has none of the three above.
+    pub records: Option<CallRecords>,
 }
 
 impl StubSpec {
     /// The hook of the function's role, or else the one that saves the argument for its wait records.
     pub(crate) fn entry_hook(self) -> Option<Hook> {
+        match self.records {
+            Some(CallRecords::Entry | CallRecords::EntryAndReturn) => return Some(Hook::RecordEntry),
+            Some(CallRecords::Return | CallRecords::LongCall) => return Some(Hook::SaveArgument),
+            None => {}
+        }
         if let Some(op) = self.socket_op {
             return Some(match op {
                 SocketOp::Read | SocketOp::Readv => Hook::SaveBuffer,
@@ -55,6 +72,12 @@ impl StubSpec {
 
     /// The hook of the function's role, or else the one that writes its wait records.
     pub(crate) fn exit_hook(self) -> Option<Hook> {
+        match self.records {
+            Some(CallRecords::EntryAndReturn) => return Some(Hook::RecordReturn),
+            Some(CallRecords::Return) => return Some(Hook::RecordEveryCall),
+            Some(CallRecords::LongCall) => return Some(Hook::RecordDescriptorWait),
+            Some(CallRecords::Entry) | None => {}
+        }
         if let Some(op) = self.socket_op {
             return Some(match op {
                 SocketOp::Read | SocketOp::Recv => Hook::RecordRead,

@@ -21,6 +21,7 @@ use tracing::debug;
 use super::planning::{self, MAX_PLANNING_MEMORY, ModulePlan, PlanRequest};
 use super::probe_actions::ProbeActions;
 use crate::options::selection::{Selection, TraceChoice};
+use crate::runtimes::{Candidate, RuntimeProfile, python};
 use crate::sys::headroom::Headroom;
 use crate::sys::procfs::TaskStatus;
 
@@ -47,6 +48,7 @@ pub struct PlannedBinary {
     pub planned: ModulePlan,
     pub tracepoints: Vec<Tracepoint>,
     pub choices: Vec<TraceChoice>,
+    pub runtimes: RuntimeProfile,
     /// The names by which other modules can call its traced functions.
     pub exports: HashSet<Box<str>>,
     pub can_load_code: bool,
@@ -117,16 +119,25 @@ impl PlanJob {
         let elf = ElfFile::new(file)?;
         let (debug, locator) = search.find_with_locator(&elf, &root, &path);
         let tracepoints = usdt::read(&elf);
-        let wanted = tracepoints.iter().filter(|tracepoint| ProbeActions::wants(&selection, &name, tracepoint));
+        let wanted = tracepoints.iter().filter(|tracepoint| {
+            ProbeActions::wants(&selection, &name, tracepoint) || python::needs_window(tracepoint)
+        });
         let wanted: Vec<FileAddress> = wanted.map(|tracepoint| tracepoint.address).collect();
         let scope = if wanted.is_empty() { selection.scope(&name) } else { Some(PlanScope::All) };
         let request =
             PlanRequest { elf: &elf, debug: debug.as_ref(), scope, tracepoints: &wanted, room: available_memory() };
         let mut planned = planning::plan(request)?;
 
-        let functions = &planned.functions;
-        let choices: Vec<TraceChoice> =
+        let (functions, segments) = (&mut planned.functions, &planned.segments);
+        let mut choices: Vec<TraceChoice> =
             functions.par_iter().map(|function| selection.choose(&name, function)).collect();
+        let runtimes = RuntimeProfile::of(Candidate {
+            elf: &elf,
+            segments,
+            tracepoints: &tracepoints,
+            functions,
+            choices: &mut choices,
+        });
         let is_traced = |&(address, _): &(FileAddress, Box<str>)| {
             let index = functions.binary_search_by_key(&address, |function| function.address);
             index.is_ok_and(|index| functions[index].plan.is_ok() && choices[index] != TraceChoice::No)
@@ -145,6 +156,7 @@ impl PlanJob {
             planned,
             tracepoints,
             choices,
+            runtimes,
             exports,
             can_load_code,
             may_lock_memory,

@@ -25,6 +25,8 @@ use crate::arch::x86_64::code;
 use crate::kernel::KernelSymbols;
 use crate::options::selection::{Selection, TraceChoice};
 use crate::probes::EventSchemas;
+use crate::runtimes::RuntimeProfile;
+use crate::runtimes::frames::SourceFrames;
 
 pub struct Binary {
     pub id: ModuleId,
@@ -41,6 +43,8 @@ pub struct Binary {
     /// Whether the user wants each function traced.
     pub choices: Vec<TraceChoice>,
     pub actions: ProbeActions,
+    /// What it has of the runtimes of other languages.
+    pub runtimes: RuntimeProfile,
     pub imports: Vec<Import>,
     /// The functions of other modules that it calls where a thread can be cancelled asynchronously.
     pub cancellable_imports: Vec<Box<str>>,
@@ -157,6 +161,7 @@ pub struct BinaryRegistry {
     function_count: u32,
     kernel_symbols: Option<KernelSymbols>,
     schemas: EventSchemas,
+    pub source_frames: SourceFrames,
 }
 
 impl BinaryRegistry {
@@ -169,6 +174,7 @@ impl BinaryRegistry {
             binaries: Vec::new(),
             function_count: 0,
             kernel_symbols: None,
+            source_frames: SourceFrames::default(),
         }
     }
 
@@ -228,6 +234,7 @@ impl BinaryRegistry {
             planned,
             tracepoints,
             mut choices,
+            runtimes,
             exports,
             can_load_code,
             may_lock_memory,
@@ -260,6 +267,7 @@ impl BinaryRegistry {
             functions,
             first,
             choices,
+            runtimes,
             imports,
             cancellable_imports,
             exports,
@@ -292,8 +300,11 @@ impl BinaryRegistry {
         name.or_else(|| stands_for.map(Into::into)).unwrap_or_default()
     }
 
-    /// Symbolizes a stack frame, without source lines. None for code that is in no file.
+    /// Symbolizes a stack frame. That of a binary has no source lines yet. None for code of which nothing is known.
     pub fn symbolize(&self, frame: StackFrame) -> Option<FrameSymbol> {
+        if let Some(symbol) = self.source_frames.symbolize(frame) {
+            return Some(symbol);
+        }
         let (function, name) = match frame.module {
             ModuleId::KERNEL => (frame.address, Some(self.kernel_symbols.as_ref()?.name(frame)?.into())),
             module => {
@@ -304,7 +315,14 @@ impl BinaryRegistry {
         };
         let around = FileAddress(frame.address.saturating_sub(code::PAUSE_CONTEXT));
         let spins = self.binaries.get(frame.module.0 as usize).and_then(|binary| binary.code_at(around));
-        Some(FrameSymbol { frame, function, name, lines: Vec::new(), spins: spins.is_some_and(code::is_at_pause) })
+        Some(FrameSymbol {
+            frame,
+            function,
+            name,
+            lines: Vec::new(),
+            spins: spins.is_some_and(code::is_at_pause),
+            library: false,
+        })
     }
 
     /// Every function of every binary. Each name is demangled anew, so this is slow.

@@ -12,6 +12,8 @@ use slowcall_instrument::elf::SharedSection;
 use super::registry::{Binary, ProcessModule};
 use crate::arch::x86_64::code;
 use crate::kernel::UserStack;
+use crate::runtimes::jit::JitCompiler;
+use crate::runtimes::python::Interpreter;
 
 const MAX_FRAMES: usize = 128;
 
@@ -24,8 +26,27 @@ enum RegionKind {
     Other(ModuleId),
 }
 
+/// A frame as the unwinder has found it.
+#[derive(Clone, Copy)]
+pub struct NativeFrame {
+    pub frame: StackFrame,
+    pub address: LiveAddress,
+    /// The frame's part of the stack lies from here up to its caller's.
+    pub sp: u64,
+}
+
+/// A Python interpreter in a process.
+#[derive(Clone, Copy)]
+pub struct LoadedInterpreter {
+    pub interpreter: Interpreter,
+    pub module: ModuleId,
+    pub bias: Bias,
+}
+
 #[derive(Default)]
 pub struct AddressSpace {
+    pub interpreter: Option<LoadedInterpreter>,
+    pub jit: Option<JitCompiler>,
     /// Sorted by address.
     regions: Vec<(Range<LiveAddress>, RegionKind)>,
     unwinder: UnwinderX86_64<SharedSection>,
@@ -34,6 +55,10 @@ pub struct AddressSpace {
 impl AddressSpace {
     /// `others` are the regions of code that is in no file.
     pub fn new(modules: &[ProcessModule], others: impl Iterator<Item = (Range<LiveAddress>, ModuleId)>) -> Self {
+        let interpreter = modules.iter().find_map(|ProcessModule { binary, bias }| {
+            Some(LoadedInterpreter { interpreter: binary.runtimes.interpreter?, module: binary.id, bias: *bias })
+        });
+        let jit = modules.iter().find_map(|module| module.binary.runtimes.jit);
         let modules = modules.iter().map(|module| {
             (
                 module.extent(),
@@ -43,7 +68,7 @@ impl AddressSpace {
         let mut regions: Vec<_> =
             modules.chain(others.map(|(range, module)| (range, RegionKind::Other(module)))).collect();
         regions.sort_by_key(|(range, _)| range.start);
-        Self { regions, unwinder: UnwinderX86_64::new() }
+        Self { interpreter, jit, regions, unwinder: UnwinderX86_64::new() }
     }
 
     pub fn frame(&mut self, address: LiveAddress) -> StackFrame {
@@ -69,18 +94,21 @@ impl AddressSpace {
         code::frame_size(&binary.code_at::<{ code::MAX_PROLOGUE }>(start)?)
     }
 
-    /// Adds the frames, the innermost first, as far as the copy of the stack goes.
-    pub fn unwind(&mut self, stack: &UserStack<'_>, cache: &mut UnwindCache, frames: &mut Vec<StackFrame>) {
+    /// The frames, the innermost first, as far as the copy of the stack goes.
+    pub fn unwind(&mut self, stack: &UserStack<'_>, cache: &mut UnwindCache) -> Vec<NativeFrame> {
         let ([ip, sp], bp) = (stack.registers, stack.frame_pointer);
         let mut read = |address: u64| {
             let bytes = stack.bytes.get(address.checked_sub(sp).ok_or(())? as usize..).and_then(<[u8]>::first_chunk);
             bytes.map(|&bytes| u64::from_le_bytes(bytes)).ok_or(())
         };
-        let (mut registers, mut next, first) =
-            (UnwindRegsX86_64::new(ip, sp, bp.unwrap_or(0)), Some(FrameAddress::InstructionPointer(ip)), frames.len());
-        while let Some(address) = next.filter(|_| frames.len() - first < MAX_FRAMES) {
+        let (mut registers, mut next, mut frames) = (
+            UnwindRegsX86_64::new(ip, sp, bp.unwrap_or(0)),
+            Some(FrameAddress::InstructionPointer(ip)),
+            Vec::with_capacity(32),
+        );
+        while let Some(address) = next.filter(|_| frames.len() < MAX_FRAMES) {
             let frame = self.frame(LiveAddress(address.address_for_lookup()));
-            frames.push(frame);
+            frames.push(NativeFrame { frame, address: LiveAddress(address.address_for_lookup()), sp: registers.sp() });
             // `/proc` doesn't show a blocked thread's frame pointer. It is known once a frame that saved it has been left.
             if bp.is_none()
                 && registers.bp() == 0
@@ -93,7 +121,6 @@ impl AddressSpace {
                 .then(|| self.unwinder.unwind_frame(address, &mut registers, cache, &mut read));
             next = caller.and_then(|caller| FrameAddress::from_return_address(caller.ok()??));
         }
-        // The outermost frames are dropped while they are in no known code, but the innermost always stays.
-        while frames.len() > first + 1 && frames.pop_if(|frame| frame.module == ModuleId::UNKNOWN).is_some() {}
+        frames
     }
 }

@@ -6,12 +6,13 @@ use slowcall_format::base::units::Nanos;
 use slowcall_format::{ModuleId, StackFrame, ThreadId, TransportState, WaitDetails, WaitObject};
 use slowcall_instrument::arch::x86_64::finisher::FinisherFrame;
 
-use crate::binaries::unwinder::UnwindCache;
+use super::runtimes::stacks::StackBuilder;
 use crate::image::Image;
 use crate::kernel::UserStack;
 use crate::kernel::tcp_diag::TransportInspector;
 use crate::kernel::wait_objects::{self, DescriptorResolver, WaitTarget};
 use crate::process::Process;
+use crate::runtimes::frames::SourceFrames;
 use crate::sys::procfs::{self, BlockedThread, TaskStatus};
 
 const STACK_COPY_BYTES: usize = 16 << 10;
@@ -29,7 +30,8 @@ const RWLOCK_FUTEXES: [u64; 2] = [8, 12];
 pub struct Inspector<'a> {
     pub descriptors: &'a mut DescriptorResolver,
     pub transport: &'a mut TransportInspector,
-    pub unwind_cache: &'a mut UnwindCache,
+    pub stacks: &'a mut StackBuilder,
+    pub source_frames: &'a SourceFrames,
 }
 
 pub struct BlockedWait {
@@ -64,21 +66,23 @@ impl Inspector<'_> {
             },
             _ => descriptor.and_then(|descriptor| self.descriptors.look_up(pid, descriptor)),
         };
-        let holder = lock_holder(process, &blocked);
+        let (holder, thread) = (lock_holder(process, &blocked), ThreadId { pid, tid });
+        let interpreted = self.stacks.interpreters.read_blocked(image, thread, self.source_frames);
         // The stack and the object are valid only if the thread is still in the same system call.
         procfs::blocked_in(pid, tid).filter(|again| *again == blocked)?;
 
-        let (space, mut stack) = (image.address_space(pid), Vec::new());
-        let mut copy = UserStack { pid, time, registers: [blocked.ip, blocked.sp], frame_pointer: None, bytes: &bytes };
+        let mut stack = Vec::new();
+        let mut copy =
+            UserStack { thread, time, registers: [blocked.ip, blocked.sp], frame_pointer: None, bytes: &bytes };
         // No call blocks in the vDSO, unless a pause has left it to the finisher there.
-        if space.frame(LiveAddress(blocked.ip)).module == ModuleId::VDSO
+        if image.address_space(pid).frame(LiveAddress(blocked.ip)).module == ModuleId::VDSO
             && let Some(frame) =
                 bytes.get(..size_of::<FinisherFrame>()).map(bytemuck::pod_read_unaligned::<FinisherFrame>)
             && let Some(bytes) = bytes.get(frame.sp.wrapping_sub(blocked.sp) as usize..)
         {
             copy = UserStack { registers: [frame.ip, frame.sp], bytes, ..copy };
         }
-        space.unwind(&copy, self.unwind_cache, &mut stack);
+        self.stacks.add_frames(image, &copy, &interpreted, self.source_frames, &mut stack);
         Some(BlockedWait {
             details: object.map(|object| WaitDetails { object, is_inferred: false, holder }),
             stack,

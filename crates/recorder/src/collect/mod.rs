@@ -4,6 +4,7 @@ pub mod blocked;
 pub mod inherited;
 mod locks;
 pub mod requests;
+pub mod runtimes;
 pub mod sched;
 pub mod waits;
 pub mod watchdog;

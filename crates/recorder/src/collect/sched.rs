@@ -10,9 +10,9 @@ use slowcall_format::{Call, CallStats, Summary};
 use super::inherited::SleepingThreads;
 use super::requests::RequestCollector;
 use super::requests::socket_call::SocketCall;
+use super::runtimes::stacks::StackBuilder;
 use super::waits::WaitCollector;
 use super::watchdog::Watchdog;
-use crate::binaries::unwinder::UnwindCache;
 use crate::kernel::KernelCollector;
 use crate::kernel::tcp_diag::TransportInspector;
 use crate::periodic::Periodic;
@@ -27,7 +27,7 @@ pub struct SchedCollector {
     pub watchdog: Watchdog,
     /// The threads that slept before the attach. None once they have been inspected.
     pub sleeping: Option<SleepingThreads>,
-    pub unwind_cache: UnwindCache,
+    pub stacks: StackBuilder,
     pub transport: TransportInspector,
     /// Whether the kernel has told of the arrivals on every kind of socket that the program serves.
     pub has_arrivals: bool,
@@ -35,6 +35,8 @@ pub struct SchedCollector {
     pub next_drain: Periodic,
     /// When the watchdog next scans the shadow stacks.
     pub next_scan: Periodic,
+    /// When the interpreters' stacks are next read.
+    pub next_reading: Periodic,
     /// When the traced processes' cgroups are next looked up.
     pub next_cgroup_lookup: Periodic,
     /// The waits and block I/Os that exceeded the limit of a `--when` rule, each in the form of a call.
@@ -43,7 +45,7 @@ pub struct SchedCollector {
 
 impl SchedCollector {
     pub fn new(kernel: KernelCollector) -> Self {
-        let [next_drain, next_scan, next_cgroup_lookup] = [Duration::ZERO; 3].map(Periodic::after);
+        let [next_drain, next_scan, next_reading, next_cgroup_lookup] = [Duration::ZERO; 4].map(Periodic::after);
         Self {
             kernel,
             waits: WaitCollector::default(),
@@ -51,11 +53,12 @@ impl SchedCollector {
             socket_calls: Vec::new(),
             watchdog: Watchdog::default(),
             sleeping: None,
-            unwind_cache: UnwindCache::new(),
+            stacks: StackBuilder::new(),
             transport: TransportInspector::default(),
             has_arrivals: false,
             next_drain,
             next_scan,
+            next_reading,
             next_cgroup_lookup,
             alarms: Vec::new(),
         }

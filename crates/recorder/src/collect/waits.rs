@@ -22,9 +22,10 @@ use slowcall_instrument::plan::WaitArgument;
 
 use super::locks::LockTable;
 use super::requests::socket_call::{DescriptorKey, SocketAction, SocketCall};
+use super::runtimes::{HookCall, RuntimeCollector};
 use crate::binaries::registry::BinaryRegistry;
 use crate::clock::Clock;
-use crate::image::Image;
+use crate::image::{Image, ImageId};
 use crate::kernel::MIN_LISTED_WAIT;
 use crate::kernel::wait_objects::DescriptorResolver;
 use crate::shm::stacks::NamespacedThread;
@@ -57,6 +58,10 @@ struct FdKey {
 #[derive(Default)]
 pub struct WaitCollector {
     locks: LockTable,
+    /// Takes the records of a runtime's hooks.
+    pub runtimes: RuntimeCollector,
+    /// How many records each image had lost by the last round.
+    lost: HashMap<ImageId, u64>,
     pub descriptors: DescriptorResolver,
     /// The recent calls that woke a futex's waiters, the oldest first.
     wakes: VecDeque<WaitCall>,
@@ -113,6 +118,14 @@ impl WaitCollector {
     ) {
         let mut calls: Vec<WaitCall> =
             images.iter_mut().flat_map(|image| self.read(image, clock, binaries, socket_calls)).collect();
+        let lost = HashMap::from_iter(
+            images.iter().map(|image| (image.id, image.lost_wait_records())).filter(|&(_, lost)| lost > 0),
+        );
+        if lost.iter().any(|(image, lost)| self.lost.get(image) != Some(lost)) {
+            self.runtimes.forget();
+        }
+        self.lost = lost;
+        events.append(&mut self.runtimes.take_events());
         if has_bpf {
             return;
         }
@@ -179,7 +192,8 @@ impl WaitCollector {
         let (mut reader, shared) = (std::mem::take(&mut image.wait_records), Arc::clone(&image.shared));
         let (latest, mut last_thread) = (image.latest_plausible(clock), None);
         let slots = reader.drain(&shared, |record| {
-            let Some(function) = image.function(record.probe).and_then(planned) else { return };
+            let Some((binary, index)) = image.function(record.probe).and_then(|id| binaries.locate(id)) else { return };
+            let function = &binary.functions[index];
             let start = record.start.0.wrapping_sub(image.clock_offset);
             if start < image.began.0 || start.saturating_add(record.duration.0) > latest {
                 return;
@@ -189,6 +203,12 @@ impl WaitCollector {
             last_thread = known.or_else(|| Some((record.owner, image.thread_of(record.owner)?)));
             let Some((_, thread)) = last_thread else { return };
             let (start, duration) = (clock.time(Ticks(start)), clock.nanos(record.duration));
+            let time = Interval::starting_at(start, duration);
+            if let Some(hook) = binary.runtimes.hook(index) {
+                let callers = record.callers().filter_map(|probe| binaries.locate(image.function(probe)?));
+                let call = HookCall { hook, binary, index, thread, time, argument: record.argument };
+                return self.runtimes.add(call, callers.filter_map(|(binary, index)| binary.runtimes.hook(index)));
+            }
             let kind = match function.argument {
                 Some(WaitArgument::Syscall) if record.argument & CLOSES != 0 => Some(WaitArgument::Closed),
                 kind => kind,
@@ -199,8 +219,13 @@ impl WaitCollector {
                 None => (kind == Some(WaitArgument::Closed)).then_some(SocketAction::Close),
             };
             let key = DescriptorKey { image: image.id, pid: thread.pid, inner_pid: record.owner.pid(), descriptor };
-            let time = Interval::starting_at(start, duration);
-            socket_calls.extend(action.map(|action| SocketCall { key, thread, time, action }));
+            socket_calls.extend(action.map(|action| SocketCall {
+                key,
+                thread,
+                task: self.runtimes.task_on(thread),
+                time,
+                action,
+            }));
             let Some(kind) = kind.filter(|_| function.socket_op.is_none() || duration >= MIN_LISTED_WAIT) else {
                 return;
             };

@@ -77,7 +77,7 @@ pub fn take(tracer: &mut Tracer, request: &SnapshotRequest) -> io::Result<Snapsh
         events().for_each(|event| writer.push_event(registry, event));
         let threads: HashSet<_> =
             calls.iter().map(|call| call.thread).chain(events().map(|event| event.thread)).collect();
-        writer.context = history.context_since(since, |thread| threads.contains(&thread));
+        writer.context = history.context_since(since, &latest_events, |thread| threads.contains(&thread));
         history.skips.iter().for_each(|(&function, &skip)| writer.skip(registry, function, skip));
     }
     writer.context.clock.push(clock_point);

@@ -267,6 +267,16 @@ impl ForkGroup {
         member.map(|member| member.process.pid).or(self.is_local.then(|| owner.pid()))
     }
 
+    /// The outer ids of a member's thread that has this id in its own PID namespace. In another namespace than the
+    /// recorder's, it is None unless the thread has run a probe.
+    pub fn outer_thread(&self, pid: u32, inner_tid: u32) -> Option<ThreadId> {
+        let member = self.members.iter().find(|member| member.process.pid == pid)?;
+        match member.tids {
+            None => Some(ThreadId { pid, tid: inner_tid }),
+            Some(_) => self.known_id(NamespacedThread::new(member.inner_pid, inner_tid)),
+        }
+    }
+
     /// The process and the outer id of a known thread. None unless the process is a member.
     pub fn member_of(&self, owner: NamespacedThread) -> Option<(Arc<Process>, u32)> {
         let id = self.threads.get(&owner)?.id;

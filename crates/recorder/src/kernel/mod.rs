@@ -80,7 +80,7 @@ pub enum SocketFact {
 
 /// A copy of the top of a thread's user-space stack, with the registers from which to unwind it.
 pub struct UserStack<'a> {
-    pub pid: u32,
+    pub thread: ThreadId,
     pub time: Nanos,
     /// The instruction pointer and the stack pointer.
     pub registers: [u64; 2],

@@ -1,9 +1,9 @@
 //! Where the tracer sends its calls and events: straight into a recording, or into a flight recorder's memory.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 
 use slowcall_format::base::units::Nanos;
-use slowcall_format::{Call, ClockPoint, Context, Event, EventKind, FunctionId, Pause, ThreadId, Value};
+use slowcall_format::{Call, ClockPoint, Context, Event, EventKind, FunctionId, Pause, TaskName, ThreadId, Value};
 use slowcall_instrument::plan::Skip;
 
 use super::limited_file::LimitedFile;
@@ -41,6 +41,7 @@ pub struct History {
     /// No snapshot will need the events that ended before this.
     pub needed_from: Nanos,
     names: VecDeque<slowcall_format::ThreadName>,
+    task_names: VecDeque<TaskName>,
     pauses: VecDeque<Pause>,
     clock: VecDeque<ClockPoint>,
     /// The functions that could not be patched in some process, with the reasons.
@@ -140,8 +141,9 @@ impl History {
     }
 
     fn absorb_new_context(&mut self) {
-        let Context { threads, clock, pauses, .. } = std::mem::take(&mut self.new_context);
+        let Context { threads, tasks, clock, pauses } = std::mem::take(&mut self.new_context);
         append_bounded(&mut self.names, threads, MAX_THREAD_NAMES);
+        append_bounded(&mut self.task_names, tasks, MAX_THREAD_NAMES);
         append_bounded(&mut self.pauses, pauses, MAX_PAUSES);
         append_bounded(&mut self.clock, clock, MAX_CLOCK_POINTS);
     }
@@ -150,15 +152,17 @@ impl History {
         self.calls.iter().copied().filter(move |call| call.ended() >= since)
     }
 
-    /// The context from `since` on, with the names of the threads that are wanted.
-    pub fn context_since(&mut self, since: Nanos, is_wanted: impl Fn(ThreadId) -> bool) -> Context {
+    /// The context from `since` on, with the names of the threads that are wanted. It names the tasks of its own events,
+    /// and of the `latest`.
+    pub fn context_since(&mut self, since: Nanos, latest: &[Event], is_wanted: impl Fn(ThreadId) -> bool) -> Context {
         self.absorb_new_context();
+        let tasks = HashSet::<_>::from_iter(self.events_since(since).chain(latest).filter_map(Event::task));
         let first_point = self.clock.partition_point(|point| point.time_ns <= since).saturating_sub(1);
         Context {
             threads: self.names.iter().filter(|thread| is_wanted(thread.id)).cloned().collect(),
             clock: self.clock.range(first_point..).copied().collect(),
             pauses: self.pauses.iter().copied().filter(|pause| pause.start_ns + pause.duration_ns >= since).collect(),
-            ..Context::default()
+            tasks: self.task_names.iter().filter(|task| tasks.contains(&(task.pid, task.id))).cloned().collect(),
         }
     }
 }

@@ -5,4 +5,5 @@ mod governor;
 mod light_functions;
 pub mod overhead;
 mod retirements;
+pub mod task_hooks;
 pub mod triggers;

@@ -39,6 +39,8 @@ fn reason_to_stay(registry: &BinaryRegistry, function: FunctionId) -> Option<&'s
         Some("you asked for it")
     } else if function.wait.is_some() || function.role.is_some() {
         Some("it can block; --skip leaves it out")
+    } else if binary.runtimes.hook(index).is_some() {
+        Some("it shows what the language's runtime does; --skip leaves it out")
     } else {
         None
     }
@@ -46,8 +48,10 @@ fn reason_to_stay(registry: &BinaryRegistry, function: FunctionId) -> Option<&'s
 
 /// Whether the function's frames are needed, to say what a thread waits for.
 fn needs_frames(registry: &BinaryRegistry, function: FunctionId) -> bool {
-    let planned = registry.locate(function).map(|(binary, index)| &binary.functions[index]);
-    planned.is_none_or(|function| function.wait.is_some() || function.role.is_some())
+    registry.locate(function).is_none_or(|(binary, index)| {
+        let function = &binary.functions[index];
+        function.wait.is_some() || function.role.is_some() || binary.runtimes.hook(index).is_some()
+    })
 }
 
 impl OverheadControl {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use slowcall_format::base::latency::KernelLatency;
 use slowcall_format::base::units::Nanos;
-use slowcall_format::{Call, CallEnd, Event, EventKind, FunctionId, ModuleId, StackFrame, Summary, ThreadId};
+use slowcall_format::{Call, CallEnd, Event, EventKind, FunctionId, ModuleId, StackFrame, Summary, TaskName, ThreadId};
 use tracing::warn;
 
 use super::backlog::{Backlog, SHORT_LIFE};
@@ -107,14 +107,15 @@ impl Collectors {
     }
 
     /// To be called once the first processes are patched. Returns the events of the waits that began before that.
-    pub(super) fn begin(&mut self, targets: &mut Targets) -> Vec<Event> {
+    pub(super) fn begin(&mut self, targets: &mut Targets, registry: &BinaryRegistry) -> Vec<Event> {
         let mut events = Vec::new();
         let Some(sched) = &mut self.sched else { return events };
         sched.kernel.begin();
         let mut inspector = Inspector {
             descriptors: &mut sched.waits.descriptors,
             transport: &mut sched.transport,
-            unwind_cache: &mut sched.unwind_cache,
+            stacks: &mut sched.stacks,
+            source_frames: &registry.source_frames,
         };
         let owed =
             sched.sleeping.take().map(|sleeping| sleeping.inspect(targets.images_mut(), &mut inspector, &mut events));
@@ -138,18 +139,40 @@ impl Collectors {
     }
 
     pub(super) fn follow_threads(&mut self, targets: &Targets) {
-        if let Some(kernel) = self.kernel_mut() {
-            kernel
-                .update_threads(targets.images().iter().flat_map(|image| image.fork_group.member_threads()).collect());
+        if let Some(sched) = &mut self.sched {
+            let threads = Vec::from_iter(targets.images().iter().flat_map(|image| image.fork_group.member_threads()));
+            sched.waits.runtimes.retain(&threads.iter().copied().collect());
+            sched.stacks.retain(|pid| targets.images().iter().any(|image| image.fork_group.is_member(pid)));
+            sched.kernel.update_threads(threads);
         }
+    }
+
+    /// The names of the tasks that these events are the first to mention.
+    pub(super) fn new_task_names(&mut self, events: &[Event], registry: &BinaryRegistry) -> Vec<TaskName> {
+        self.sched.as_mut().map(|sched| sched.waits.runtimes.new_names(events, registry)).unwrap_or_default()
+    }
+
+    pub(super) fn forget_tasks(&mut self) {
+        self.sched.iter_mut().for_each(|sched| sched.waits.runtimes.forget());
+    }
+
+    /// What the user is to be told of the languages' frames.
+    pub(super) fn take_notes(&mut self) -> Vec<String> {
+        self.sched.as_mut().map(|sched| sched.stacks.take_notes()).unwrap_or_default()
+    }
+
+    /// An event for each task that is running, and for each that waits and has one of these exchanges.
+    pub(super) fn unfinished_tasks(&self, exchanges: &[Event]) -> Vec<Event> {
+        let wanted = exchanges.iter().filter_map(Event::task).collect();
+        self.sched.as_ref().map(|sched| sched.waits.runtimes.unfinished(&wanted)).unwrap_or_default()
     }
 
     pub(super) fn is_due(&self) -> bool {
         self.sched.as_ref().is_some_and(|sched| sched.next_drain.is_due())
     }
 
-    /// Runs the watchdog if that is due, and returns the events of its inspections.
-    pub(super) fn scan(&mut self, targets: &mut Targets, clock: &Clock) -> Vec<Event> {
+    /// Runs the watchdog and reads the interpreters, if that is due, and returns their events.
+    pub(super) fn scan(&mut self, targets: &mut Targets, clock: &Clock, registry: &BinaryRegistry) -> Vec<Event> {
         let mut events = Vec::new();
         if let Some(sched) = &mut self.sched
             && let Some(began) = sched.next_scan.begin()
@@ -157,12 +180,20 @@ impl Collectors {
             let inspector = Inspector {
                 descriptors: &mut sched.waits.descriptors,
                 transport: &mut sched.transport,
-                unwind_cache: &mut sched.unwind_cache,
+                stacks: &mut sched.stacks,
+                source_frames: &registry.source_frames,
             };
             let mut tools =
                 ScanContext { clock, inspector, late_threads: &sched.requests.late_threads, events: &mut events };
             sched.watchdog.scan(targets.images_mut(), &mut tools);
             sched.next_scan.repeat_often(began, COLLECT_EVERY);
+        }
+        if let Some(sched) = &mut self.sched
+            && let Some(began) = sched.next_reading.begin()
+        {
+            let overdue = [&sched.watchdog.busy[..], &sched.requests.late_threads].concat();
+            sched.stacks.interpreters.read(targets.images_mut(), &overdue, &registry.source_frames, &mut events);
+            sched.next_reading = Periodic::after(COLLECT_EVERY.saturating_sub(began.elapsed()));
         }
         events
     }
@@ -190,18 +221,20 @@ impl Collectors {
         }
         let (has_bpf, socket_calls) = (sched.kernel.has_bpf(), &mut sched.socket_calls);
         sched.waits.drain(targets.images_mut(), clock, registry, has_bpf, &mut batch.events, socket_calls);
-        sched.kernel.drain(&mut batch, |stack: UserStack<'_>, frames| match targets.image_at(stack.pid, stack.time) {
-            Some(image) => {
-                image.address_space(stack.pid).unwind(&stack, &mut sched.unwind_cache, frames);
-                if image.unpatched.observe(frames) {
-                    backlog.widen(image.id);
+        sched.kernel.drain(&mut batch, |stack: UserStack<'_>, frames| {
+            match targets.image_at(stack.thread.pid, stack.time) {
+                Some(image) => {
+                    sched.stacks.add_sampled(image, &stack, &registry.source_frames, frames);
+                    if image.unpatched.observe(frames) {
+                        backlog.widen(image.id);
+                    }
                 }
-            }
-            None => {
-                frames.push(StackFrame { module: ModuleId::UNKNOWN, address: 0 });
-                // The kernel follows every descendant, also an orphan whose parents were never patched.
-                if self.follows_children && stack.pid != 0 {
-                    backlog.follow(stack.pid, SHORT_LIFE);
+                None => {
+                    frames.push(StackFrame { module: ModuleId::UNKNOWN, address: 0 });
+                    // The kernel follows every descendant, also an orphan whose parents were never patched.
+                    if self.follows_children && stack.thread.pid != 0 {
+                        backlog.follow(stack.thread.pid, SHORT_LIFE);
+                    }
                 }
             }
         });
@@ -213,6 +246,7 @@ impl Collectors {
         let mut exchanges = Vec::new();
         sched.requests.add(&mut sched.socket_calls, notes, targets.images(), limit, &mut exchanges);
         // A round's events end with their `Covered` event, by which a flight recorder evicts them.
+        exchanges.append(&mut sched.stacks.interpreters.lock_waits(&batch.events));
         batch.events.splice(..0, exchanges);
         sched.alarms.append(&mut sched.requests.take_alarms());
         sched.has_arrivals = sched.kernel.watch_arrivals(sched.requests.has_unix_listener);

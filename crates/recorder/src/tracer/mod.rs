@@ -56,6 +56,7 @@ use crate::options::{Options, Timing};
 use crate::output::sink::RecordingSink;
 use crate::policy::costs::{OtherCosts, ProbeCosts};
 use crate::policy::overhead::OverheadControl;
+use crate::policy::task_hooks::TaskHookBudget;
 use crate::policy::triggers::Triggers;
 use crate::process::{PauseInterval, Process};
 use crate::shm::stacks::UntimedReason;
@@ -79,6 +80,7 @@ pub struct Tracer {
     pub clock: Clock,
     options: Options,
     overhead: OverheadControl,
+    task_hooks: TaskHookBudget,
     /// None if the event loop gives the light probes their ticks.
     ticker: Option<Ticker>,
     gate_reader: GateReader,
@@ -111,6 +113,7 @@ impl Tracer {
                 .filter(|_| options.timing == Timing::Light)
                 .map(|period| Ticker::start(period.into(), clock.clone()))
                 .transpose()?,
+            task_hooks: TaskHookBudget::default(),
             totals: RunTotals::default(),
             known_binaries: 0,
             options,
@@ -133,7 +136,7 @@ impl Tracer {
     /// To be called once the first processes are patched.
     pub fn begin(&mut self) {
         self.totals.begin();
-        let inherited = self.collectors.begin(&mut self.targets);
+        let inherited = self.collectors.begin(&mut self.targets, &self.registry);
         inherited.into_iter().for_each(|event| self.output.sink().push_event(&self.registry, event));
     }
 
@@ -149,7 +152,7 @@ impl Tracer {
             std::thread::Builder::new().spawn(read).or_log("start a thread to read unwind tables");
         }
         for binary in fresh {
-            if let Some(shortfall) = &binary.shortfall {
+            for shortfall in binary.shortfall.iter().chain(&binary.runtimes.notes) {
                 self.warnings.report_shortfall(format!("{} {shortfall}", binary.name));
             }
         }
@@ -215,7 +218,7 @@ impl Tracer {
                 image.tick(&self.clock);
             }
         }
-        let events = self.collectors.scan(&mut self.targets, &self.clock);
+        let events = self.collectors.scan(&mut self.targets, &self.clock, &self.registry);
         events.into_iter().for_each(|event| self.output.sink().push_event(&self.registry, event));
         self.collectors.is_any_overdue()
     }
@@ -232,9 +235,11 @@ impl Tracer {
     }
 
     pub fn collect_events(&mut self) {
-        let Self { collectors, targets, clock, registry, backlog, triggers, totals, output, .. } = self;
+        let Self { collectors, targets, clock, registry, backlog, triggers, totals, output, warnings, .. } = self;
         let cpu = totals.cpu_time(targets.images());
         let events = collectors.collect(targets, clock, registry, triggers, backlog, cpu);
+        output.sink().context().tasks.extend(collectors.new_task_names(&events, registry));
+        collectors.take_notes().into_iter().for_each(|note| warnings.report_shortfall(note));
         giving_way(events, 8).for_each(|event| output.sink().push_event(registry, event));
     }
 
@@ -246,6 +251,8 @@ impl Tracer {
         // Once more, for a wait that has ended just now, and for the wait records that are held back for a round.
         self.collect_events();
         unfinished.extend(self.collectors.unfinished_exchanges());
+        unfinished.extend(self.collectors.unfinished_tasks(&unfinished));
+        self.output.sink().context().tasks.extend(self.collectors.new_task_names(&unfinished, &self.registry));
         unfinished
     }
 
@@ -334,6 +341,13 @@ impl Tracer {
     /// it. Returns whether it did either. `is_burst` says that samples have found the probes far over the budget just now.
     pub fn govern(&mut self, is_burst: bool) -> bool {
         let (cpu, now) = (self.update_usage(), Nanos::now());
+        if self.options.budget.is_some() && self.collectors.is_enabled() && self.task_hooks.are_too_costly(cpu) {
+            self.registry.binaries.iter().for_each(|binary| binary.runtimes.give_up_tasks());
+            self.collectors.forget_tasks();
+            self.warnings.report_shortfall(
+                "tasks switch too often for the budget, so only threads are followed; --budget off follows them".into(),
+            );
+        }
         self.finish_retiring();
         let can_be_light = |function| {
             give_way();
@@ -406,9 +420,10 @@ impl Tracer {
     fn update_usage(&mut self) -> Nanos {
         for image in self.targets.images_mut() {
             image.fork_group.update_times();
-            image
-                .probes
-                .take_new_calls(&image.shared, &self.clock, |function, new| self.overhead.observe(function, new));
+            image.probes.take_new_calls(&image.shared, &self.clock, |function, new| {
+                self.overhead.observe(function, new);
+                self.task_hooks.observe(&self.registry, function, new.exact);
+            });
         }
         self.overhead.set_other_costs(OtherCosts {
             events: self.collectors.kernel_cost(),

@@ -1,4 +1,4 @@
-//! Reads two facts from a function's machine code, for the stacks that lead through it.
+//! Reads a few facts from a function's machine code, for the stacks that lead through it and for the names of tasks.
 
 use iced_x86::{Decoder, DecoderOptions, FlowControl, Mnemonic, Register};
 
@@ -32,6 +32,12 @@ pub fn frame_size(code: &[u8]) -> Option<u64> {
         }
     }
     size
+}
+
+/// The addresses that this code calls or jumps to directly, in the order of the instructions. It begins at `address`.
+pub fn branch_targets(code: &[u8], address: u64) -> Vec<u64> {
+    let instructions = Decoder::with_ip(64, code, address, DecoderOptions::NONE).into_iter();
+    instructions.map(|instruction| instruction.near_branch_target()).filter(|&target| target != 0).collect()
 }
 
 #[cfg(test)]

@@ -67,7 +67,7 @@ impl Connection {
             ordinal: 0,
             queued: paired.queued(),
             ended_by: paired.ended_by(),
-            task: None,
+            task: paired.task(),
             interleaving: paired.interleaving(progress),
         })
     }

@@ -26,7 +26,7 @@ impl KernelNotes {
         if self.0.is_empty() {
             return;
         }
-        for SocketCall { key, thread, time, action } in calls {
+        for SocketCall { key, thread, time, action, .. } in calls {
             let is_concerned =
                 matches!(action, SocketAction::Transfer { read: Some(_), .. } | SocketAction::Connect { .. });
             let Some(notes) = is_concerned.then(|| self.0.get_mut(&(*thread, key.descriptor))).flatten() else {

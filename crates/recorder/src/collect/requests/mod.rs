@@ -168,10 +168,10 @@ impl RequestCollector {
     }
 
     fn add_call(&mut self, call: SocketCall, images: &[Image]) {
-        let (moment, SocketCall { key, thread, time, action }) = (call.moment(), call);
+        let (moment, SocketCall { key, thread, task, time, action }) = (call.moment(), call);
         match action {
             SocketAction::Transfer { bytes, read, text, queued } => {
-                let transfer = Transfer { thread, time, bytes, read, queued, progress: Progress::default() };
+                let transfer = Transfer { thread, task, time, bytes, read, queued, progress: Progress::default() };
                 self.add_transfer(key, TransferWithText { transfer, text }, images);
             }
             SocketAction::Accept { descriptor } => {

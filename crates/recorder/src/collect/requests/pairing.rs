@@ -20,7 +20,7 @@
 use foldhash::HashMap;
 use slowcall_format::base::interval::Interval;
 use slowcall_format::base::units::Nanos;
-use slowcall_format::{Interleaving, ThreadId};
+use slowcall_format::{Interleaving, TaskId, ThreadId};
 use slowcall_instrument::abi::label::{self, HTTP_METHODS, STREAM_VERBS, framing};
 
 use super::statements::MysqlStatements;
@@ -49,6 +49,7 @@ pub enum Side {
 #[derive(Clone, Copy, Debug)]
 pub struct Transfer {
     pub thread: ThreadId,
+    pub task: Option<TaskId>,
     /// The call's time.
     pub time: Interval,
     pub bytes: u32,
@@ -105,6 +106,11 @@ pub struct PairedExchange {
 impl PairedExchange {
     pub fn thread(&self) -> ThreadId {
         self.first_ask.thread
+    }
+
+    /// The task that began the exchange, unless another has made its last transfer.
+    pub fn task(&self) -> Option<TaskId> {
+        self.first_ask.task.filter(|_| self.first_ask.task == self.last.task)
     }
 
     /// From the first ask to the last transfer so far. Bytes that were read count from when they arrived.
@@ -225,7 +231,7 @@ impl Pairing {
     /// Begins with a request that the thread has read before the attach.
     pub fn inherit(&mut self, thread: ThreadId, arrival: Nanos, progress: Progress) {
         let (time, read) = (Interval::new(arrival, arrival), Some(ReadLabel::default()));
-        self.ask(Transfer { thread, time, bytes: 0, read, queued: Nanos(0), progress });
+        self.ask(Transfer { thread, task: None, time, bytes: 0, read, queued: Nanos(0), progress });
         self.current.iter_mut().for_each(|exchange| exchange.is_inherited = true);
     }
 
@@ -332,6 +338,7 @@ impl Pairing {
             let progress = Progress { transfers: progress.transfers.wrapping_add(1), ..progress };
             exchange.add(Transfer {
                 thread,
+                task: exchange.task(),
                 time: Interval::new(time, time),
                 bytes: 0,
                 read: None,
@@ -369,7 +376,7 @@ mod tests {
             let read = step.starts_with('r').then_some(ReadLabel { label: framing | place << 8, statement: 7 });
             let (time, bytes) = (Interval::new(moment, moment), word.parse().unwrap_or(64));
             let (thread, queued, progress) = Default::default();
-            over.extend(pairing.add(Transfer { thread, time, bytes, read, queued, progress }));
+            over.extend(pairing.add(Transfer { thread, task: None, time, bytes, read, queued, progress }));
         }
         over.extend(pairing.close(ThreadId::default(), Nanos(9_000_000_000), Progress::default()));
         let shown = over.iter().map(|exchange| {

@@ -2,9 +2,9 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use slowcall_format::ThreadId;
 use slowcall_format::base::interval::Interval;
 use slowcall_format::base::units::Nanos;
+use slowcall_format::{TaskId, ThreadId};
 use slowcall_instrument::abi::layout::wait_record::{NO_TRANSFER, PAYLOAD_SIZE};
 use slowcall_instrument::plan::SocketOp;
 
@@ -25,6 +25,7 @@ pub struct DescriptorKey {
 pub struct SocketCall {
     pub key: DescriptorKey,
     pub thread: ThreadId,
+    pub task: Option<TaskId>,
     pub time: Interval,
     pub action: SocketAction,
 }

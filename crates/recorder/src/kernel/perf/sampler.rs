@@ -89,10 +89,7 @@ impl Sampler {
                 };
                 let (thread, time) = (sample.thread, self.clock.to_local(sample.time));
                 if let Some(UserState { registers: [ip, sp, bp], stack: bytes }) = sample.user {
-                    unwind(
-                        UserStack { pid: thread.pid, time, registers: [ip, sp], frame_pointer: Some(bp), bytes },
-                        &mut stack,
-                    );
+                    unwind(UserStack { thread, time, registers: [ip, sp], frame_pointer: Some(bp), bytes }, &mut stack);
                 }
                 activity.sample_time += self.cost;
                 let event =

@@ -61,6 +61,8 @@ pub struct RecordingWriter<W> {
     covered: Option<Event>,
     /// How many of the registry's binaries are in a catalog.
     listed_binaries: usize,
+    /// The same for the modules of other languages.
+    listed_languages: usize,
     /// The bytes that the last summary took.
     summary_size: u64,
     pub kept_calls: u64,
@@ -110,6 +112,7 @@ impl<W: RecordingStore> RecordingWriter<W> {
             awaiting_lines: Vec::new(),
             covered: None,
             listed_binaries: 0,
+            listed_languages: 0,
             summary_size: 0,
             kept_calls: 0,
             kept_hits: 0,
@@ -222,6 +225,9 @@ impl<W: RecordingStore> RecordingWriter<W> {
                 }),
             );
         }
+        let languages = binaries.source_frames.modules(self.listed_languages);
+        self.listed_languages += languages.len();
+        self.catalog.modules.extend(languages);
         self.covered.take().iter().for_each(|covered| self.writer.push_event(covered));
         if self.failure.is_none() {
             self.failure = self.write_batch().inspect_err(log_failure).err();

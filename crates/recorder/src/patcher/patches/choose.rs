@@ -69,6 +69,7 @@ impl Chooser {
             if function.role.is_some()
                 || function.wait.is_some()
                 || binary.actions.has_any_for(index as usize)
+                || binary.runtimes.hook(index as usize).is_some()
                 || is_main
             {
                 module.reserve(index, &mut unlimited);

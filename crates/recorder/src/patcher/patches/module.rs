@@ -12,6 +12,7 @@ use super::coverage::PageCoverage;
 use crate::binaries::registry::Binary;
 use crate::install::StubCapacity;
 use crate::options::selection::TraceChoice;
+use crate::runtimes::RuntimeHook;
 
 /// Which arguments of the functions that can block go into wait records.
 #[derive(Clone, Copy)]
@@ -129,8 +130,12 @@ impl ImageModule {
             RecordedArguments::Futexes => timed && op != SocketOp::Poll,
             RecordedArguments::All => timed,
         });
-        let spec =
-            StubSpec { id: ProbeId(self.first_probe.0 + index), timed, role, wait_argument: argument, socket_op };
+        let hook = self.binary.runtimes.hook(index as usize);
+        let records = hook
+            .filter(|_| timed && !matches!(policy.recorded_arguments, RecordedArguments::None))
+            .and_then(RuntimeHook::records);
+        let id = ProbeId(self.first_probe.0 + index);
+        let spec = StubSpec { id, timed, role, wait_argument: argument, socket_op, records };
         let needs_stubs = timed || role.is_some() || self.binary.actions.has_any_for(index as usize);
         Some((function.plan_or_guard()?, spec)).filter(|_| needs_stubs)
     }

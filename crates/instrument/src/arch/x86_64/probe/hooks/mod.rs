@@ -83,6 +83,8 @@ pub(super) fn emit(e: &mut Emitter<'_>, threads: ThreadTable, verbs: CodeLabel) 
             Hook::RecordAccept => sockets.record_accept(e)?,
             Hook::RecordConnect => sockets.record_connect(e)?,
             Hook::RecordPoll => sockets.record_poll(e)?,
+            Hook::RecordEntry => waits.record_entry(e)?,
+            Hook::RecordReturn => waits.record_return(e)?,
         }
         e.asm.jmp(done)?;
     }

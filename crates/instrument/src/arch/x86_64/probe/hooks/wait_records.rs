@@ -63,6 +63,26 @@ impl WaitRecorder {
         e.asm.jmp(self.record)
     }
 
+    /// An entry hook: `top.argument = rdi`, and a record.
+    pub fn record_entry(&self, e: &mut Emitter<'_>) -> Emitted {
+        self.threads.require_own_frame(e)?;
+        e.asm.mov(qword_ptr(e.frame(rcx, frame::ARGUMENT)), rdi)?;
+        self.record_always(e)
+    }
+
+    /// An exit hook: `top.argument |= HAS_RETURNED`, and a record.
+    pub fn record_return(&self, e: &mut Emitter<'_>) -> Emitted {
+        self.threads.require_own_frame(e)?;
+        e.asm.or(qword_ptr(e.frame(rcx, frame::ARGUMENT)), wait_record::HAS_RETURNED as i32)?;
+        self.record_always(e)
+    }
+
+    /// A call that moves to another CPU can seem to take less than no time.
+    fn record_always(&self, e: &mut Emitter<'_>) -> Emitted {
+        e.asm.mov(rdi, i64::MIN)?;
+        e.asm.jmp(self.record)
+    }
+
     /// The code that the exit hooks share. It ends by returning to the stub.
     ///
     /// ```text

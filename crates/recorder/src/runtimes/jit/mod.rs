@@ -1,0 +1,122 @@
+//! Names JIT-compiled code, by the perf map or the jitdump that its compiler writes.
+//!
+//! A compiler frees code and uses its addresses again, so a name holds only from some time on. A jitdump gives that time. A
+//! perf map doesn't, so a line holds from when it is known to have been there, and a sample from before then has no name.
+//!
+//! ```text
+//! the code at 0x1000      | parse                    | render
+//! the map is read             ^            ^              ^            ^
+//! a sample is named           parse ........ (none) ......  render ......
+//! ```
+
+mod files;
+mod formats;
+
+use std::collections::BTreeMap;
+
+use slowcall_format::base::units::Nanos;
+
+pub use files::SymbolFile;
+pub use formats::{CodeLoad, Format};
+
+use super::frames::SourceFunction;
+
+/// A process with more code than this, or more bytes of names, gets no names any more.
+const MAX_ENTRIES: usize = 1 << 20;
+const MAX_BYTES: usize = 64 << 20;
+
+/// What is particular to one compiler.
+#[derive(Clone, Copy)]
+pub struct JitCompiler {
+    pub language: &'static str,
+    /// Reads a name. None if it is of the runtime's own code, which says nothing to the user.
+    pub function: fn(&str) -> Option<SourceFunction<'_>>,
+    /// How to have the process with this id write its names.
+    pub advice: fn(u32) -> String,
+}
+
+impl JitCompiler {
+    /// For a process whose compiler isn't known.
+    pub const ANY: Self =
+        Self { language: "JIT", function: |name| Some(SourceFunction::named(name)), advice: |_| String::new() };
+}
+
+struct Entry {
+    end: u64,
+    name: Box<str>,
+    since: Nanos,
+}
+
+/// The code that one process has now, by the address at which each piece starts.
+#[derive(Default)]
+pub struct CodeMap {
+    entries: BTreeMap<u64, Entry>,
+    bytes: usize,
+}
+
+impl CodeMap {
+    /// Adds code in place of all that it overlaps. `now` is a time by which it is known to have been there.
+    pub fn add(&mut self, load: CodeLoad, now: Nanos) {
+        let CodeLoad { start, size, name, time, moved_from } = load;
+        let name = moved_from.map_or(Some(name), |old| self.remove(old).map(|entry| entry.name));
+        let end = start.saturating_add(size);
+        while let Some((&old, _)) = self.entries.range(..end).next_back().filter(|(_, entry)| entry.end > start) {
+            self.remove(old);
+        }
+        if let Some(name) = name.filter(|_| size > 0) {
+            self.bytes += name.len();
+            self.entries.insert(start, Entry { end, name, since: time.unwrap_or(now) });
+        }
+    }
+
+    fn remove(&mut self, start: u64) -> Option<Entry> {
+        self.entries.remove(&start).inspect(|entry| self.bytes -= entry.name.len())
+    }
+
+    pub fn is_too_large(&self) -> bool {
+        self.entries.len() > MAX_ENTRIES || self.bytes > MAX_BYTES
+    }
+
+    /// The name of the code that was at this address at this time.
+    pub fn name(&self, address: u64, time: Nanos) -> Option<&str> {
+        let (_, entry) = self.entries.range(..=address).next_back()?;
+        (address < entry.end && entry.since <= time).then_some(&*entry.name)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_has_the_name_that_it_had_at_the_time_or_none() {
+        let random = &mut fastrand::Rng::with_seed(1);
+        for has_times in [false, true] {
+            // What is at each address at each time. The file is read at every fourth.
+            let (mut map, mut history, mut unread) = (CodeMap::default(), vec![[None; 64]], Vec::new());
+            let mut named = 0;
+            for now in 1..2000 {
+                let (mut code, start, size) = (history[now - 1], random.usize(..56), random.usize(1..8));
+                let freed = Vec::from(&code[start..start + size]);
+                code.iter_mut().filter(|owner| freed.contains(owner)).for_each(|owner| *owner = None);
+                code[start..start + size].fill(Some(now));
+                history.push(code);
+                let (start, size, time) = (start as u64, size as u64, has_times.then_some(Nanos(now as u64)));
+                unread.push(CodeLoad { start, size, name: now.to_string().into(), time, moved_from: None });
+                if now % 4 == 0 {
+                    unread.drain(..).for_each(|load| map.add(load, Nanos(now as u64)));
+                    for (time, address) in (now - 3..=now).flat_map(|time| (0..64).map(move |address| (time, address)))
+                    {
+                        if let (Some(name), Some(truth)) =
+                            (map.name(address as u64, Nanos(time as u64)), history[time][address])
+                        {
+                            assert_eq!(name, truth.to_string());
+                            named += 1;
+                        }
+                    }
+                }
+            }
+            assert!(named > 30_000, "{named}");
+        }
+    }
+}

@@ -9,6 +9,7 @@ mod footprint;
 mod peers;
 mod probes;
 mod reading;
+mod runtimes;
 mod score;
 mod servers;
 mod showing;
@@ -19,7 +20,7 @@ mod tail;
 
 use std::time::{Duration, Instant};
 
-const BENCHMARKS: [(&str, fn()); 36] = [
+const BENCHMARKS: [(&str, fn()); 38] = [
     ("probe", probes::cycles),
     ("peers", peers::run),
     ("bpf", custom::bpf),
@@ -54,6 +55,8 @@ const BENCHMARKS: [(&str, fn()); 36] = [
     ("unprivileged", servers::redis_without_root),
     ("tail", tail::redis),
     ("rate", tail::postgresql),
+    ("runtimes", runtimes::run),
+    ("frameworks", score::frameworks),
     ("stated", tail::stated),
     ("postgresql", servers::postgresql),
 ];

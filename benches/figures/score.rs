@@ -14,6 +14,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
+use crate::support::services::Framework;
 use crate::support::{self, Work, eventually, free_port, int, list, source};
 
 /// A new cgroup below this process's own, so that its limits still hold.
@@ -78,8 +79,7 @@ fn grade(program: &Path) -> Option<Result<(), String>> {
     })
 }
 
-/// Records a server under `load`, which prints each latency that its client saw, in seconds. It is a false alarm if a stall
-/// is far longer than all of those.
+/// Records a server under `load`, which prints each latency that its client saw, in seconds.
 fn is_quiet(work: &Work, server: &str, load: &str) -> bool {
     let server = work.start(&format!("{server} >log 2>&1"));
     eventually("the server answers", || work.run(load).status.success());
@@ -87,9 +87,14 @@ fn is_quiet(work: &Work, server: &str, load: &str) -> bool {
     let slowest = work.ok(load).lines().map(|seconds| seconds.parse::<f64>().unwrap()).fold(0.0, f64::max);
     recorder.signal(nix::sys::signal::SIGINT);
     assert!(recorder.finish().0 == 0 && int(&work.json("report")["requests"][0]["calls"]) >= 500);
+    !has_false_alarm(work, slowest)
+}
+
+/// Whether a stall is far longer than the slowest request that a client saw, which took so many seconds.
+fn has_false_alarm(work: &Work, slowest: f64) -> bool {
     list(&work.json("explain")["stalls"])
         .iter()
-        .all(|stall| int(&stall["duration_ns"]) as f64 / 1e9 <= 1.5 * slowest + 0.002)
+        .any(|stall| int(&stall["duration_ns"]) as f64 / 1e9 > 1.5 * slowest + 0.002)
 }
 
 fn healthy(name: &str) -> bool {
@@ -157,4 +162,22 @@ pub fn run() {
     let servers = ["redis", "nginx", "node", "postgresql"];
     let alarms = Vec::from_iter(servers.into_iter().filter(|name| !healthy(name)));
     println!("  healthy: {} false alarms on {} servers {}", alarms.len(), servers.len(), alarms.join(" "));
+}
+
+/// Each framework's incidents, and a healthy run of it.
+pub fn frameworks() {
+    assert!(support::is_root(), "the incidents need root");
+    for framework in Framework::ALL {
+        let work = Work::alone();
+        let (service, incidents) = (framework.start(&work), framework.incidents());
+        let slowest = service.record(&work, "", "").as_secs_f64();
+        let verdict = if has_false_alarm(&work, slowest) { "a false alarm" } else { "no false alarm" };
+        let faults = Vec::from_iter(incidents.iter().filter_map(|&incident| service.grade(&work, "", incident).err()));
+        faults.iter().for_each(|fault| println!("  {fault}"));
+        println!(
+            "  {framework:?}: {} of {} first answers are right, and {verdict}",
+            incidents.len() - faults.len(),
+            incidents.len()
+        );
+    }
 }

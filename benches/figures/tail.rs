@@ -10,11 +10,11 @@ use crate::support::{self, Running, Work, eventually, free_port, source};
 const TURNS: usize = 11;
 
 /// Each turn runs `load` untraced, and then twice traced, of which the second counts. Returns the pairs.
-fn turns<T>(work: &Work, server: &Running, options: &str, load: impl Fn() -> T) -> Vec<[T; 2]> {
+pub fn turns<T>(work: &Work, pid: u32, options: &str, load: impl Fn() -> T) -> Vec<[T; 2]> {
     let turn = |_| {
         let plain = load();
         work.ok("rm -rf slowcall.data");
-        let mut recorder = work.attach(server.pid(), options);
+        let mut recorder = work.attach(pid, options);
         let traced = [load(), load()];
         recorder.interrupt();
         let [_, traced] = traced;
@@ -29,7 +29,7 @@ pub fn redis() {
     let (server, _) = work.redis(port, "");
     let load = || serde_json::from_str::<Value>(&work.ok(&format!("./client {port} 20000"))).unwrap();
     for (name, options) in [("recording", ""), ("flight recorder", "--when 'request > 1s'")] {
-        let pairs = turns(&work, &server, options, load);
+        let pairs = turns(&work, server.pid(), options, load);
         for key in ["p50_us", "p99_us", "p999_us"] {
             let figure = |side: &Value| side[key].as_f64().unwrap();
             let ratio = median(pairs.iter().map(|[plain, traced]| figure(traced) / figure(plain)));
@@ -51,7 +51,7 @@ pub fn postgresql() {
         let line = format!("{pgbench} -n -S -c 4 -T 2 {flag} postgres | sed -n 's/^tps = \\([0-9.]*\\).*/\\1/p'");
         // The last two leave out the functions' probes, and then the kernel's events and the requests too.
         for options in ["", "--only main --budget 2%", "--only main --budget 2% --kernel off"] {
-            let pairs = turns(&work, &server, options, || work.ok(&line).trim().parse::<f64>().unwrap());
+            let pairs = turns(&work, server.pid(), options, || work.ok(&line).trim().parse::<f64>().unwrap());
             let ratio = median(pairs.iter().map(|[plain, traced]| traced / plain));
             println!("  {name}, with '{options}': {ratio:.2} of the untraced rate");
         }

@@ -27,6 +27,9 @@ use slowcall_instrument::arch::x86_64::planner::{self, results};
 use slowcall_instrument::ebpf::{self, flow};
 use slowcall_instrument::elf::debug::{DebugSearch, parameters};
 use slowcall_instrument::elf::{Contents, ElfFile, usdt};
+use slowcall_recorder::runtimes::jit;
+use slowcall_recorder::runtimes::memory::MemoryView;
+use slowcall_recorder::runtimes::python::LiveInterpreter;
 use slowcall_recorder::shm::{SharedMemory, flight, gates, histograms, messages, rings, stacks, wait_records};
 use slowcall_recorder::{Capture, Rule, Usdt};
 
@@ -190,4 +193,41 @@ pub fn bpf_program(input: &[u8]) {
     let mut memory = [0x55; 400];
     drop(slowcall_instrument::arch::x86_64::probe::run_bare(&code, &mut memory[128..264]));
     assert!(memory[..128].iter().chain(&memory[264..]).all(|&byte| byte == 0x55));
+}
+
+/// A perf map or a jitdump, by its first byte. It must give the same in pieces as whole.
+pub fn jit_symbols(input: &[u8]) {
+    let Some((&kind, file)) = input.split_first() else { return };
+    let parse = |piece: usize| {
+        let (mut format, mut loads) =
+            (if kind % 2 == 0 { jit::Format::PerfMap } else { jit::Format::JitDump }, Vec::new());
+        let mut ends = (0..file.len()).step_by(piece).skip(1).chain([file.len()]);
+        let parsed =
+            ends.try_fold(0, |start, end| Some(start + format.parse(&file[start..end], |load| loads.push(load))?));
+        (parsed, loads)
+    };
+    let ((parsed, loads), mut code) = (parse(file.len().max(1)), jit::CodeMap::default());
+    let (in_pieces, memory) = (parse(file.len() / 7 + 1), input.to_vec());
+    assert!(in_pieces.0 == parsed && in_pieces.1 == loads);
+    for load in loads {
+        let address = load.start;
+        code.add(load, Nanos(0));
+        code.name(&memory, address, Nanos(u64::MAX));
+    }
+}
+
+/// The memory of a Python process from address zero on. Its first byte chooses the version, and `_PyRuntime` is at 8.
+pub fn python(input: &[u8]) {
+    let mut memory = input.to_vec();
+    memory.resize(input.len().next_multiple_of(4096), 0);
+    let view = &mut MemoryView::new(&memory);
+    let Some(interpreter) = input.first().and_then(|version| LiveInterpreter::find(11 + version % 4, 8, view)) else {
+        return;
+    };
+    let _ = (interpreter.gil(view), interpreter.collection(view), interpreter.gil_addresses());
+    for (_, state) in interpreter.threads(view).into_iter().take(4) {
+        for frame in interpreter.frames(view, state).into_iter().flatten().take(16) {
+            interpreter.code(view, &frame).map(|code| code.at(frame.instruction).is_some());
+        }
+    }
 }

@@ -46,3 +46,52 @@ fn ebpf_programs() {
     let program = |seed| crate::bpf_instructions::random_program(&mut fastrand::Rng::with_seed(seed)).concat();
     fuzz("bpf_program", targets::bpf_program, 2000, &Vec::from_iter((0..20).map(program)));
 }
+
+#[test]
+fn jit_symbols() {
+    let words = |words: &[u64]| Vec::from_iter(words.iter().flat_map(|word| word.to_le_bytes()));
+    let (header, load) = (words(&[0x1_4a69_5444, 40, 0, 0, 0]), words(&[62 << 32, 5, 0, 16, 16, 4, 1]));
+    let moved = words(&[64 << 32 | 1, 6, 0, 32, 16, 32, 4, 1]);
+    let jitdump = [&[1], &header[..], &load, b"f\0code", &moved].concat();
+    fuzz(
+        "jit_symbols",
+        targets::jit_symbols,
+        5000,
+        &[jitdump, b"\00x10 20 JS:*f /a.js:1\n18 4 g\nffffffffffffffff 9 h\n".into()],
+    );
+}
+
+/// Python 3.12 with one thread, whose one frame is in `f` of `f`. It is then damaged, mostly in its pointers.
+#[test]
+fn python_structures() {
+    use slowcall_recorder::runtimes::{memory::MemoryView, python::LiveInterpreter};
+    let mut memory = vec![0; 4096];
+    let [code_name, str_name, bytes_name] =
+        [b"code\0\0\0\0", b"str\0\0\0\0\0", b"bytes\0\0\0"].map(|name| u64::from_le_bytes(*name));
+    // Each structure's address, and its words by their offsets.
+    let structures: [(usize, &[(usize, u64)]); 12] = [
+        (0, &[(0, 1), (48, 64)]),
+        (64, &[(72, 512), (384, 480)]),
+        (480, &[(8, 512), (16, 1)]),
+        (512, &[(56, 672), (144, 77)]),
+        (672, &[(0, 688)]),
+        (688, &[(0, 832), (8, 760), (56, 832 + 192)]),
+        (760, &[(64, 3 << 48)]),
+        (832, &[(0, 1), (8, 1000), (64, 7 << 32), (112, 1120), (128, 1120), (136, 1168)]),
+        (1000, &[(24, 1096), (32, 1104), (40, 1112)]),
+        (1096, &[(0, code_name), (8, str_name), (16, bytes_name)]),
+        (1120, &[(0, 1), (8, 1008), (16, 1), (32, 0x64), (40, 0x66)]),
+        (1168, &[(0, 1), (8, 1016), (16, 3), (32, 0xd8)]),
+    ];
+    for (at, word) in
+        structures.iter().flat_map(|(start, words)| words.iter().map(move |(offset, word)| (start + offset, word)))
+    {
+        memory[at..at + 8].copy_from_slice(&word.to_le_bytes());
+    }
+    let view = &mut MemoryView::new(&memory);
+    let interpreter = LiveInterpreter::find(12, 8, view).unwrap();
+    let frames = interpreter.frames(view, interpreter.gil(view).unwrap().holder).unwrap();
+    let code = interpreter.code(view, &frames[0]).unwrap();
+    assert_eq!(code.at(frames[0].instruction).map(|function| (function.name, function.line)), Some(("f", Some(8))));
+    fuzz("python", targets::python, 5000, &[memory[..1208].into()]);
+}

@@ -14,6 +14,7 @@ mod results;
 mod rewriting;
 mod running;
 mod sched_source;
+pub mod services;
 
 use std::fs::File;
 use std::os::unix::fs::PermissionsExt;
@@ -52,6 +53,15 @@ fn fetch(script: &str, arguments: &[&str]) -> PathBuf {
 /// The folder in which these packages of a Debian suite are unpacked, without their dependencies.
 pub fn debian_packages(suite: &str, packages: &[&str]) -> PathBuf {
     fetch("fetch-packages", &[&[suite], packages].concat())
+}
+
+/// The interpreter of this version of Python. None, and a word on that, if it can't be fetched here.
+pub fn python(version: &str) -> Option<PathBuf> {
+    let can_fetch = std::env::var_os("CI").is_some() || Command::new("micromamba").arg("--version").output().is_ok();
+    if !can_fetch {
+        eprintln!("Python {version} is skipped, since micromamba is not installed");
+    }
+    can_fetch.then(|| fetch("fetch-python", &[version]))
 }
 
 pub fn is_root() -> bool {

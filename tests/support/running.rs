@@ -59,8 +59,8 @@ impl Running {
     pub fn line(&mut self) -> String {
         let mut line = String::new();
         self.output.read_line(&mut line).unwrap();
-        // What an ordinary user is told, what a busy machine can cause, and what the memory budget has left out.
-        let asides = ["BPF is not allowed", "over the budget of", "traced in part", "to stay within"];
+        // What an ordinary user is told, what a busy machine can cause, what the memory budget has left out, and how to get names.
+        let asides = ["BPF is not allowed", "over the budget of", "traced in part", "to stay within", "have no names"];
         if asides.iter().any(|aside| line.contains(aside)) { self.line() } else { line.trim_end().into() }
     }
 

@@ -12,6 +12,7 @@ use tracing::debug;
 use super::context::PatcherContext;
 use crate::binaries::registry::{Binary, LoadResult, Lookup, ProcessModule};
 use crate::process::{Process, modules};
+use crate::runtimes::jit::is_jitdump;
 use crate::sys::maps::Mapping;
 
 /// None if the process's mappings can't be read, usually because it has ended.
@@ -78,6 +79,7 @@ impl ModuleFiles {
                     None => debug!("skipping {path} in process {pid}: it isn't mapped as a loader would map it"),
                 },
                 Err(why) if !process.is_intact() => debug!("skipping {path} in process {pid}, which is gone: it {why}"),
+                Err(_) if is_jitdump(&mapping.path) => debug!("{path} is mapped only so that profilers find it"),
                 Err(why) => context.report_shortfall(format!("{path} is not traced: it {why}")),
             }
         }

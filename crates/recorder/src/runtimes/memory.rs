@@ -20,6 +20,13 @@ impl Memory for Process {
     }
 }
 
+/// A copy of the memory from address zero on.
+impl Memory for Vec<u8> {
+    fn bytes(&self, address: u64, length: usize) -> Option<Vec<u8>> {
+        self.get(address as usize..)?.get(..length).map(Into::into)
+    }
+}
+
 /// One look at the memory, in which each block is read only once.
 pub struct MemoryView<'a> {
     memory: &'a dyn Memory,

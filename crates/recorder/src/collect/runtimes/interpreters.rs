@@ -20,7 +20,9 @@ use std::time::Duration;
 use foldhash::{HashMap, HashSet};
 use slowcall_format::base::interval::Interval;
 use slowcall_format::base::units::Nanos;
-use slowcall_format::{Event, EventKind, Origin, RuntimeCause, StackFrame, ThreadId, WaitDetails, WaitObject};
+use slowcall_format::{
+    Event, EventKind, Origin, RuntimeCause, SampleMode, StackFrame, ThreadId, WaitDetails, WaitObject,
+};
 
 use super::activities::{activity, collection};
 use crate::binaries::unwinder::LoadedInterpreter;
@@ -42,6 +44,8 @@ const HISTORY: Nanos = Nanos(1_000_000_000);
 /// The most threads of a process that one round reads, and the most frames of each that go into a stack.
 const MAX_THREADS: usize = 8;
 const MAX_FRAMES: usize = 128;
+/// A shorter wait for the GIL gets no frames.
+const MIN_WAIT_WITH_FRAMES: Nanos = Nanos(2_000_000);
 /// A thread that isn't in the interpreter's list is looked for again after this long.
 const RELIST_AFTER: Nanos = Nanos(100_000_000);
 
@@ -83,7 +87,7 @@ struct ProcessReadings {
 
 pub struct InterpreterReader {
     processes: HashMap<u32, ProcessReadings>,
-    /// The threads that have had a sample lately, each with its time.
+    /// The threads that have had a sample or have waited for the GIL lately, each with its time.
     sampled: HashMap<ThreadId, Nanos>,
     time: TimeAllowance,
 }
@@ -276,7 +280,8 @@ impl InterpreterReader {
     }
 
     /// An event for each of these waits that was for a GIL. Its holder is the thread that was seen with it most of the times.
-    pub fn lock_waits(&self, events: &[Event]) -> Vec<Event> {
+    /// Such a wait is made anew every few milliseconds, and so is never old enough to be inspected. It gets its frames here.
+    pub fn lock_waits(&mut self, events: &[Event]) -> Vec<Event> {
         let as_lock_wait = |event: &Event| {
             let EventKind::Wait(WaitDetails { object: WaitObject::Futex(address), .. }) = event.kind else {
                 return None;
@@ -293,7 +298,20 @@ impl InterpreterReader {
             let holder = seen.chunk_by(|a, b| a == b).find(|same| 2 * same.len() > seen.len()).map(|same| same[0]);
             activity(event.thread, time, RuntimeCause::Lock, python::LOCK_NAME, holder)
         };
-        events.iter().take_while(|_| !self.processes.is_empty()).filter_map(as_lock_wait).collect()
+        let waits = Vec::from_iter(events.iter().take_while(|_| !self.processes.is_empty()).filter_map(as_lock_wait));
+        let sample = |wait: &Event| {
+            let (thread, start) = (wait.thread, wait.start + Nanos(wait.duration.0 / 2));
+            let stack = Vec::from_iter(self.frames_at(thread, start).iter().map(|anchored| anchored.frame));
+            let kind = (!stack.is_empty()).then_some(EventKind::Sample {
+                mode: SampleMode::Asleep,
+                weight: Nanos(0),
+                stack,
+            })?;
+            Some(Event { thread, start, duration: Nanos(0), kind })
+        };
+        let samples =
+            Vec::from_iter(waits.iter().filter(|wait| wait.duration >= MIN_WAIT_WITH_FRAMES).filter_map(sample));
+        [waits, samples].concat()
     }
 
     pub fn retain(&mut self, is_live: impl Fn(u32) -> bool) {

@@ -115,7 +115,7 @@ impl StackBuilder {
             let Some(file) = symbols.file.as_mut().filter(|_| native.frame.module == ModuleId::UNKNOWN) else {
                 return true;
             };
-            match file.name(native.address.0, stack.time).map(|name| name.map(function)) {
+            match file.name(process, native.address.0, stack.time).map(|name| name.map(function)) {
                 Some(Some(Some(function))) => {
                     native.frame = source_frames.frame(language, Origin::Jit, function).unwrap_or(native.frame)
                 }

@@ -10,6 +10,7 @@ use slowcall_format::base::units::Nanos;
 
 use super::{CodeMap, Format};
 use crate::process::Process;
+use crate::runtimes::memory::Memory;
 use crate::sys::priority::give_way;
 use crate::sys::procfs::{self, TaskStatus};
 
@@ -50,6 +51,12 @@ fn age(metadata: &std::fs::Metadata) -> Duration {
     metadata.modified().ok().and_then(|time| SystemTime::now().duration_since(time).ok()).unwrap_or_default()
 }
 
+pub fn is_jitdump(path: &Path) -> bool {
+    path.file_name()
+        .and_then(|name| name.to_str())
+        .is_some_and(|name| name.starts_with("jit-") && name.ends_with(".dump"))
+}
+
 impl SymbolFile {
     /// Looking for a jitdump takes the process's whole memory map, since it is known by being mapped.
     pub fn find(process: &Process, seeks_jitdump: bool) -> Option<Self> {
@@ -81,11 +88,11 @@ impl SymbolFile {
 
     /// The name of the code that was at this address at this time. The outer None says that the file is of no more use: it
     /// is damaged, too large or gone.
-    pub fn name(&mut self, address: u64, time: Nanos) -> Option<Option<&str>> {
+    pub fn name(&mut self, memory: &dyn Memory, address: u64, time: Nanos) -> Option<Option<&str>> {
         if self.complete_at < time {
             self.refresh()?;
         }
-        Some(self.code.name(address, time).filter(|_| time <= self.complete_at))
+        Some(self.code.name(memory, address, time).filter(|_| time <= self.complete_at))
     }
 
     fn refresh(&mut self) -> Option<()> {

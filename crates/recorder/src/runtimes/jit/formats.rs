@@ -5,6 +5,7 @@ use slowcall_format::base::units::Nanos;
 
 /// A longer name is cut.
 const MAX_NAME: usize = 1024;
+const MAX_EXCERPT: usize = 128;
 const JITDUMP_MAGIC: u32 = 0x4a69_5444;
 /// With this flag, the records' times are of the processor's clock and not of `CLOCK_MONOTONIC`.
 const ARCH_TIMESTAMP: u64 = 1;
@@ -13,7 +14,7 @@ const CODE_LOAD: u32 = 0;
 const CODE_MOVE: u32 = 1;
 
 /// Some code has been put at an address.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, Default, PartialEq, Eq)]
 pub struct CodeLoad {
     pub start: u64,
     pub size: u64,
@@ -21,6 +22,8 @@ pub struct CodeLoad {
     pub time: Option<Nanos>,
     /// Set if the code keeps the name that it had at this address.
     pub moved_from: Option<u64>,
+    /// Some bytes of the code from its middle on, if the file has them.
+    pub excerpt: Box<[u8]>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,7 +48,7 @@ fn name(bytes: &[u8]) -> Box<str> {
 fn perf_map_line(line: &[u8]) -> Option<CodeLoad> {
     let mut fields = line.splitn(3, |&byte| byte == b' ');
     let mut hex = || u64::from_str_radix(str::from_utf8(fields.next()?).ok()?.trim_start_matches("0x"), 16).ok();
-    Some(CodeLoad { start: hex()?, size: hex()?, name: name(fields.next()?), time: None, moved_from: None })
+    Some(CodeLoad { start: hex()?, size: hex()?, name: name(fields.next()?), ..CodeLoad::default() })
 }
 
 fn jitdump_record(record: &[u8], has_times: bool) -> Option<CodeLoad> {
@@ -53,11 +56,13 @@ fn jitdump_record(record: &[u8], has_times: bool) -> Option<CodeLoad> {
     let word = |index: usize| number::<u64>(record, RECORD_HEADER + 8 * index);
     match number(record, 0)? {
         CODE_LOAD => {
-            let name = name(record.get(RECORD_HEADER + 40..)?.split(|&byte| byte == 0).next()?);
-            Some(CodeLoad { start: word(2)?, size: word(3)?, name, time, moved_from: None })
+            let mut parts = record.get(RECORD_HEADER + 40..)?.splitn(2, |&byte| byte == 0);
+            let (name, code, size) = (name(parts.next()?), parts.next()?, word(3)?);
+            let excerpt = code.iter().take(size as usize).skip(size as usize / 2).take(MAX_EXCERPT).copied().collect();
+            Some(CodeLoad { start: word(2)?, size, name, time, moved_from: None, excerpt })
         }
         CODE_MOVE => {
-            Some(CodeLoad { start: word(3)?, size: word(4)?, name: "".into(), time, moved_from: Some(word(2)?) })
+            Some(CodeLoad { start: word(3)?, size: word(4)?, time, moved_from: Some(word(2)?), ..CodeLoad::default() })
         }
         _ => None,
     }

@@ -2,6 +2,7 @@
 //!
 //! A compiler frees code and uses its addresses again, so a name holds only from some time on. A jitdump gives that time. A
 //! perf map doesn't, so a line holds from when it is known to have been there, and a sample from before then has no name.
+//! A compiler may hold the end of a jitdump back in a buffer, so a name from there counts only while the code is what it says.
 //!
 //! ```text
 //! the code at 0x1000      | parse                    | render
@@ -16,10 +17,11 @@ use std::collections::BTreeMap;
 
 use slowcall_format::base::units::Nanos;
 
-pub use files::SymbolFile;
+pub use files::{SymbolFile, is_jitdump};
 pub use formats::{CodeLoad, Format};
 
 use super::frames::SourceFunction;
+use super::memory::Memory;
 
 /// A process with more code than this, or more bytes of names, gets no names any more.
 const MAX_ENTRIES: usize = 1 << 20;
@@ -45,6 +47,9 @@ struct Entry {
     end: u64,
     name: Box<str>,
     since: Nanos,
+    /// See [`CodeLoad::excerpt`], and when the process was last seen to have those bytes.
+    excerpt: Box<[u8]>,
+    checked_at: Nanos,
 }
 
 /// The code that one process has now, by the address at which each piece starts.
@@ -57,20 +62,20 @@ pub struct CodeMap {
 impl CodeMap {
     /// Adds code in place of all that it overlaps. `now` is a time by which it is known to have been there.
     pub fn add(&mut self, load: CodeLoad, now: Nanos) {
-        let CodeLoad { start, size, name, time, moved_from } = load;
+        let CodeLoad { start, size, name, time, moved_from, excerpt } = load;
         let name = moved_from.map_or(Some(name), |old| self.remove(old).map(|entry| entry.name));
         let end = start.saturating_add(size);
         while let Some((&old, _)) = self.entries.range(..end).next_back().filter(|(_, entry)| entry.end > start) {
             self.remove(old);
         }
         if let Some(name) = name.filter(|_| size > 0) {
-            self.bytes += name.len();
-            self.entries.insert(start, Entry { end, name, since: time.unwrap_or(now) });
+            self.bytes += name.len() + excerpt.len();
+            self.entries.insert(start, Entry { end, name, since: time.unwrap_or(now), excerpt, checked_at: Nanos(0) });
         }
     }
 
     fn remove(&mut self, start: u64) -> Option<Entry> {
-        self.entries.remove(&start).inspect(|entry| self.bytes -= entry.name.len())
+        self.entries.remove(&start).inspect(|entry| self.bytes -= entry.name.len() + entry.excerpt.len())
     }
 
     pub fn is_too_large(&self) -> bool {
@@ -78,9 +83,19 @@ impl CodeMap {
     }
 
     /// The name of the code that was at this address at this time.
-    pub fn name(&self, address: u64, time: Nanos) -> Option<&str> {
-        let (_, entry) = self.entries.range(..=address).next_back()?;
-        (address < entry.end && entry.since <= time).then_some(&*entry.name)
+    pub fn name(&mut self, memory: &dyn Memory, address: u64, time: Nanos) -> Option<&str> {
+        let (&start, entry) = self
+            .entries
+            .range_mut(..=address)
+            .next_back()
+            .filter(|(_, entry)| address < entry.end && entry.since <= time)?;
+        if !entry.excerpt.is_empty() && entry.checked_at < time {
+            let now = memory.bytes(start + (entry.end - start) / 2, entry.excerpt.len())?;
+            // A collector changes the pointers within code.
+            let changed = now.iter().zip(&entry.excerpt).filter(|(a, b)| a != b).count();
+            entry.checked_at = (changed <= now.len() / 4).then(Nanos::now)?;
+        }
+        Some(&entry.name)
     }
 }
 
@@ -102,13 +117,13 @@ mod tests {
                 code[start..start + size].fill(Some(now));
                 history.push(code);
                 let (start, size, time) = (start as u64, size as u64, has_times.then_some(Nanos(now as u64)));
-                unread.push(CodeLoad { start, size, name: now.to_string().into(), time, moved_from: None });
+                unread.push(CodeLoad { start, size, name: now.to_string().into(), time, ..CodeLoad::default() });
                 if now % 4 == 0 {
                     unread.drain(..).for_each(|load| map.add(load, Nanos(now as u64)));
                     for (time, address) in (now - 3..=now).flat_map(|time| (0..64).map(move |address| (time, address)))
                     {
                         if let (Some(name), Some(truth)) =
-                            (map.name(address as u64, Nanos(time as u64)), history[time][address])
+                            (map.name(&Vec::new(), address as u64, Nanos(time as u64)), history[time][address])
                         {
                             assert_eq!(name, truth.to_string());
                             named += 1;
@@ -118,5 +133,18 @@ mod tests {
             }
             assert!(named > 30_000, "{named}");
         }
+    }
+
+    #[test]
+    fn a_jitdumps_name_is_dropped_when_other_code_has_taken_its_place() {
+        let (mut map, mut memory) = (CodeMap::default(), Vec::from_iter(0..=255));
+        map.add(
+            CodeLoad { start: 64, size: 64, name: "f".into(), excerpt: memory[96..128].into(), ..CodeLoad::default() },
+            Nanos(0),
+        );
+        memory[100..108].fill(0);
+        assert_eq!(map.name(&memory, 70, Nanos::now()), Some("f"));
+        memory[64..128].reverse();
+        assert_eq!(map.name(&memory, 70, Nanos::now() + Nanos(1)), None);
     }
 }

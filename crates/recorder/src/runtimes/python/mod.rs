@@ -21,8 +21,10 @@ use slowcall_instrument::elf::usdt::Tracepoint;
 use slowcall_instrument::plan::tracepoint_host;
 
 pub use code::CodeObject;
+use layout::Layout;
 pub use threads::{GilState, LiveInterpreter, RawFrame};
 
+use super::memory::MemoryView;
 use super::{Candidate, RuntimeHook, RuntimeProfile};
 
 pub const LANGUAGE: &str = "Python";
@@ -32,7 +34,8 @@ const EVALUATOR: &str = "_PyEval_EvalFrameDefault";
 const COLLECTORS: [&str; 2] = ["gc_collect_main", "_PyGC_Collect"];
 /// Debian's build has no symbol for those, but has this tracepoint in the first.
 const COLLECTION_BEGINS: &str = "python:gc__start";
-const KNOWN_VERSIONS: std::ops::RangeInclusive<u8> = 11..=14;
+/// The table of offsets at the start of `_PyRuntime` is shorter than this.
+const MAX_TABLE: u64 = 4096;
 
 /// An interpreter in a binary.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,12 +59,12 @@ pub(super) fn recognize(binary: &Candidate<'_>, profile: &mut RuntimeProfile) {
     }
     let variable = |name| binary.elf.exported_variable(name);
     let version = variable("Py_Version").and_then(|address| binary.elf.bytes_at(binary.segments, address, 4));
-    // These two are exported only by a build without the GIL, and by one with a list of all objects. Their objects differ.
-    let is_usual = binary.symbols().all(|(_, symbol)| !["_Py_DecRefShared", "_Py_ForgetReference"].contains(&symbol));
     let (Some(&[_, _, minor, 3]), Some(runtime)) = (version.as_deref(), variable("_PyRuntime")) else {
         return give_up(profile);
     };
-    if !KNOWN_VERSIONS.contains(&minor) || !is_usual {
+    // The table of offsets is in the file too. A view can't read at address zero, so it gets one word before it.
+    let table = [vec![0; 8], binary.elf.bytes_at(binary.segments, runtime, MAX_TABLE).unwrap_or_default()].concat();
+    if Layout::of(minor, 8, &mut MemoryView::new(&table)).is_none() {
         return give_up(profile);
     }
     let is_collector = |symbol| COLLECTORS.contains(&without_suffix(symbol));
@@ -80,8 +83,7 @@ pub(super) fn recognize(binary: &Candidate<'_>, profile: &mut RuntimeProfile) {
 }
 
 fn give_up(profile: &mut RuntimeProfile) {
-    let (oldest, newest) = KNOWN_VERSIONS.into_inner();
-    profile.notes.push(format!(
-        "shows only its native frames: Python's are read in the usual builds of 3.{oldest} to 3.{newest}"
-    ));
+    profile
+        .notes
+        .push("shows only its native frames: Python's own are read in releases of 3.11 to 3.14 that have a GIL".into());
 }

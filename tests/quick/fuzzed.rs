@@ -57,7 +57,7 @@ fn jit_symbols() {
         "jit_symbols",
         targets::jit_symbols,
         5000,
-        &[jitdump, b"\00x10 20 JS:*f /a.js:1\n18 4 g\nffffffffffffffff 9 h\n".into()],
+        &[jitdump, b"\x000x10 20 JS:*f /a.js:1\n18 4 g\nffffffffffffffff 9 h\n".into()],
     );
 }
 
@@ -90,7 +90,8 @@ fn python_structures() {
     }
     let view = &mut MemoryView::new(&memory);
     let interpreter = LiveInterpreter::find(12, 8, view).unwrap();
-    let frames = interpreter.frames(view, interpreter.gil(view).unwrap().holder).unwrap();
+    let holder = interpreter.gil(view).unwrap().holder;
+    let frames = interpreter.frames(view, holder).unwrap();
     let code = interpreter.code(view, &frames[0]).unwrap();
     assert_eq!(code.at(frames[0].instruction).map(|function| (function.name, function.line)), Some(("f", Some(8))));
     fuzz("python", targets::python, 5000, &[memory[..1208].into()]);

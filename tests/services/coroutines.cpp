@@ -1,5 +1,5 @@
 // A server with a coroutine for each connection, on one thread. The request for /timer is suspended for a while, and the
-// others are served meanwhile.
+// others are served meanwhile. Without a port, it only resumes a generator for two seconds.
 #include <arpa/inet.h>
 #include <poll.h>
 #include <unistd.h>
@@ -52,7 +52,23 @@ Detached accept_all(int listener) {
     }
 }
 
-int main(int, char **arguments) {
+// Suspends at once, and leaves its handle here.
+struct Yield : std::suspend_always {
+    std::coroutine_handle<> *next;
+    void await_suspend(std::coroutine_handle<> handle) { *next = handle; }
+};
+
+Detached count(std::coroutine_handle<> *next) {
+    for (volatile long number = 0;; number = number + 1) co_await Yield{{}, next};
+}
+
+int main(int given, char **arguments) {
+    if (given < 2) {
+        std::coroutine_handle<> next;
+        count(&next);
+        for (auto end = Clock::now() + std::chrono::seconds(2); Clock::now() < end;) next.resume();
+        return 0;
+    }
     sockaddr_in address{AF_INET, htons(atoi(arguments[1])), {htonl(INADDR_LOOPBACK)}, {}};
     int listener = socket(AF_INET, SOCK_STREAM, 0);
     if (bind(listener, (sockaddr *)&address, sizeof address) || listen(listener, 16)) return 1;

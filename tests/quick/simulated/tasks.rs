@@ -62,3 +62,29 @@ fn a_collection_that_stops_a_process_is_the_cause_on_each_of_its_threads() {
     let stall = &sketch.stalls()[0];
     assert!(chief_part(stall)["cause"] == "gc" && chief_part(stall)["ns"] == 290_000_000, "{stall}");
 }
+
+#[test]
+fn a_wait_for_a_runtimes_lock_leads_to_the_holder_that_it_names() {
+    let mut sketch = server(None);
+    sketch.event(worker(1), 12 * MS, 290 * MS, EventKind::OffCpu(OffCpu::default()));
+    let wait = RuntimeActivity { cause: RuntimeCause::Lock, detail: "the GIL".into(), holder: Some(worker(3)) };
+    sketch.event(worker(1), 12 * MS, 290 * MS, EventKind::Runtime(wait));
+    sketch.event(worker(3), 11 * MS, 295 * MS, EventKind::Runtime(activity(RuntimeCause::Gc)));
+    let part = chief_part(&sketch.stalls()[0]).clone();
+    assert!(part["cause"] == "lock" && part["detail"] == "the GIL" && part["other"]["cause"] == "gc", "{part}");
+}
+
+#[test]
+fn a_stop_of_all_threads_is_not_blamed_for_a_wait_for_a_peer() {
+    let mut sketch = server(None);
+    let object = WaitObject::Socket("10.0.0.1:5432".into());
+    sketch.event(
+        worker(1),
+        12 * MS,
+        290 * MS,
+        EventKind::Wait(WaitDetails { object, is_inferred: false, holder: None }),
+    );
+    sketch.event(worker(1), 12 * MS, 290 * MS, EventKind::OffCpu(OffCpu::default()));
+    sketch.event(ThreadId { tid: 0, ..MAIN }, 20 * MS, 250 * MS, EventKind::Runtime(activity(RuntimeCause::Gc)));
+    assert_eq!(chief_part(&sketch.stalls()[0])["cause"], "network");
+}

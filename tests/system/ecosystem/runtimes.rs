@@ -28,6 +28,26 @@ fn axum_is_explained_by_its_tasks_in_a_flight_recorder_too() {
 }
 
 #[test]
+fn tasks_that_cannot_be_followed_get_a_note() {
+    let work = Work::alone();
+    drop(Framework::Axum.start(&work));
+    work.ok(&format!("strip -o shop '{}'", source("target/services/release/shop").display()));
+    // Without a port, the service ends at once.
+    work.run("slowcall record -- ./shop");
+    assert!(shortfalls(&work).contains("tokio's tasks can't be followed"));
+
+    work.ok(&format!("g++ -std=c++20 -O2 '{}' -o shop", source("tests/services/coroutines.cpp").display()));
+    work.ok("slowcall record -- ./shop 2>log");
+    assert!(shortfalls(&work).contains("tasks switch too often"));
+    assert!(
+        work.report()
+            .rows()
+            .iter()
+            .any(|row| row["name"].as_str().unwrap().starts_with("count(") && row["retired"] == true)
+    );
+}
+
+#[test]
 #[ignore = "needs root"]
 fn fastapi_is_explained_by_its_functions_the_gil_and_the_collector() {
     has_each_incident_explained(Framework::Gunicorn);

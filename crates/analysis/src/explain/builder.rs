@@ -84,12 +84,13 @@ impl<'a> StallBuilder<'a> {
             _ => (None, head.call().map(|call| functions.key(call.function))),
         };
         // A runtime's native function tells the user nothing, where a function of their own language took the time.
-        let outermost =
-            dominant(&parts).and_then(|part| part.path.first()).map(|frame| index.frame_table.name(frame.name));
-        let in_source = outermost
-            .filter(|name| !name.origin.is_native() && own_function.is_none())
-            .map(|name| name.function.clone());
+        let outermost = dominant(&parts).and_then(|part| part.path.first());
+        let in_source =
+            outermost.filter(|frame| own_function.is_none() && !index.frame_table.name(frame.name).origin.is_native());
         let call = call.filter(|_| in_source.is_none());
+        let in_source = in_source
+            .filter(|frame| !frame.is_library)
+            .map(|frame| index.frame_table.name(frame.name).function.clone());
         let is_unanswered = head.request().is_some_and(|request| request.exchange.ended_by.is_none());
         let task = actor_of(head).task.or_else(|| self.timelines.task_on(head.thread, head.time));
         Stall {

@@ -78,6 +78,9 @@ pub(super) fn span_slices(timelines: Timelines<'_>, thread: ThreadId, time: Inte
 fn queued_behind(timelines: Timelines<'_>, thread: ThreadId, time: Interval) -> impl Iterator<Item = TimeSlice<'_>> {
     let first_seen = timelines.window.track(thread).first_seen;
     timelines.slices(thread, time).into_iter().map(move |slice| {
+        // Work that waits for an idle thread has to wait for any stop of all threads too.
+        let stopped = slice.is_idle.then(|| timelines.with_runtime_cause(TimeSlice { is_idle: false, ..slice }));
+        let slice = stopped.filter(|stopped| stopped.cause == Cause::Gc).unwrap_or(slice);
         let edge = match slice.cause {
             _ if slice.cause.strikes_anywhere() => return slice,
             _ if slice.bounds.start < first_seen => None,

@@ -79,7 +79,18 @@ pub fn overhead(summary: &Summary, is_partial: bool) -> String {
 pub fn short_name(name: &str) -> String {
     let (mut short, mut depth) = (String::new(), 0usize);
     let is_demangled = name.contains("::") || name.ends_with(')');
-    for letter in name.strip_suffix(" const").unwrap_or(name).chars() {
+    // Rust puts `::` before a function's type arguments, and before an `impl` that is a part of its path.
+    let plain = String::from_iter(name.split("::<").enumerate().flat_map(|(index, part)| {
+        let opening = if index == 0 {
+            ""
+        } else if part.starts_with("impl ") {
+            "::<"
+        } else {
+            "<"
+        };
+        [opening, part]
+    }));
+    for letter in plain.strip_suffix(" const").unwrap_or(&plain).chars() {
         // Other brackets are a part of the name: `<T as Trait>::f`, `(anonymous namespace)::f` and `operator<<`.
         let follows_name = || {
             let is_operator = ["operator", "operator<"].iter().any(|end| short.ends_with(end));
@@ -418,6 +429,8 @@ mod tests {
             ("Less::operator()(int, int) const", "Less::operator()"),
             ("operator<<(std::ostream&, int)", "operator<<"),
             ("<shop::Cart<T> as core::ops::Drop>::drop", "<shop::Cart as core::ops::Drop>::drop"),
+            ("raw::poll::<shop::serve::{closure#0}, Arc<Handle>>", "raw::poll"),
+            ("time::<impl time::Handle>::process", "time::<impl time::Handle>::process"),
             ("main::{{closure}}", "main::{{closure}}"),
             ("odd::(name", "odd::(name"),
             ("odd<name>", "odd<name>"),

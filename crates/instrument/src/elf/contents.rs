@@ -1,9 +1,11 @@
 //! Everything in an ELF file that the patch planner needs, gathered in one place.
 
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 
 use serde::{Deserialize, Serialize};
 use slowcall_format::base::address::FileAddress;
+use slowcall_format::base::log::LogError;
 
 use super::file::LoadedPart;
 use super::{AccessibleData, Sled, Symbol};
@@ -153,6 +155,15 @@ pub struct GotBinding {
     pub definition: Option<FileAddress>,
 }
 
+impl ElfFile {
+    /// At most `length` bytes that the file has at this address, up to the end of their segment.
+    pub fn bytes_at(&self, segments: &[Segment], address: FileAddress, length: u64) -> Option<Vec<u8>> {
+        let segment = segments.iter().find(|segment| segment.range.contains(&address))?;
+        let mut bytes = vec![0; length.min(segment.range.end - address) as usize];
+        let read = self.file().read_exact_at(&mut bytes, segment.offset + (address - segment.range.start));
+        read.or_trace("read from a segment of a binary").map(|()| bytes)
+    }
+}
 #[cfg(test)]
 impl Contents {
     /// A position-independent library that has only this code at `start`, and a symbol for each of the `functions`.

@@ -265,6 +265,11 @@ impl ElfFile {
         Some((section.address()..section.address().checked_add(size)?, bytes))
     }
 
+    /// Whether the section has this text in it.
+    pub fn mentions(&self, section: &str, text: &str) -> bool {
+        self.read_section(section).is_some_and(|(_, bytes)| memchr::memmem::find(&bytes, text.as_bytes()).is_some())
+    }
+
     pub fn file(&self) -> &File {
         &self.file
     }

@@ -1,14 +1,12 @@
 //! Reads the symbols in a binary's code, from its symbol tables, its debug file and its MiniDebugInfo.
 
-use std::os::unix::fs::FileExt;
-
 use object::read::elf::SectionHeader;
 use object::{LittleEndian, Object, ObjectSymbol, elf};
 use slowcall_format::base::address::FileAddress;
 use slowcall_format::base::log::LogError;
 
 use super::file::{Elf, ElfFile, FilePart, Unsupported};
-use super::{Segment, mini_debug_info};
+use super::mini_debug_info;
 
 #[derive(Clone, Debug)]
 pub struct Symbol {
@@ -55,14 +53,6 @@ impl ElfFile {
         let elf = loaded.parse().or_log("parse the dynamic symbols")?;
         let symbol = elf.dynamic_symbols().find(|symbol| symbol.is_definition() && symbol.name() == Ok(name))?;
         Some(FileAddress(symbol.address()))
-    }
-
-    /// At most `length` bytes that the file has at this address, up to the end of their segment.
-    pub fn bytes_at(&self, segments: &[Segment], address: FileAddress, length: u64) -> Option<Vec<u8>> {
-        let segment = segments.iter().find(|segment| segment.range.contains(&address))?;
-        let mut bytes = vec![0; length.min(segment.range.end - address) as usize];
-        let read = self.file().read_exact_at(&mut bytes, segment.offset + (address - segment.range.start));
-        read.or_trace("read from a segment of a binary").map(|()| bytes)
     }
 
     /// Whether the binary imports a symbol whose name `is_wanted` accepts or, if it is linked statically, defines one.

@@ -130,6 +130,17 @@ pub(super) fn recognize(binary: &Candidate<'_>, profile: &mut RuntimeProfile) {
     let is_needed = |hook| matches!(hook, RuntimeHook::RunsTask | RuntimeHook::WakesTask | RuntimeHook::FreesTask);
     let lacking =
         Vec::from_iter(hooks.iter().filter(|&&(index, hook)| is_needed(hook) && !binary.can_have(index, hook)));
+    // The paths in panic messages name the crate and its version.
+    let is_stripped = || {
+        binary.symbols().all(|(_, symbol)| !symbol.contains("5tokio"))
+            && binary.elf.mentions(".comment", "rustc")
+            && binary.elf.mentions(".rodata", "/tokio-1.")
+    };
+    if !has_tasks && is_stripped() {
+        return profile
+            .notes
+            .push("is stripped, so tokio's tasks can't be followed; keep its symbols, or give --debug-dir".into());
+    }
     if !has_tasks || lacking.iter().any(|(index, _)| binary.is_left_out(*index)) {
         return;
     }

@@ -15,7 +15,7 @@ use crate::clock::Clock;
 use crate::collect::blocked::Inspector;
 use crate::collect::sched::SchedCollector;
 use crate::collect::watchdog::ScanContext;
-use crate::image::StatsByFunction;
+use crate::image::{ImageId, StatsByFunction};
 use crate::kernel::{EventBatch, KernelCollector, UserStack};
 use crate::periodic::Periodic;
 use crate::policy::costs::SampledTime;
@@ -23,6 +23,9 @@ use crate::policy::triggers::Triggers;
 
 const COLLECT_EVERY: Duration = Duration::from_millis(5);
 const CGROUPS_EVERY: Duration = Duration::from_millis(100);
+/// A stall's own samples can call for a widening, whose pause would lengthen it. So that waits while anything is overdue,
+/// for this long at most.
+const MAX_WIDENING_DELAY: Nanos = Nanos(1_000_000_000);
 /// A round has a burst of calls if this many of its samples are in the probes, and they are a quarter of all.
 const MIN_BURST_SAMPLES: usize = 2;
 
@@ -31,6 +34,8 @@ const MIN_BURST_SAMPLES: usize = 2;
 pub struct Collectors {
     sched: Option<SchedCollector>,
     follows_children: bool,
+    /// The images that samples have found due for widening, and since when.
+    widenings: Vec<(ImageId, Nanos)>,
     has_seen_burst: bool,
     sampled: SampledTime,
 }
@@ -226,7 +231,7 @@ impl Collectors {
                 Some(image) => {
                     sched.stacks.add_sampled(image, &stack, &registry.source_frames, frames);
                     if image.unpatched.observe(frames) {
-                        backlog.widen(image.id);
+                        self.widenings.push((image.id, Nanos::now()));
                     }
                 }
                 None => {
@@ -238,6 +243,10 @@ impl Collectors {
                 }
             }
         });
+        let is_due = |&mut (_, since): &mut (ImageId, Nanos)| {
+            !sched.is_any_overdue() || Nanos::now() - since >= MAX_WIDENING_DELAY
+        };
+        self.widenings.extract_if(.., is_due).for_each(|(image, _)| backlog.widen(image));
         self.has_seen_burst |= count_samples(&batch.events, &mut self.sampled);
         sched.kernel.pace_samples(cpu, sched.is_any_overdue());
         sched.kernel.enforce_budget(cpu, &sched.watchdog.busy, &mut batch);

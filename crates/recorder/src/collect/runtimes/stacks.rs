@@ -164,3 +164,30 @@ fn weave(
     }
     frames.extend(rest.iter().map(|outer| outer.frame));
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn interpreted_frames_go_where_their_evaluators_are_or_nowhere() {
+        let (interpreter, library) = (ModuleId(0), ModuleId(1));
+        let native = [(library, 100), (interpreter, 200), (library, 300), (interpreter, 400), (library, 500)];
+        let native = native.map(|(module, sp)| NativeFrame {
+            frame: StackFrame { module, address: sp },
+            address: LiveAddress(0),
+            sp,
+        });
+        // Each frame's number is its stack pointer, or its anchor.
+        let woven = |anchors: &[u64]| {
+            let anchored =
+                |&anchor| AnchoredFrame { frame: StackFrame { module: ModuleId(2), address: anchor }, anchor };
+            let mut frames = Vec::new();
+            weave(&native, &Vec::from_iter(anchors.iter().map(anchored)), Some(interpreter), &mut frames);
+            Vec::from_iter(frames.iter().map(|frame| frame.address))
+        };
+        assert_eq!(woven(&[210, 210, 410, 900]), [100, 210, 210, 200, 300, 410, 400, 500, 900]);
+        assert_eq!(woven(&[50, 410]), [100, 200, 300, 410, 400, 500]);
+        assert_eq!(woven(&[210, 310, 410]), [100, 200, 300, 410, 400, 500]);
+    }
+}

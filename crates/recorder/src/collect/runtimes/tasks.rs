@@ -238,3 +238,59 @@ impl TaskTracker {
             .extend(self.tasks.extract_if(|(pid, _), _| !pids.contains(pid)).map(|((pid, _), task)| (pid, task.id)));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Plays records such as `1>a@5`: at 5 ms, thread 1 enters the task at `a`. `<` leaves it, `!` wakes it, `?` wakes it from
+    /// a lock, and `x` frees it. Returns the waits, each as its task, its time, its time ready and its waker.
+    fn waits(script: &str) -> String {
+        let (mut tracker, mut events) = (TaskTracker::default(), Vec::new());
+        for record in script.split(' ') {
+            let (&[tid, action, address], time) = (record.as_bytes().first_chunk().unwrap(), &record[4..]);
+            let (thread, address) = (ThreadId { pid: 1, tid: tid.into() }, address.into());
+            let time = Nanos(time.parse::<u64>().unwrap() * 1_000_000);
+            match action {
+                b'>' => tracker.enter(thread, address, time, None, true, &mut events),
+                b'<' => tracker.leave(thread, address, time, &mut events),
+                b'x' => tracker.free(1, address),
+                _ => tracker.wake(
+                    thread,
+                    address,
+                    time,
+                    (action == b'?').then_some((RuntimeCause::Lock, "")),
+                    &mut events,
+                ),
+            }
+        }
+        let shown = events.iter().filter_map(|event| {
+            let EventKind::TaskWait(wait) = &event.kind else { return None };
+            let [start, end, ready] = [event.start, event.ended(), wait.ready].map(|time| time.0 / 1_000_000);
+            let waker =
+                wait.waker.and_then(|waker| waker.task).map(|task| format!(" by {}", task.0)).unwrap_or_default();
+            Some(format!("{}: {start}-{end} +{ready}{waker}", wait.task.0))
+        });
+        Vec::from_iter(shown).join(", ")
+    }
+
+    #[test]
+    fn these_records_give_these_waits() {
+        for (name, script, expected) in [
+            ("a wake-up", "1>a@0 1<a@1 2>b@5 2!a@6 1>a@9", "1: 1-9 +3 by 2"),
+            ("a yield", "1>a@0 1<a@1 1>a@9", "1: 1-9 +8"),
+            ("a wake-up before the leave", "1>a@0 2!a@1 1<a@2 2>a@9", "1: 2-9 +7"),
+            ("a run elsewhere before the leave", "1>a@0 2>a@1 1<a@2 2<a@7 1>a@9", "1: 7-9 +2"),
+            ("a reused address", "1>a@0 1<a@1 1xa@1 1>a@9", ""),
+            ("a call of the same task within", "1>a@0 1>a@0 1<a@1 1<a@3 1>a@9", "1: 3-9 +6"),
+            ("the executor's own task", "1>w@0 1>a@0 1<a@1 1!a@6 1>a@9", "2: 1-9 +3"),
+            (
+                "a queue for a lock",
+                "1>a@0 2>b@0 2<b@1 2>c@1 2<c@2 1?b@90 2>b@90 2?c@91 3>c@91",
+                "2: 1-90 +0 by 1, 3: 2-91 +0 by 1",
+            ),
+        ] {
+            assert_eq!(waits(script), expected, "{name}");
+        }
+    }
+}

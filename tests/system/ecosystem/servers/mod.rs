@@ -1,5 +1,10 @@
 //! Real servers, started under the recorder and loaded over loopback.
 
+mod mariadb;
+mod nginx;
+mod postgresql;
+mod redis;
+
 use nix::sys::signal::Signal;
 use slowcall_recorder::sys::procfs;
 

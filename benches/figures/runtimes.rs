@@ -22,8 +22,12 @@ pub fn run() {
         let service = framework.start(&work);
         let pairs = turns(&work, service.pid(), "", || percentiles(&service));
         let ratios = [0, 1, 2].map(|index| median(pairs.iter().map(|[plain, traced]| traced[index] / plain[index])));
-        let (usual, stated) =
-            (median(pairs.iter().map(|[plain, _]| plain[0])), work.report().0["overhead"].as_f64().unwrap());
+        let usual = median(pairs.iter().map(|[plain, _]| plain[0]));
+        // A longer recording, in which the recorder's start weighs less.
+        let mut recorder = work.attach(service.pid(), "");
+        (0..15).for_each(|_| _ = percentiles(&service));
+        recorder.interrupt();
+        let stated = work.report().0["overhead"].as_f64().unwrap();
         println!(
             "  {framework:?}: p50, p99 and p99.9 are {ratios:.2?} times the untraced; p50 {usual:.0} µs; {:.1}% stated",
             100.0 * stated

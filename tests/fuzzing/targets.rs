@@ -212,7 +212,7 @@ pub fn jit_symbols(input: &[u8]) {
     for load in loads {
         let address = load.start;
         code.add(load, Nanos(0));
-        code.name(&memory, address, Nanos(u64::MAX));
+        code.name(&memory, None, address, Nanos(u64::MAX));
     }
 }
 

@@ -76,7 +76,13 @@ fn tomcat_is_explained_by_its_methods_monitors_and_safepoints_with_little_of_the
         "{timed:?}"
     );
 
-    std::fs::remove_file(format!("/tmp/perf-{}.map", service.pid())).unwrap();
+    // As if the method's code had been freed since the map was written, and another's were there now.
+    let map = format!("/tmp/perf-{}.map", service.pid());
+    work.ok(&format!("sed -i s/priceEveryBasket/longGone/ {map}"));
+    let stall = service.grade(&work, "", ("compute", &["[unknown code]"])).unwrap();
+    assert!(!stall.to_string().contains("longGone"), "{stall}");
+
+    std::fs::remove_file(map).unwrap();
     service.record(&work, "", "compute");
     assert!(shortfalls(&work).contains(&format!("jcmd {} Compiler.perfmap", service.pid())));
 }

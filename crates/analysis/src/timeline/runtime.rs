@@ -80,6 +80,10 @@ impl<'a> Timelines<'a> {
             && matches!(slice.object, None | Some(WaitObject::Futex(_)));
         let applies = match activity.cause {
             _ if event.thread.tid == 0 => may_be_on_futex && (!slice.is_idle || self.is_woken_by_end_of(event, &slice)),
+            // A collector's helpers may be more than there are CPUs.
+            RuntimeCause::Gc if slice.cause == Cause::Preempted => {
+                slice.edge.is_some_and(|taker| taker.actor.thread.pid == slice.thread.pid)
+            }
             RuntimeCause::Gc => !slice.cause.strikes_anywhere(),
             _ => may_be_on_futex,
         };

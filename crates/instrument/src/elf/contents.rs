@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use slowcall_format::base::address::FileAddress;
 use slowcall_format::base::log::LogError;
 
+use super::file::ElfFile;
 use super::file::LoadedPart;
 use super::{AccessibleData, Sled, Symbol};
 

@@ -46,7 +46,8 @@ pub struct LoadedInterpreter {
 #[derive(Default)]
 pub struct AddressSpace {
     pub interpreter: Option<LoadedInterpreter>,
-    pub jit: Option<JitCompiler>,
+    /// With the bias of its binary.
+    pub jit: Option<(JitCompiler, Bias)>,
     /// Sorted by address.
     regions: Vec<(Range<LiveAddress>, RegionKind)>,
     unwinder: UnwinderX86_64<SharedSection>,
@@ -58,7 +59,7 @@ impl AddressSpace {
         let interpreter = modules.iter().find_map(|ProcessModule { binary, bias }| {
             Some(LoadedInterpreter { interpreter: binary.runtimes.interpreter?, module: binary.id, bias: *bias })
         });
-        let jit = modules.iter().find_map(|module| module.binary.runtimes.jit);
+        let jit = modules.iter().find_map(|module| Some((module.binary.runtimes.jit?, module.bias)));
         let modules = modules.iter().map(|module| {
             (
                 module.extent(),

@@ -38,6 +38,11 @@ impl<'a> MemoryView<'a> {
         Self { memory, blocks: HashMap::default() }
     }
 
+    /// Has every block read anew.
+    pub fn forget(&mut self) {
+        self.blocks.clear();
+    }
+
     /// The field at this offset of a structure. None if that is at null, or the field is not aligned to its size.
     pub fn field<T: bytemuck::Pod>(&mut self, structure: u64, offset: u64) -> Option<T> {
         let address =
@@ -49,6 +54,11 @@ impl<'a> MemoryView<'a> {
 
     pub fn word(&mut self, structure: u64, offset: u64) -> Option<u64> {
         self.field(structure, offset)
+    }
+
+    /// Whether the bytes at this address are this text and a zero.
+    pub fn has_string(&mut self, address: u64, text: &str) -> bool {
+        text.bytes().chain([0]).zip(0..).all(|(letter, at)| self.field::<u8>(address, at) == Some(letter))
     }
 
     pub fn bytes(&mut self, structure: u64, offset: u64, length: usize) -> Option<Vec<u8>> {

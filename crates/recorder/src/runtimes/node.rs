@@ -47,7 +47,7 @@ pub(super) fn recognize(binary: &Candidate<'_>, profile: &mut RuntimeProfile) {
     if !hooks.is_empty() {
         profile.add_hooks(binary, &hooks);
         let advice = |_| "start node with --perf-basic-prof --interpreted-frames-native-stack".into();
-        profile.jit = Some(JitCompiler { language: "JavaScript", function, advice });
+        profile.jit = Some(JitCompiler { language: "JavaScript", function, advice, name_check: None });
     }
 }
 

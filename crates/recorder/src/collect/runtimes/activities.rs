@@ -106,3 +106,50 @@ impl Activities {
         self.locks.retain(|(pid, _), (_, last_release)| pids.contains(pid) && now - *last_release < MAX_AGE);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn thread(tid: u32) -> ThreadId {
+        ThreadId { pid: 1, tid }
+    }
+
+    fn millis(start: u64, end: u64) -> Interval {
+        Interval::new(Nanos(start * 1_000_000), Nanos(end * 1_000_000))
+    }
+
+    fn shown(events: &[Event]) -> Vec<(Interval, &str, Option<u32>)> {
+        let all = events.iter().filter_map(|event| {
+            let EventKind::Runtime(activity) = &event.kind else { return None };
+            Some((
+                Interval::new(event.start, event.ended()),
+                &*activity.detail,
+                activity.holder.map(|holder| holder.tid),
+            ))
+        });
+        all.collect()
+    }
+
+    #[test]
+    fn a_wait_is_cut_where_the_lock_changed_hands() {
+        let (mut activities, mut events) = (Activities::default(), Vec::new());
+        for (holder, lock, time) in [(2, 8, 5), (3, 8, 40), (5, 16, 50), (4, 8, 70)] {
+            activities.release_lock(thread(holder), lock, millis(0, time).end);
+        }
+        activities.wait_for_lock(thread(1), 8, millis(10, 75), "", &mut events);
+        assert_eq!(
+            shown(&events),
+            [(millis(10, 40), "", Some(3)), (millis(40, 70), "", Some(4)), (millis(70, 75), "", None)]
+        );
+    }
+
+    #[test]
+    fn a_stop_has_the_time_until_all_threads_had_stopped_and_the_rest() {
+        let (mut activities, mut events) = (Activities::default(), Vec::new());
+        activities.resume_threads(1, millis(0, 5).end, "began before the attach", &mut events);
+        activities.stop_threads(1, millis(10, 30), "stopping", &mut events);
+        activities.resume_threads(1, millis(0, 90).end, "stopped", &mut events);
+        assert_eq!(shown(&events), [(millis(10, 30), "stopping", None), (millis(30, 90), "stopped", None)]);
+    }
+}

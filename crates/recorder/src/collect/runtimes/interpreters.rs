@@ -44,6 +44,7 @@ const HISTORY: Nanos = Nanos(1_000_000_000);
 /// The most threads of a process that one round reads, and the most frames of each that go into a stack.
 const MAX_THREADS: usize = 8;
 const MAX_FRAMES: usize = 128;
+const MAX_REREADS: u32 = 3;
 /// A shorter wait for the GIL gets no frames.
 const MIN_WAIT_WITH_FRAMES: Nanos = Nanos(2_000_000);
 /// A thread that isn't in the interpreter's list is looked for again after this long.
@@ -161,7 +162,21 @@ impl ProcessReadings {
         self.holders.drain(..self.holders.partition_point(|&(time, _)| now - time > HISTORY));
         let mut seen = HashSet::default();
         for thread in holder.into_iter().chain(wanted).filter(|&thread| seen.insert(thread)).take(MAX_THREADS) {
-            let Some(frames) = self.frames(group, thread, memory) else { continue };
+            let outermost = self.threads.get(&thread).and_then(|readings| readings.last.1.first().copied());
+            let mut frames = self.frames(group, thread, memory);
+            // A thread's outermost frame seldom changes, so a reading with another is probably torn.
+            let is_torn = |frames: &Option<Vec<RawFrame>>| {
+                outermost.is_some_and(|outermost| {
+                    !frames.iter().flatten().take(1).any(|first| first.is_same_call(&outermost))
+                })
+            };
+            for _ in 0..MAX_REREADS {
+                if is_torn(&frames) {
+                    memory.forget();
+                    frames = self.frames(group, thread, memory);
+                }
+            }
+            let Some(frames) = frames else { continue };
             let readings = self.threads.entry(thread).or_default();
             let (before, earlier) = std::mem::take(&mut readings.last);
             let same =

@@ -19,6 +19,7 @@ use crate::image::{Image, ImageId};
 use crate::kernel::UserStack;
 use crate::runtimes::frames::SourceFrames;
 use crate::runtimes::jit::{JitCompiler, SymbolFile};
+use crate::runtimes::memory::MemoryView;
 
 /// A process without a file of names is searched for one again after this long. For a jitdump, which is there from the
 /// start or never, it is searched only once.
@@ -103,13 +104,23 @@ impl StackBuilder {
         }
         if symbols.file.is_none() && symbols.next_search <= stack.time {
             let is_first = std::mem::replace(&mut symbols.next_search, stack.time + SEARCH_AGAIN_AFTER) == Nanos(0);
-            symbols.file = SymbolFile::find(process, is_first);
-            if let Some(JitCompiler { language, advice, .. }) = compiler.filter(|_| is_first && symbols.file.is_none())
+            symbols.file = SymbolFile::find(process, is_first).and_then(|mut file| {
+                if let Some((JitCompiler { name_check: Some(source), .. }, bias)) = compiler {
+                    file.check = Some((source.open)(
+                        &mut MemoryView::new(process),
+                        source.tables.map(|table| bias.live(table).0),
+                    )?);
+                }
+                Some(file)
+            });
+            if let Some((JitCompiler { language, advice, .. }, _)) =
+                compiler.filter(|_| is_first && symbols.file.is_none())
             {
                 self.notes.push(format!("{language} functions have no names; to get them, {}", advice(pid)));
             }
         }
-        let (JitCompiler { language, function, .. }, mut is_innermost) = (compiler.unwrap_or(JitCompiler::ANY), true);
+        let JitCompiler { language, function, .. } = compiler.map_or(JitCompiler::ANY, |(compiler, _)| compiler);
+        let mut is_innermost = true;
         native.retain_mut(|native| {
             let must_stay = std::mem::take(&mut is_innermost);
             let Some(file) = symbols.file.as_mut().filter(|_| native.frame.module == ModuleId::UNKNOWN) else {

@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 use slowcall_format::base::log::LogError;
 use slowcall_format::base::units::Nanos;
 
-use super::{CodeMap, Format};
+use super::{CodeMap, Format, NameCheck};
 use crate::process::Process;
 use crate::runtimes::memory::Memory;
 use crate::sys::priority::give_way;
@@ -31,6 +31,7 @@ pub struct SymbolFile {
     offset: u64,
     tail: Vec<u8>,
     code: CodeMap,
+    pub check: Option<Box<dyn NameCheck>>,
     /// The time up to which `code` has all that was written.
     complete_at: Nanos,
 }
@@ -74,7 +75,7 @@ impl SymbolFile {
         })
     }
 
-    pub fn new(file: File, format: Format) -> Self {
+    fn new(file: File, format: Format) -> Self {
         Self {
             file,
             first_format: format,
@@ -82,6 +83,7 @@ impl SymbolFile {
             offset: 0,
             tail: Vec::new(),
             code: CodeMap::default(),
+            check: None,
             complete_at: Nanos(0),
         }
     }
@@ -92,7 +94,7 @@ impl SymbolFile {
         if self.complete_at < time {
             self.refresh()?;
         }
-        Some(self.code.name(memory, address, time).filter(|_| time <= self.complete_at))
+        Some(self.code.name(memory, self.check.as_deref(), address, time).filter(|_| time <= self.complete_at))
     }
 
     fn refresh(&mut self) -> Option<()> {

@@ -15,17 +15,20 @@ mod formats;
 
 use std::collections::BTreeMap;
 
+use slowcall_format::base::address::FileAddress;
 use slowcall_format::base::units::Nanos;
 
 pub use files::{SymbolFile, is_jitdump};
 pub use formats::{CodeLoad, Format};
 
 use super::frames::SourceFunction;
-use super::memory::Memory;
+use super::memory::{Memory, MemoryView};
 
 /// A process with more code than this, or more bytes of names, gets no names any more.
 const MAX_ENTRIES: usize = 1 << 20;
 const MAX_BYTES: usize = 64 << 20;
+/// Code that has just run is not freed and replaced within this time.
+const CHECK_AGAIN_AFTER: Nanos = Nanos(250_000_000);
 
 /// What is particular to one compiler.
 #[derive(Clone, Copy)]
@@ -35,21 +38,42 @@ pub struct JitCompiler {
     pub function: fn(&str) -> Option<SourceFunction<'_>>,
     /// How to have the process with this id write its names.
     pub advice: fn(u32) -> String,
+    /// Set if the compiler doesn't add to its file as it goes, so that no name in it counts unless it passes this check.
+    pub name_check: Option<NameCheckSource>,
 }
+
+/// Tells whether the code at an address still has the name that a file gives it.
+pub trait NameCheck: Send {
+    fn holds(&self, memory: &mut MemoryView<'_>, address: u64, name: &str) -> bool;
+}
+
+/// How to make a [`NameCheck`] for a process, from where it has these two variables of the compiler's binary.
+#[derive(Clone, Copy)]
+pub struct NameCheckSource {
+    pub tables: [FileAddress; 2],
+    pub open: OpenNameCheck,
+}
+
+type OpenNameCheck = fn(&mut MemoryView<'_>, [u64; 2]) -> Option<Box<dyn NameCheck>>;
 
 impl JitCompiler {
     /// For a process whose compiler isn't known.
-    pub const ANY: Self =
-        Self { language: "JIT", function: |name| Some(SourceFunction::named(name)), advice: |_| String::new() };
+    pub const ANY: Self = Self {
+        language: "JIT",
+        function: |name| Some(SourceFunction::named(name)),
+        advice: |_| String::new(),
+        name_check: None,
+    };
 }
 
 struct Entry {
     end: u64,
     name: Box<str>,
     since: Nanos,
-    /// See [`CodeLoad::excerpt`], and when the process was last seen to have those bytes.
+    /// See [`CodeLoad::excerpt`].
     excerpt: Box<[u8]>,
-    checked_at: Nanos,
+    /// When the process is next checked to have this code still.
+    next_check: Nanos,
 }
 
 /// The code that one process has now, by the address at which each piece starts.
@@ -70,7 +94,7 @@ impl CodeMap {
         }
         if let Some(name) = name.filter(|_| size > 0) {
             self.bytes += name.len() + excerpt.len();
-            self.entries.insert(start, Entry { end, name, since: time.unwrap_or(now), excerpt, checked_at: Nanos(0) });
+            self.entries.insert(start, Entry { end, name, since: time.unwrap_or(now), excerpt, next_check: Nanos(0) });
         }
     }
 
@@ -83,19 +107,32 @@ impl CodeMap {
     }
 
     /// The name of the code that was at this address at this time.
-    pub fn name(&mut self, memory: &dyn Memory, address: u64, time: Nanos) -> Option<&str> {
+    pub fn name(
+        &mut self,
+        memory: &dyn Memory,
+        check: Option<&dyn NameCheck>,
+        address: u64,
+        time: Nanos,
+    ) -> Option<&str> {
         let (&start, entry) = self
             .entries
             .range_mut(..=address)
             .next_back()
             .filter(|(_, entry)| address < entry.end && entry.since <= time)?;
-        if !entry.excerpt.is_empty() && entry.checked_at < time {
-            let now = memory.bytes(start + (entry.end - start) / 2, entry.excerpt.len())?;
+        if entry.next_check <= time {
+            entry.next_check = time + CHECK_AGAIN_AFTER;
             // A collector changes the pointers within code.
-            let changed = now.iter().zip(&entry.excerpt).filter(|(a, b)| a != b).count();
-            entry.checked_at = (changed <= now.len() / 4).then(Nanos::now)?;
+            let is_alike =
+                |now: Vec<u8>| now.iter().zip(&entry.excerpt).filter(|(a, b)| a != b).count() <= now.len() / 4;
+            let has_excerpt = entry.excerpt.is_empty()
+                || memory.bytes(start + (entry.end - start) / 2, entry.excerpt.len()).is_some_and(is_alike);
+            if !has_excerpt
+                || check.is_some_and(|check| !check.holds(&mut MemoryView::new(memory), address, &entry.name))
+            {
+                self.remove(start);
+            }
         }
-        Some(&entry.name)
+        self.entries.get(&start).map(|entry| &*entry.name)
     }
 }
 
@@ -123,7 +160,7 @@ mod tests {
                     for (time, address) in (now - 3..=now).flat_map(|time| (0..64).map(move |address| (time, address)))
                     {
                         if let (Some(name), Some(truth)) =
-                            (map.name(&Vec::new(), address as u64, Nanos(time as u64)), history[time][address])
+                            (map.name(&Vec::new(), None, address as u64, Nanos(time as u64)), history[time][address])
                         {
                             assert_eq!(name, truth.to_string());
                             named += 1;
@@ -143,8 +180,8 @@ mod tests {
             Nanos(0),
         );
         memory[100..108].fill(0);
-        assert_eq!(map.name(&memory, 70, Nanos::now()), Some("f"));
+        assert_eq!(map.name(&memory, None, 70, Nanos(1)), Some("f"));
         memory[64..128].reverse();
-        assert_eq!(map.name(&memory, 70, Nanos::now() + Nanos(1)), None);
+        assert_eq!(map.name(&memory, None, 70, Nanos(1) + CHECK_AGAIN_AFTER), None);
     }
 }

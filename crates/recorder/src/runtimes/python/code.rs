@@ -25,8 +25,7 @@ pub struct CodeObject {
 fn is_of_type(memory: &mut MemoryView<'_>, address: u64, name: &str) -> Option<()> {
     let type_name = memory.word(address, object::TYPE).and_then(|kind| memory.word(kind, object::TYPE_NAME))?;
     let is_alive = memory.field::<u32>(address, 0)? != 0;
-    let has_letter = |(letter, at)| memory.field::<u8>(type_name, at) == Some(letter);
-    (is_alive && name.bytes().chain([0]).zip(0..).all(has_letter)).then_some(())
+    (is_alive && memory.has_string(type_name, name)).then_some(())
 }
 
 /// Reads a `str` whose characters follow its header, as those of names do.

@@ -9,38 +9,58 @@
 //! the holder    ======================================^ exit
 //! ```
 
+mod code_cache;
+
 use super::frames::SourceFunction;
-use super::jit::JitCompiler;
+use super::jit::{JitCompiler, NameCheckSource};
 use super::{Candidate, RuntimeHook, RuntimeProfile};
 
 /// Every JVM exports this, even a stripped one.
 const ENTRY_POINT: &str = "JNI_CreateJavaVM";
-const TABLE_OF_OFFSETS: &str = "gHotSpotVMStructs";
+/// It also exports these tables of its own structures: of their fields, and of their sizes.
+const TABLES: [&str; 2] = ["gHotSpotVMStructs", "gHotSpotVMTypes"];
 const HOOKS: [(&str, RuntimeHook); 4] = [
     ("_ZN20SafepointSynchronize5beginE", RuntimeHook::StopsThreads("waiting for all threads to reach a safepoint")),
     ("_ZN20SafepointSynchronize3endE", RuntimeHook::ResumesThreads("all Java threads were stopped at a safepoint")),
     ("_ZN13ObjectMonitor5enterE", RuntimeHook::WaitsForLock("a Java monitor")),
     ("_ZN13ObjectMonitor4exitE", RuntimeHook::ReleasesLock),
 ];
-const LIBRARIES: [&str; 7] = ["java.", "javax.", "jdk.", "sun.", "com.sun.", "kotlin.", "scala."];
+/// The packages of the platform, and of the usual servers and frameworks.
+const LIBRARIES: [&str; 12] = [
+    "jakarta.",
+    "org.apache.",
+    "org.eclipse.",
+    "org.springframework.",
+    "io.netty.",
+    "java.",
+    "javax.",
+    "jdk.",
+    "sun.",
+    "com.sun.",
+    "kotlin.",
+    "scala.",
+];
 
-/// Reads a name such as `int shop.Prices.lookUp(java.lang.String)`. The JVM's own code has no parameters in its name.
+/// The class and the method in a name such as `int shop.Prices.lookUp(java.lang.String)`. None for the JVM's own code.
+fn method(name: &str) -> Option<&str> {
+    let (_, method) = name.split_once('(')?.0.split_once(' ')?;
+    method.contains('.').then_some(method)
+}
+
 fn function(name: &str) -> Option<SourceFunction<'_>> {
-    let method = name.split_once('(').and_then(|(start, _)| start.split_once(' ')).map(|(_, method)| method);
     let function = |name| SourceFunction {
         is_library: LIBRARIES.iter().any(|start| str::starts_with(name, start)),
         ..SourceFunction::named(name)
     };
     let interpreted = (name == "Interpreter").then(|| SourceFunction::placeholder("[interpreted Java]"));
-    method.filter(|method| method.contains('.')).map(function).or(interpreted)
+    method(name).map(function).or(interpreted)
 }
 
 pub(super) fn recognize(binary: &mut Candidate<'_>, profile: &mut RuntimeProfile) {
-    if binary.symbols().all(|(_, symbol)| symbol != ENTRY_POINT)
-        || binary.elf.exported_variable(TABLE_OF_OFFSETS).is_none()
-    {
+    let is_jvm = binary.symbols().any(|(_, symbol)| symbol == ENTRY_POINT);
+    let [Some(fields), Some(types)] = TABLES.map(|name| is_jvm.then(|| binary.elf.exported_variable(name))?) else {
         return;
-    }
+    };
     let hooks = binary.hooks_by_prefix(&HOOKS);
     let is_whole = HOOKS.iter().all(|(_, needed)| hooks.iter().any(|(_, hook)| hook == needed));
     if !(is_whole && profile.add_hooks(binary, &hooks)) && hooks.iter().all(|&(index, _)| !binary.is_left_out(index)) {
@@ -49,8 +69,9 @@ pub(super) fn recognize(binary: &mut Candidate<'_>, profile: &mut RuntimeProfile
         );
     }
     binary.skip_unhooked(profile);
+    let name_check = Some(NameCheckSource { tables: [fields, types], open: code_cache::open });
     let advice = |pid| format!("run `jcmd {pid} Compiler.perfmap`");
-    profile.jit = Some(JitCompiler { language: "Java", function, advice });
+    profile.jit = Some(JitCompiler { language: "Java", function, advice, name_check });
 }
 
 #[cfg(test)]

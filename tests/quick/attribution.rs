@@ -105,6 +105,28 @@ fn a_pause_is_followed_through_a_chain_of_waits_and_a_deadlock_ends_the_chain() 
 }
 
 #[test]
+fn a_circle_of_holders_is_a_deadlock_only_if_a_link_was_measured() {
+    let seen_with_lock = |holder| {
+        EventKind::Runtime(RuntimeActivity { cause: RuntimeCause::Lock, detail: "a lock".into(), holder: Some(holder) })
+    };
+    let owner = |holder| {
+        EventKind::Wait(WaitDetails { object: WaitObject::Futex(8), is_inferred: false, holder: Some(holder) })
+    };
+    for (first_wait, is_deadlock) in [(seen_with_lock(worker(0)), false), (owner(worker(0)), true)] {
+        let mut sketch = Sketch::new(Some(BPF));
+        sketch.usual(MAIN, "handle");
+        for (thread, outer, wait) in [(MAIN, "handle", first_wait), (worker(0), "run", seen_with_lock(MAIN))] {
+            sketch.call(thread, &[outer, "futex"], 10 * MS, 100 * MS);
+            sketch.event(thread, 10 * MS, 100 * MS, wait);
+            sketch.event(thread, 10 * MS + 1, 100 * MS - 2, EventKind::OffCpu(OffCpu::default()));
+        }
+        let text = sketch.saved().ok("slowcall explain --function handle");
+        assert!(text.contains("held by") && text.contains("wait for each other") == is_deadlock, "{text}");
+        assert_eq!(text.contains("in a deadlock"), is_deadlock, "{text}");
+    }
+}
+
+#[test]
 fn a_cause_that_rests_on_a_name_is_marked_as_inferred() {
     let cases: [(&[&str], _, _); 5] = [
         (&["handle", "fsync"], None, ("disk", true)),

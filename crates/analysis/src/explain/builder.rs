@@ -7,7 +7,7 @@ use slowcall_format::base::units::Nanos;
 use slowcall_format::{Call, CallEnd, Interleaving, ModuleId};
 
 use super::aggregate::{self, CausePath};
-use super::critical_path::{self, Blame, chief_cause};
+use super::critical_path::{self, Blame, WaitChain, chief_cause};
 use super::events::actor_of;
 use super::{CausePart, OtherThread, RequestIdentity, SourceFrame, Stall, StallSignature, StalledRequest, Task};
 use crate::index::call_index;
@@ -75,7 +75,7 @@ impl<'a> StallBuilder<'a> {
         let chief = dominant(&kept_parts);
         let cause_path = chief.filter(|part| !part.cause.strikes_anywhere()).into_iter().flat_map(|part| &part.path);
         let mut causes =
-            Vec::from_iter(parts.iter().map(|part| self.cause_part(part, &mut vec![actor_of(head)], true)));
+            Vec::from_iter(parts.iter().map(|part| self.cause_part(part, &mut WaitChain::from(actor_of(head)), true)));
         scale(&mut causes, total_time(&slices), head.time.duration());
 
         let name = |function: FunctionKey| functions[function].name.clone();
@@ -203,9 +203,8 @@ impl<'a> StallBuilder<'a> {
         all
     }
 
-    /// `chain` has the actors that were followed to get here, so that a circle of waits ends. `names_all` says whether to
-    /// name more of those that it waited for than the one with the most time.
-    fn cause_part(self, part: &CausePath<'a>, chain: &mut Vec<Actor>, names_all: bool) -> CausePart {
+    /// `names_all` says whether to name more of those that it waited for than the one with the most time.
+    fn cause_part(self, part: &CausePath<'a>, chain: &mut WaitChain, names_all: bool) -> CausePart {
         // A resource or a detail stands for the part only if it has a quarter of the part's time.
         let representative = |slices: Vec<&TimeSlice<'a>>| {
             slices.first().map(|&&slice| slice).filter(|_| total_time(slices.iter().copied()).0 >= part.time.0 / 4)
@@ -221,6 +220,7 @@ impl<'a> StallBuilder<'a> {
         kernel_path.reverse();
 
         let mut blames = Blame::all_of(&part.slices);
+        blames.retain(|blame| !chain.is_closed_by_inference(blame));
         let is_blamed = blames.iter().map(|blame| blame.time).sum::<Nanos>().0 >= part.time.0 / 4;
         let lesser = blames
             .iter()
@@ -250,14 +250,18 @@ impl<'a> StallBuilder<'a> {
     }
 
     /// What another actor mostly did while it kept the last of `chain` waiting.
-    fn other_thread(self, blame: &Blame<'a>, chain: &mut Vec<Actor>) -> OtherThread {
+    fn other_thread(self, blame: &Blame<'a>, chain: &mut WaitChain) -> OtherThread {
         let (edge, time) = (blame.edge, blame.times.iter().max_by_key(|time| time.duration()).unwrap_or_default());
-        let slices =
-            Vec::from_iter(blame.slices(self.timelines, chain).into_iter().map(|slice| self.timelines.labelled(slice)));
+        let slices = Vec::from_iter(
+            blame.slices(self.timelines, &chain.actors).into_iter().map(|slice| self.timelines.labelled(slice)),
+        );
         let parts = aggregate::by_cause_and_path(self.timelines, &[], &slices, true);
-        chain.push(edge.actor);
+        let was_measured = chain.has_measured_link;
+        chain.actors.push(edge.actor);
+        chain.has_measured_link |= !edge.is_inferred;
         let part = dominant(&parts).map(|part| self.cause_part(part, chain, false));
-        chain.pop();
+        chain.actors.pop();
+        chain.has_measured_link = was_measured;
         let task = edge.actor.task.or_else(|| self.timelines.task_on(edge.actor.thread, time));
         let unknown = OtherThread {
             thread_id: edge.actor.thread,

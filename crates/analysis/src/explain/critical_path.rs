@@ -106,6 +106,27 @@ impl<'a> Blame<'a> {
     }
 }
 
+/// The actors that were followed to get to a wait, so that a circle of waits ends.
+pub(super) struct WaitChain {
+    pub actors: Vec<Actor>,
+    pub has_measured_link: bool,
+}
+
+impl From<Actor> for WaitChain {
+    fn from(actor: Actor) -> Self {
+        Self { actors: vec![actor], has_measured_link: false }
+    }
+}
+
+impl WaitChain {
+    /// Whether the holder would make a deadlock in which no link was measured. Threads that take turns with one lock look
+    /// like that, since each is seen with it at some moment of the other's wait.
+    pub fn is_closed_by_inference(&self, blame: &Blame<'_>) -> bool {
+        let Edge { relation, is_inferred, .. } = blame.edge;
+        relation == Relation::Held && is_inferred && !self.has_measured_link && blame.closes_circle(&self.actors)
+    }
+}
+
 /// What can delay many units at once.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) enum Source {

@@ -33,6 +33,7 @@ struct ThrottleReading {
     throttled: Nanos,
     /// Whether the counter had risen since the reading before.
     has_risen: bool,
+    is_first: bool,
 }
 
 /// A `cpu.stat` or `cpu.stat.local` file that is polled.
@@ -136,6 +137,7 @@ impl Quotas {
                     time: Nanos::now(),
                     throttled: time_throttled(file).unwrap_or_default(),
                     has_risen: false,
+                    is_first: true,
                 };
                 let last = old.remove(file).map_or_else(first_reading, |old| old.last);
                 ThrottleCounter { name, pids: Vec::new(), last, includes }
@@ -156,12 +158,40 @@ impl Quotas {
         }
     }
 
-    /// Appends a `Throttle` event for each process and each counter that has risen since the last poll.
+    fn counters_of(&self, pid: u32) -> impl Iterator<Item = &ThrottleCounter> {
+        self.counters.values().filter(move |counter| counter.pids.contains(&pid))
+    }
+
+    /// Starts to poll the quota of a process that the scheduler has throttled before a lookup found one, as when the quota
+    /// is new. The counter's first reading comes too late for that wait, so this returns its event, by the scheduler's time.
+    fn catch_up(&mut self, events: &[Event]) -> Option<Event> {
+        let is_new = |pid| self.counters_of(pid).all(|counter| counter.last.is_first);
+        let (pid, end, lost) = events.iter().rev().find_map(|event| match &event.kind {
+            EventKind::OffCpu(off) if off.is_throttled && is_new(event.thread.pid) => {
+                Some((event.thread.pid, event.ended(), off.ready))
+            }
+            _ => None,
+        })?;
+        if self.counters_of(pid).next().is_none() {
+            let found = self.find_lineage(&[pid])?;
+            self.add_counters(&found.lineage, &[pid], &mut BTreeMap::new());
+        }
+        let [only] = Vec::from_iter(self.counters_of(pid))[..] else { return None };
+        let (thread, kind) = (ThreadId { pid, tid: 0 }, EventKind::Throttle { lost, group: only.name.clone() });
+        (only.last.time > end).then_some(Event { thread, start: end, duration: Nanos(0), kind })
+    }
+
+    /// Takes a round's events, and appends a `Throttle` event for each process and each counter that has risen since the
+    /// last poll.
     pub fn poll(&mut self, events: &mut Vec<Event>) {
         struct Rise {
             file: PathBuf,
             interval: Interval,
             lost: Nanos,
+        }
+        // A quota that is known to be hidden is not searched for again each time that it strikes.
+        if self.shortfall.is_none() {
+            events.extend(self.catch_up(events));
         }
         // The counters rise when a quota is refilled, which can fall between two reads. So a `cpu.stat.local` is read
         // before the files that it includes, which then show the same rise in this poll or have shown it in the last.
@@ -171,7 +201,10 @@ impl Quotas {
             for (file, counter) in counters {
                 let Some(throttled) = time_throttled(file) else { continue };
                 let (time, has_risen) = (Nanos::now(), throttled > counter.last.throttled);
-                let before = std::mem::replace(&mut counter.last, ThrottleReading { time, throttled, has_risen });
+                let before = std::mem::replace(
+                    &mut counter.last,
+                    ThrottleReading { time, throttled, has_risen, is_first: false },
+                );
                 if before.has_risen || has_risen {
                     recently_risen.push(file.clone());
                 }
@@ -228,5 +261,22 @@ mod tests {
             (7, EventKind::Throttle { lost: Nanos(millis * 1_000_000), group: group.into() })
         };
         assert_eq!(reported, [loss(80, "/shop"), loss(10, "/shop"), loss(30, "above /shop")]);
+    }
+
+    #[test]
+    fn a_wait_from_before_a_counters_first_reading_gets_its_cgroup_once() {
+        let root = tempfile::tempdir().unwrap();
+        std::fs::write(root.path().join("cpu.max"), "20000 100000\n").unwrap();
+        std::fs::write(root.path().join("cpu.stat"), "throttled_usec 80\n").unwrap();
+        let groups = vec![Cgroup { folder: root.path().into(), name: "/shop".into() }];
+        let mut quotas = Quotas::default();
+        quotas.add_counters(&CgroupChain { groups, is_complete: true }, &[7], &mut BTreeMap::new());
+
+        let lost = Nanos(80_000);
+        let kind = EventKind::OffCpu(slowcall_format::OffCpu { ready: lost, is_throttled: true, ..Default::default() });
+        let mut events = vec![Event { thread: ThreadId { pid: 7, tid: 8 }, start: Nanos(1), duration: lost, kind }];
+        (0..2).for_each(|_| quotas.poll(&mut events));
+        let reported = Vec::from_iter(events[1..].iter().map(|event| (event.ended(), event.kind.clone())));
+        assert_eq!(reported, [(events[0].ended(), EventKind::Throttle { lost, group: "/shop".into() })]);
     }
 }

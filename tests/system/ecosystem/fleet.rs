@@ -84,11 +84,18 @@ fn an_odd_host_stands_out_and_both_engines_agree_with_report_and_explain() {
         let lost: i64 = list(&stall["hosts"]).iter().map(|host| int(&host["lost_ns"])).sum();
         [int(&stall["count"]), list(&stall["hosts"]).len() as i64, lost].map(|number| number.to_string()).to_vec()
     };
+    // The query groups by the chief cause and `explain` by the root cause, so the machine's own stalls can fall in other groups.
+    let totals = |groups: Vec<Vec<String>>| {
+        [0, 2].map(|column| groups.iter().map(|group| group[column].parse::<i64>().unwrap()).sum::<i64>())
+    };
     assert_eq!(
-        BTreeSet::from_iter(causes.iter().map(|row| row[2..5].to_vec())),
-        list(&explanation["stalls"]).iter().map(of_stall).collect()
+        totals(causes.iter().map(|row| row[2..5].to_vec()).collect()),
+        totals(list(&explanation["stalls"]).iter().map(of_stall).collect())
     );
-    assert!(causes.iter().any(|row| row[0] == "lock" && row[1].contains("lookup_entry")), "{causes:?}");
+    assert!(
+        causes.iter().any(|row| row[0] == "lock" && row[1].contains("lookup_entry") && row[2..5] == of_stall(lock)),
+        "{causes:?}"
+    );
     let expected = work.calls_in("web-1").0.into_iter().map(|mut call| {
         call["parent"] = call["parent"].as_i64().unwrap_or(-1).into();
         row(&call, ["id", "parent", "function", "tid", "start_ns", "duration_ns", "end"])

@@ -7,6 +7,7 @@ use std::time::Duration;
 use serde_json::Value;
 use slowcall_format::{Event, EventKind, Origin, Recording, RuntimeCause, StackFrame};
 
+use crate::support::services::Service;
 use crate::support::*;
 
 /// A function's qualified name, its file and its line.
@@ -104,4 +105,22 @@ fn an_older_version_gets_a_note_and_no_frames() {
     work.ok(&format!("slowcall record -- '{}' -c 'sum(range(30_000_000))'", interpreter.display()));
     assert!(work.json("report")["shortfalls"].to_string().contains("only its native frames"));
     assert!(recorded_stacks(&work).is_empty());
+}
+
+#[test]
+fn a_slow_handler_is_named_without_root_once_a_busy_server_has_lost_its_samples() {
+    let (work, user) = (Work::alone(), SchedSource::Perf.prefix());
+    work.ok(&format!("cp '{}' .", source("tests/services/threaded.py").display()));
+    let service = Service::start(&work, &format!("{user} /usr/bin/python3 threaded.py PORT"));
+    let mut recorder = work.start(&format!("{user} slowcall record -p {} 2>&1", service.pid()));
+    assert!(recorder.line().starts_with("slowcall: tracing"));
+    let (mut client, began) = (service.connect(), std::time::Instant::now());
+    while began.elapsed() < Duration::from_secs(2) {
+        client.get("");
+    }
+    client.get("slow");
+    recorder.signal(nix::sys::signal::SIGINT);
+    assert_eq!(recorder.finish().0, 0);
+    let text = work.ok("slowcall explain");
+    assert!(text.lines().next().unwrap().contains("running in price_every_basket"), "{text}");
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use slowcall_format::base::latency::KernelLatency;
-use slowcall_format::{Call, CallStats, Summary};
+use slowcall_format::{Call, CallStats, Summary, ThreadId};
 
 use super::inherited::SleepingThreads;
 use super::requests::RequestCollector;
@@ -41,6 +41,8 @@ pub struct SchedCollector {
     pub next_cgroup_lookup: Periodic,
     /// The waits and block I/Os that exceeded the limit of a `--when` rule, each in the form of a call.
     pub alarms: Vec<Call>,
+    /// The threads that kept a late request from an interpreter's lock in the last round.
+    pub lock_holders: Vec<ThreadId>,
 }
 
 impl SchedCollector {
@@ -61,6 +63,7 @@ impl SchedCollector {
             next_reading,
             next_cgroup_lookup,
             alarms: Vec::new(),
+            lock_holders: Vec::new(),
         }
     }
 

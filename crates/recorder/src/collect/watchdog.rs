@@ -12,7 +12,7 @@
 //!                  a `Wait` event with the object and its holder, and an `Asleep` sample
 //! ```
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use slowcall_format::base::units::{Nanos, Ticks};
 use slowcall_format::{Event, EventKind, SampleMode, ThreadId};
@@ -41,7 +41,7 @@ struct Inspection {
 #[derive(Default)]
 pub struct Watchdog {
     inspected: HashMap<NamespacedThread, Inspection>,
-    /// The threads that have an overdue call and aren't waiting for an event, as of the last scan.
+    /// The threads that have an overdue call and aren't waiting for an event, and the suspects that run, as of the last scan.
     pub busy: Vec<ThreadId>,
 }
 
@@ -51,6 +51,8 @@ pub struct ScanContext<'a> {
     pub inspector: Inspector<'a>,
     /// The threads that have a request which is taking far longer than usual.
     pub late_threads: &'a [ThreadId],
+    /// The threads that may be holding up such a request. No traced call need be overdue, as none is in an interpreter.
+    pub suspects: HashSet<ThreadId>,
     pub events: &'a mut Vec<Event>,
 }
 
@@ -82,6 +84,9 @@ impl Watchdog {
                 if is_overdue && wait.is_none_or(|wait| !wait.is_for_event()) {
                     self.busy.extend(thread().filter(|_| self.busy.len() < MAX_THREADS_PER_SCAN));
                 }
+                if wait.is_some() && !context.suspects.is_empty() {
+                    thread().map(|thread| context.suspects.remove(&thread));
+                }
                 let (wait_began, age) = (innermost.start, age(&innermost));
                 if wait.is_none() || age < min_overdue {
                     continue;
@@ -98,6 +103,8 @@ impl Watchdog {
                 inspected.extend(last.map(|last| (page.owner, last)));
             }
         }
+        context.suspects.retain(|thread| !self.busy.contains(thread));
+        self.busy.extend(context.suspects.iter().take(MAX_THREADS_PER_SCAN - self.busy.len()));
         self.inspected = inspected;
     }
 }

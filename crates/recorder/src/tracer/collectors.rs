@@ -188,8 +188,9 @@ impl Collectors {
                 stacks: &mut sched.stacks,
                 source_frames: &registry.source_frames,
             };
-            let mut tools =
-                ScanContext { clock, inspector, late_threads: &sched.requests.late_threads, events: &mut events };
+            let late_threads = &sched.requests.late_threads;
+            let suspects = sched.requests.silent_threads.iter().chain(&sched.lock_holders).copied().collect();
+            let mut tools = ScanContext { clock, inspector, late_threads, suspects, events: &mut events };
             sched.watchdog.scan(targets.images_mut(), &mut tools);
             sched.next_scan.repeat_often(began, COLLECT_EVERY);
         }
@@ -254,8 +255,14 @@ impl Collectors {
         let (notes, limit) = (std::mem::take(&mut batch.socket_notes), triggers.limit(FunctionId::REQUEST));
         let mut exchanges = Vec::new();
         sched.requests.add(&mut sched.socket_calls, notes, targets.images(), limit, &mut exchanges);
+        let mut lock_waits = sched.stacks.interpreters.lock_waits(&batch.events);
+        let holder = |wait: &Event| match &wait.kind {
+            EventKind::Runtime(activity) if sched.requests.late_threads.contains(&wait.thread) => activity.holder,
+            _ => None,
+        };
+        sched.lock_holders = lock_waits.iter().filter_map(holder).collect();
         // A round's events end with their `Covered` event, by which a flight recorder evicts them.
-        exchanges.append(&mut sched.stacks.interpreters.lock_waits(&batch.events));
+        exchanges.append(&mut lock_waits);
         batch.events.splice(..0, exchanges);
         sched.alarms.append(&mut sched.requests.take_alarms());
         sched.has_arrivals = sched.kernel.watch_arrivals(sched.requests.has_unix_listener);

@@ -79,6 +79,7 @@ impl RequestCollector {
     pub(super) fn review_slow_exchanges(&mut self, images: &[Image]) {
         let (now, mut late) = (Nanos::now(), Vec::new());
         self.late_threads.clear();
+        self.silent_threads.clear();
         for (&key, descriptor) in &mut self.descriptors {
             let DescriptorState::Connection(connection) = &mut descriptor.state else { continue };
             let Some(&exchange) = connection.pairing.current() else { continue };
@@ -93,6 +94,10 @@ impl RequestCollector {
                 && median().is_none_or(|median| time.duration().0 / LATE_FACTOR >= median.0);
             if is_late && self.late_threads.len() < MAX_LOOKUPS {
                 self.late_threads.push(exchange.thread());
+                let latest = self.threads.get(&exchange.thread()).and_then(|thread| thread.latest);
+                if latest.is_none_or(|(_, moment)| now - moment >= MIN_LATE) {
+                    self.silent_threads.push(exchange.thread());
+                }
             }
             let silence = now - connection.last_activity;
             let is_due = match (side, connection.inspected_at.0.checked_sub(connection.last_activity.0)) {

@@ -73,6 +73,8 @@ pub struct RequestCollector {
     threads: HashMap<ThreadId, ServingThread>,
     /// The threads that have an exchange which is taking far longer than usual, as of the last review.
     pub late_threads: Vec<ThreadId>,
+    /// Those of them that have not gone on with other transfers either.
+    pub silent_threads: Vec<ThreadId>,
     /// Whether the program serves on a Unix socket.
     pub has_unix_listener: bool,
     forked: ForkedConnections,
@@ -119,6 +121,7 @@ impl RequestCollector {
             waiting_transfers: 0,
             threads: HashMap::default(),
             late_threads: Vec::new(),
+            silent_threads: Vec::new(),
             has_unix_listener: false,
             forked: ForkedConnections::default(),
             notes: KernelNotes::default(),

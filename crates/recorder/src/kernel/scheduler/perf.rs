@@ -56,6 +56,14 @@ impl PerfSource {
         self.events.iter_mut().for_each(PerfEventSet::close);
     }
 
+    fn add(&mut self, switches: Vec<ContextSwitch>, events: &mut Vec<Event>) {
+        self.tracker.add(switches, events, |thread| self.schedstat.poll(thread).map(|delta| delta.ready));
+        // The last records from before a suspension can begin a wait whose end will never be told.
+        if self.is_suspended {
+            self.tracker.forget_threads();
+        }
+    }
+
     /// Hands over the last readings of the threads' `schedstat` files.
     pub fn take_schedstat(&mut self) -> SchedstatReader {
         std::mem::take(&mut self.schedstat)
@@ -108,8 +116,7 @@ impl SchedSource for PerfSource {
             self.lost += 1;
             self.forget_all();
         } else {
-            let time_ready = |thread| self.schedstat.poll(thread).map(|delta| delta.ready);
-            self.tracker.add(switches, &mut context.batch.events, time_ready);
+            self.add(switches, &mut context.batch.events);
         }
         has_lost
     }
@@ -132,12 +139,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn no_wait_is_reported_as_ongoing_once_perf_is_given_up() {
+    fn no_wait_is_reported_as_ongoing_once_perf_is_given_up_or_suspended() {
         let (mut source, thread, later) = (PerfSource::new(true), ThreadId { pid: 7, tid: 7 }, Nanos(1_000_000_000));
         let switch = ContextSwitch { time: Nanos(1000), cpu: 0, thread, is_out: true, is_preempted: false };
-        source.tracker.add(vec![switch], &mut Vec::new(), |_| None);
+        source.add(vec![switch], &mut Vec::new());
         assert_eq!(source.ongoing_waits(later).len(), 1);
         source.set_events(None);
+        assert_eq!(source.ongoing_waits(later), []);
+        source.set_suspended(true);
+        source.add(vec![switch], &mut Vec::new());
         assert_eq!(source.ongoing_waits(later), []);
     }
 }

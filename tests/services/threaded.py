@@ -1,6 +1,7 @@
-"""A server with a thread for each connection. A request for /slow computes for a while."""
+"""A threaded server. /slow computes for a while, and /hog starts a thread that does."""
 
 import sys
+import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -15,6 +16,8 @@ class Shop(BaseHTTPRequestHandler):
     def do_GET(self):
         if self.path == "/slow":
             price_every_basket()
+        if self.path == "/hog":
+            threading.Thread(target=price_every_basket).start()
         self.close_connection = False
         self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok")
 

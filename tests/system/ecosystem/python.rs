@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use serde_json::Value;
-use slowcall_format::{Event, EventKind, Origin, Recording, RuntimeCause, StackFrame};
+use slowcall_format::{Event, EventKind, FrameSymbol, Origin, Recording, RuntimeCause, StackFrame};
 
 use crate::support::services::Service;
 use crate::support::*;
@@ -108,19 +108,28 @@ fn an_older_version_gets_a_note_and_no_frames() {
 }
 
 #[test]
-fn a_slow_handler_is_named_without_root_once_a_busy_server_has_lost_its_samples() {
+fn what_holds_up_a_busy_server_has_frames_without_root_too() {
     let (work, user) = (Work::alone(), SchedSource::Perf.prefix());
     work.ok(&format!("cp '{}' .", source("tests/services/threaded.py").display()));
     let service = Service::start(&work, &format!("{user} /usr/bin/python3 threaded.py PORT"));
-    let mut recorder = work.start(&format!("{user} slowcall record -p {} 2>&1", service.pid()));
-    assert!(recorder.line().starts_with("slowcall: tracing"));
-    let (mut client, began) = (service.connect(), std::time::Instant::now());
-    while began.elapsed() < Duration::from_secs(2) {
-        client.get("");
+    for path in ["slow", "hog"] {
+        let mut recorder = work.start(&format!("{user} slowcall record -p {} 2>&1", service.pid()));
+        assert!(recorder.line().starts_with("slowcall: tracing"));
+        let mut client = service.connect();
+        // The first load costs perf events more than the budget, so the samples are closed.
+        for path in ["", path] {
+            let began = std::time::Instant::now();
+            client.get(path);
+            while began.elapsed() < Duration::from_secs(1) {
+                client.get("");
+            }
+        }
+        recorder.signal(nix::sys::signal::SIGINT);
+        assert_eq!(recorder.finish().0, 0);
+        let (recording, text) = (Recording::open(&work.path("slowcall.data")).unwrap(), work.ok("slowcall explain"));
+        let is_named = |symbol: &FrameSymbol| symbol.name.as_deref() == Some("price_every_basket");
+        assert!(recording.frame_symbols.values().any(is_named), "/{path}: {text}");
+        // With one client, the hog may take the GIL only between requests.
+        assert!(path == "hog" || text.lines().next().unwrap().contains("running in price_every_basket"), "{text}");
     }
-    client.get("slow");
-    recorder.signal(nix::sys::signal::SIGINT);
-    assert_eq!(recorder.finish().0, 0);
-    let text = work.ok("slowcall explain");
-    assert!(text.lines().next().unwrap().contains("running in price_every_basket"), "{text}");
 }

@@ -41,7 +41,7 @@ pub struct SchedCollector {
     pub next_cgroup_lookup: Periodic,
     /// The waits and block I/Os that exceeded the limit of a `--when` rule, each in the form of a call.
     pub alarms: Vec<Call>,
-    /// The threads that kept a late request from an interpreter's lock in the last round.
+    /// The threads that kept a serving thread from an interpreter's lock for long in the last round.
     pub lock_holders: Vec<ThreadId>,
 }
 

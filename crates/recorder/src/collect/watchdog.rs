@@ -51,7 +51,7 @@ pub struct ScanContext<'a> {
     pub inspector: Inspector<'a>,
     /// The threads that have a request which is taking far longer than usual.
     pub late_threads: &'a [ThreadId],
-    /// The threads that may be holding up such a request. No traced call need be overdue, as none is in an interpreter.
+    /// The threads that may be holding up a request. No traced call need be overdue, as none is in an interpreter.
     pub suspects: HashSet<ThreadId>,
     pub events: &'a mut Vec<Event>,
 }

@@ -23,6 +23,8 @@ use crate::policy::triggers::Triggers;
 
 const COLLECT_EVERY: Duration = Duration::from_millis(5);
 const CGROUPS_EVERY: Duration = Duration::from_millis(100);
+/// An interpreter makes a thread give up its lock after about 5 ms, so no one wait for it is much longer.
+const LONG_LOCK_WAIT: Nanos = Nanos(4_000_000);
 /// A stall's own samples can call for a widening, whose pause would lengthen it. So that waits while anything is overdue,
 /// for this long at most.
 const MAX_WIDENING_DELAY: Nanos = Nanos(1_000_000_000);
@@ -257,7 +259,9 @@ impl Collectors {
         sched.requests.add(&mut sched.socket_calls, notes, targets.images(), limit, &mut exchanges);
         let mut lock_waits = sched.stacks.interpreters.lock_waits(&batch.events);
         let holder = |wait: &Event| match &wait.kind {
-            EventKind::Runtime(activity) if sched.requests.late_threads.contains(&wait.thread) => activity.holder,
+            EventKind::Runtime(activity) if wait.duration >= LONG_LOCK_WAIT && sched.requests.serves(wait.thread) => {
+                activity.holder
+            }
             _ => None,
         };
         sched.lock_holders = lock_waits.iter().filter_map(holder).collect();

@@ -74,6 +74,10 @@ impl RequestCollector {
         self.is_hurried = true;
     }
 
+    pub fn serves(&self, thread: ThreadId) -> bool {
+        self.threads.get(&thread).is_some_and(|thread| thread.has_served())
+    }
+
     /// Goes through the exchanges that are taking long. It lists their threads for the watchdog, has their connections'
     /// addresses looked up while those are still open, and asks TCP about them each time that their age has doubled.
     pub(super) fn review_slow_exchanges(&mut self, images: &[Image]) {

@@ -3,6 +3,7 @@
 #![allow(dead_code, unused_imports, reason = "each binary uses a part of this")]
 #![allow(clippy::let_underscore_must_use, reason = "a clean-up can find its process gone, and must not panic")]
 
+mod deadline;
 pub mod echo;
 mod guest;
 mod libc;
@@ -25,6 +26,7 @@ use std::time::{Duration, Instant};
 use nix::fcntl::{Flock, FlockArg};
 use slowcall_format::base::address::LiveAddress;
 
+use deadline::Deadline;
 pub use guest::*;
 pub use machine::*;
 pub use readers::*;
@@ -91,7 +93,7 @@ fn guest_disk() -> Option<PathBuf> {
     std::env::var_os("SLOWCALL_TEST_DISK").map(Into::into)
 }
 
-pub struct Work(tempfile::TempDir, Flock<File>);
+pub struct Work(tempfile::TempDir, Flock<File>, Option<Deadline>);
 
 impl Work {
     pub fn new() -> Self {
@@ -110,7 +112,8 @@ impl Work {
         let folder = tempfile::Builder::new().prefix("slowcall-test-").tempdir_in(parent).unwrap();
         std::fs::set_permissions(folder.path(), std::fs::Permissions::from_mode(0o777)).unwrap();
         // A copy that another user can run. `cp` makes it, so that no fork of ours has it open for writing.
-        let work = Self(folder, lock);
+        let deadline = Deadline::for_this_test(folder.path().into());
+        let work = Self(folder, lock, deadline);
         work.ok(&format!("ln '{slowcall}' slowcall 2>/dev/null || cp '{slowcall}' slowcall"));
         work
     }

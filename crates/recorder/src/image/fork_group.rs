@@ -191,7 +191,7 @@ impl ForkGroup {
         self.members.retain(|member| member.process.pid != pid);
     }
 
-    /// Whether a process that a gate names may be believed to be a member, or to have been one until its `exec`. It
+    /// Whether a process that shared memory names may be believed to be a member, or to have been one until its `exec`. It
     /// must be younger than the group, and be a member's child or belong to a user who could have traced it anyway.
     pub fn may_have_forked(&self, pid: u32) -> bool {
         let is_young = |age| age <= self.created_at.elapsed() + Duration::from_millis(20);
@@ -342,10 +342,13 @@ impl ForkGroup {
         let verified = self.verify(owner, false).map(|(process, tid)| ThreadId { pid: process.pid, tid });
         let as_claimed =
             if self.is_local { ThreadId { pid: owner.pid(), tid: owner.tid() } } else { ThreadId::default() };
-        let is_denied =
-            || Process::open(owner.pid()).is_err_and(|error| error.kind() == std::io::ErrorKind::PermissionDenied);
+        // Junk can name any process that the recorder may not open, such as init, and that would never end.
+        let is_hidden_fork = || {
+            Process::open(owner.pid()).is_err_and(|error| error.kind() == std::io::ErrorKind::PermissionDenied)
+                && self.may_have_forked(owner.pid())
+        };
         let borrower = verified.is_none().then(|| self.borrower(owner)).flatten();
-        let is_opaque = verified.is_none() && (borrower.is_some() || (self.is_local && is_denied()));
+        let is_opaque = verified.is_none() && (borrower.is_some() || (self.is_local && is_hidden_fork()));
         let id = verified.or(borrower).unwrap_or(as_claimed);
         self.threads.insert(owner, TracedThread { id, is_opaque, ..TracedThread::default() });
         self.main_threads += u64::from(owner.pid() == owner.tid());

@@ -132,10 +132,12 @@ fn the_histograms_agree_with_the_calls_and_with_the_programs_own_clock() {
 fn a_child_that_scribbles_over_the_shared_memory_harms_neither_its_parent_nor_the_recorder() {
     let work = Work::new();
     work.workload("scribbler");
-    for (seed, options) in
-        ["", "--min-duration 0 --budget off", "--buffers per-thread --buffer-size 64KiB"].iter().enumerate()
-    {
-        assert_eq!(work.ok(&format!("slowcall record {options} -- ./scribbler {seed}")), "wrong 0 child 0\n");
+    // The junk names processes that an ordinary user may not open, and the recorder must not wait for those.
+    let users = ["", if is_root() { AS_NOBODY } else { "" }];
+    let options = ["", "--min-duration 0 --budget off", "--buffers per-thread --buffer-size 64KiB"];
+    for (seed, (user, options)) in users.iter().flat_map(|user| options.map(|options| (user, options))).enumerate() {
+        let line = format!("rm -f slowcall.data*; {user} slowcall record {options} -- ./scribbler {seed}");
+        assert_eq!(work.ok(&line), "wrong 0 child 0\n");
         assert_eq!(work.report().0["complete"], true);
         work.ok("slowcall explain");
     }

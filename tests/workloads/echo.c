@@ -4,6 +4,7 @@
 // HOW is the way in which it serves a connection:
 //   read, recv, readv, recvmsg   on a thread, with that function and its counterpart for writing
 //   fork                         in a child process
+//   fork-and-wait                the same, and the parent keeps the connection open until the child has ended
 //   odd                          on a thread, with reads whose buffers must not be looked at
 #define _GNU_SOURCE
 #include <arpa/inet.h>
@@ -20,6 +21,7 @@
 #include <sys/syscall.h>
 #include <sys/uio.h>
 #include <sys/un.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #define KEEP __attribute__((noinline, used))
@@ -84,9 +86,9 @@ static void *accept_all(void *unused) {
     for (pthread_t thread;;) {
         long connection = is("recv") ? accept4(listener, NULL, NULL, SOCK_CLOEXEC) : accept(listener, NULL, NULL);
         MUST(connection >= 0);
-        if (!is("fork")) MUST(pthread_create(&thread, NULL, serve, (void *)connection) == 0);
-        else if (fork()) close(connection);
-        else serve((void *)connection), _exit(0);
+        if (!is("fork") && !is("fork-and-wait")) MUST(pthread_create(&thread, NULL, serve, (void *)connection) == 0);
+        else if (!fork()) serve((void *)connection), _exit(0);
+        else is("fork") ? 0 : wait(NULL), close(connection);
     }
     return unused;
 }

@@ -67,7 +67,7 @@ pub struct OwedRequest {
 fn has_last_word_from_client(socket: &TcpSocket) -> bool {
     let info = &socket.info;
     let is_tie = info.last_data_recv == info.last_data_sent && info.last_data_recv == info.last_ack_recv;
-    info.bytes_received != [0; 2] && (info.last_data_recv < info.last_data_sent || is_tie)
+    info.bytes_received != [0; 2] && (is_surely_unanswered(socket) || is_tie)
 }
 
 /// Whether the ages leave no doubt of that, or the server has never said anything.
@@ -146,7 +146,8 @@ impl SleepingThreads {
 
     fn owed_requests<'a>(&self, process_of: &impl Fn(u32) -> Option<&'a Process>) -> Vec<OwedRequest> {
         let Some(first) = self.0.first() else { return Vec::new() };
-        let (sockets, now) = (TcpSockets::of(first.thread.pid), Nanos::now());
+        // The ages are as of some moment in this time, which can be long on a busy machine.
+        let (began, sockets, now) = (Nanos::now(), TcpSockets::of(first.thread.pid), Nanos::now());
         let unanswered = sockets.accepted().filter(|(socket, _)| has_last_word_from_client(socket));
         let unanswered: HashMap<u64, _> = unanswered.map(|found| (found.0.inode, found)).collect();
         // Each such socket's descriptors. A fork may share it with the process that has accepted it.
@@ -175,7 +176,7 @@ impl SleepingThreads {
                 let is_alone = threads[&process.pid].len() == 1;
                 let fits = move |sleeping: &&SleepingThread| {
                     sleeping.thread.pid == process.pid
-                        && sleeping.since + ARRIVAL_ERROR >= arrival
+                        && sleeping.since + ARRIVAL_ERROR + (now - began) >= arrival
                         && (is_alone || sleeping.since <= arrival + MAX_WORK_BEFORE_SLEEP)
                 };
                 self.0.iter().filter(fits).map(move |sleeping| (sleeping, descriptor))

@@ -84,8 +84,11 @@ impl Watchdog {
                 if is_overdue && wait.is_none_or(|wait| !wait.is_for_event()) {
                     self.busy.extend(thread().filter(|_| self.busy.len() < MAX_THREADS_PER_SCAN));
                 }
-                if wait.is_some() && !context.suspects.is_empty() {
-                    thread().map(|thread| context.suspects.remove(&thread));
+                if wait.is_some()
+                    && !context.suspects.is_empty()
+                    && let Some(waiting) = thread()
+                {
+                    context.suspects.remove(&waiting);
                 }
                 let (wait_began, age) = (innermost.start, age(&innermost));
                 if wait.is_none() || age < min_overdue {

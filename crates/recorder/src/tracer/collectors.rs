@@ -13,6 +13,7 @@ use super::targets::Targets;
 use crate::binaries::registry::BinaryRegistry;
 use crate::clock::Clock;
 use crate::collect::blocked::Inspector;
+use crate::collect::runtimes::interpreters::lock_holders;
 use crate::collect::sched::SchedCollector;
 use crate::collect::watchdog::ScanContext;
 use crate::image::{ImageId, StatsByFunction};
@@ -23,8 +24,6 @@ use crate::policy::triggers::Triggers;
 
 const COLLECT_EVERY: Duration = Duration::from_millis(5);
 const CGROUPS_EVERY: Duration = Duration::from_millis(100);
-/// An interpreter makes a thread give up its lock after about 5 ms, so no one wait for it is much longer.
-const LONG_LOCK_WAIT: Nanos = Nanos(4_000_000);
 /// A stall's own samples can call for a widening, whose pause would lengthen it. So that waits while anything is overdue,
 /// for this long at most.
 const MAX_WIDENING_DELAY: Nanos = Nanos(1_000_000_000);
@@ -258,13 +257,7 @@ impl Collectors {
         let mut exchanges = Vec::new();
         sched.requests.add(&mut sched.socket_calls, notes, targets.images(), limit, &mut exchanges);
         let mut lock_waits = sched.stacks.interpreters.lock_waits(&batch.events);
-        let holder = |wait: &Event| match &wait.kind {
-            EventKind::Runtime(activity) if wait.duration >= LONG_LOCK_WAIT && sched.requests.serves(wait.thread) => {
-                activity.holder
-            }
-            _ => None,
-        };
-        sched.lock_holders = lock_waits.iter().filter_map(holder).collect();
+        sched.lock_holders = lock_holders(lock_waits.iter().filter(|wait| sched.requests.serves(wait.thread)));
         // A round's events end with their `Covered` event, by which a flight recorder evicts them.
         exchanges.append(&mut lock_waits);
         batch.events.splice(..0, exchanges);

@@ -1,6 +1,6 @@
 //! The probes at their limits: interrupted everywhere, out of room, and on spoilt memory.
 
-use crate::support::{EVERYTHING, Work};
+use crate::support::{AS_NOBODY, EVERYTHING, Work, is_root};
 
 #[test]
 fn a_signal_at_every_instruction_changes_no_count_and_no_parent() {

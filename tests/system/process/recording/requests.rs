@@ -36,15 +36,18 @@ fn every_request_is_counted_however_it_is_read() {
 
 #[test]
 fn a_connection_is_followed_into_its_child_however_soon_that_ends() {
-    let work = Work::new();
-    let mut echo = record(&work, "", "fork");
-    for _ in 0..50 {
-        let mut connection = echo.connect();
-        ask(&mut connection, "GET /");
-        hang_up(connection);
+    // In the second, the parent closes its copy only after the child has ended.
+    for how in ["fork", "fork-and-wait"] {
+        let work = Work::new();
+        let mut echo = record(&work, "", how);
+        for _ in 0..50 {
+            let mut connection = echo.connect();
+            ask(&mut connection, "GET /");
+            hang_up(connection);
+        }
+        assert_eq!((echo.running.finish().0, work.labels().as_str()), (0, "GET=50"), "{how}");
+        assert_eq!(work.json("report")["requests"][0]["listener"], *echo.address);
     }
-    assert_eq!((echo.running.finish().0, work.labels().as_str()), (0, "GET=50"));
-    assert_eq!(work.json("report")["requests"][0]["listener"], *echo.address);
 }
 
 test_sources!(connections_from_before_the_attach_and_those_of_forks_are_followed: Bpf, Perf, Proc);

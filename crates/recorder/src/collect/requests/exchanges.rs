@@ -45,6 +45,11 @@ pub struct Connection {
 }
 
 impl Connection {
+    /// Whether the program has accepted it, and has neither read nor written on it.
+    pub fn is_unused(&self) -> bool {
+        self.pairing.side() == Side::Server && self.pairing.is_unused()
+    }
+
     pub fn set_ends(&mut self, ends: Option<[SocketAddr; 2]>) {
         (self.socket.local, self.socket.remote) = ends.map(|[local, remote]| (local, remote)).unzip();
         self.has_sought_ends = true;

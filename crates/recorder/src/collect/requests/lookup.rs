@@ -3,6 +3,7 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use foldhash::HashMap;
 use slowcall_format::base::units::Nanos;
@@ -17,6 +18,7 @@ use super::totals::UNKNOWN;
 use crate::image::Image;
 use crate::kernel::sockets::{self, SocketRole};
 use crate::kernel::wait_objects;
+use crate::periodic::Periodic;
 use crate::sys::procfs;
 
 /// A descriptor is looked up once it has been open this long. Most files are closed by then.
@@ -71,7 +73,7 @@ impl RequestCollector {
 
     /// Has the next round look up all that it can, as before a snapshot or the end.
     pub fn hurry(&mut self) {
-        self.is_hurried = true;
+        (self.is_hurried, self.next_sweep) = (true, Periodic::after(Duration::ZERO));
     }
 
     pub fn serves(&self, thread: ThreadId) -> bool {
@@ -172,7 +174,8 @@ impl RequestCollector {
         if (link.is_none() || inode.is_some()) && self.resolve_if_forked(key) {
             return false;
         }
-        if inode.is_none() && self.has_unknown_side(key) {
+        // Without a link it has been closed, and that record is on its way.
+        if link.is_some() && inode.is_none() && self.has_unknown_side(key) {
             self.resolve(key, None);
         }
         inode.is_some()

@@ -25,6 +25,7 @@ mod threads;
 mod totals;
 
 use std::collections::HashSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::HashMap;
@@ -33,7 +34,7 @@ use slowcall_format::{Call, CallEnd, CallStats, Event, Summary, ThreadId};
 
 use descriptor::{Descriptor, DescriptorState, live_image};
 use exchanges::{Connection, ExchangeOutput, TransferWithText, as_call};
-use forked::ForkedConnections;
+use forked::{ClosedEarly, ForkedConnections};
 use kernel_notes::KernelNotes;
 use pairing::{PairedExchange, Progress, Side, Transfer};
 use socket_call::{DescriptorKey, SocketAction, SocketCall};
@@ -192,25 +193,38 @@ impl RequestCollector {
             SocketAction::Poll { ready } => self.threads.entry(thread).or_default().poll(moment, ready),
             // Another thread may have got the same number anew before this `close` had its record.
             SocketAction::Close if self.descriptors.get(&key).is_none_or(|known| known.first_seen > moment) => {}
-            SocketAction::Close => {
-                self.resolve_if_forked(key);
-                if self.threads.get(&thread).and_then(|serving| serving.latest).is_some_and(|(latest, _)| latest == key)
-                {
-                    self.output.events.extend(self.last_served(thread, moment));
-                }
-                let Some(descriptor) = self.descriptors.remove(&key) else { return };
-                if let (DescriptorState::Ignored { .. }, Some(image)) = (&descriptor.state, live_image(images, key)) {
-                    set_quiet(&image.shared, key.inner_pid, key.descriptor, false);
-                }
-                let first_seen = descriptor.first_seen;
-                if let Some(mut connection) = descriptor.into_connection(&mut self.output) {
-                    if connection.pairing.side() == Side::Server && connection.pairing.is_unused() {
-                        self.forked.closed_unused(key, first_seen, connection.server.clone());
-                    }
-                    let progress = self.progress(thread).unwrap_or_default();
-                    self.output.close(&mut connection, thread, moment, progress);
-                }
-            }
+            SocketAction::Close => self.close(key, thread, moment, images),
+        }
+    }
+
+    fn close(&mut self, key: DescriptorKey, thread: ThreadId, moment: Nanos, images: &[Image]) {
+        self.resolve_if_forked(key);
+        if self.threads.get(&thread).and_then(|serving| serving.latest).is_some_and(|(latest, _)| latest == key) {
+            self.output.events.extend(self.last_served(thread, moment));
+        }
+        let Some(descriptor) = self.descriptors.remove(&key) else { return };
+        if let (DescriptorState::Ignored { .. }, Some(image)) = (&descriptor.state, live_image(images, key)) {
+            set_quiet(&image.shared, key.inner_pid, key.descriptor, false);
+        }
+        let first_seen = descriptor.first_seen;
+        if let DescriptorState::Unresolved { side: None, transfers } = descriptor.state {
+            return self.forked.closed_unknown(ClosedEarly { key, first_seen, transfers });
+        }
+        let Some(mut connection) = descriptor.into_connection(&mut self.output) else { return };
+        if connection.is_unused() {
+            self.pass_to_child(key, first_seen, connection.server.clone());
+        }
+        let progress = self.progress(thread).unwrap_or_default();
+        self.output.close(&mut connection, thread, moment, progress);
+    }
+
+    /// The process that accepted a connection has closed it unused, so a child may be serving it, or have served it.
+    fn pass_to_child(&mut self, key: DescriptorKey, accepted: Nanos, listener: Arc<str>) {
+        self.forked.closed_unused(key, accepted, listener);
+        if let Some((closed, listener)) = self.forked.claim_closed() {
+            let mut served = self.output.connection(Side::Server, &listener, Some(closed.first_seen));
+            closed.transfers.into_iter().for_each(|transfer| self.output.transfer(&mut served, transfer));
+            self.output.finish(&mut served);
         }
     }
 
@@ -311,17 +325,32 @@ impl RequestCollector {
     /// Drops the descriptors of the processes that have ended, and ends the replies that have long paused. The ignored
     /// descriptors are looked at anew, since `dup2` can make one a connection unseen.
     fn sweep(&mut self, images: &[Image]) {
-        let of_ended = Vec::from_iter(self.to_look_up.iter().copied().filter(|&key| live_image(images, key).is_none()));
+        let of_ended =
+            Vec::from_iter(self.descriptors.keys().copied().filter(|&key| live_image(images, key).is_none()));
+        // A process that has ended has closed its descriptors.
+        for &key in &of_ended {
+            if let Descriptor { state: DescriptorState::Connection(connection), first_seen, .. } =
+                &self.descriptors[&key]
+                && connection.is_unused()
+            {
+                self.pass_to_child(key, *first_seen, connection.server.clone());
+            }
+        }
         of_ended.into_iter().for_each(|key| _ = self.resolve_if_forked(key));
         self.forget(|&key| live_image(images, key).is_none());
-        self.descriptors.retain(|_, descriptor| {
-            descriptor.inode.is_some() || !matches!(descriptor.state, DescriptorState::Ignored { .. })
+        let (now, waiting) = (Nanos::now(), HashSet::<&DescriptorKey>::from_iter(&self.to_look_up));
+        self.descriptors.retain(|key, descriptor| match descriptor.state {
+            DescriptorState::Ignored { .. } => descriptor.inode.is_some(),
+            // It was gone when it was looked up, and no `close` has been seen.
+            DescriptorState::Unresolved { side: None, .. } => {
+                waiting.contains(key) || now - descriptor.first_seen < Nanos::from(SWEEP_EVERY)
+            }
+            _ => true,
         });
         images.iter().for_each(|image| clear_quiet(&image.shared));
         self.lost.retain(|&id, _| images.iter().any(|image| image.id == id));
         let threads: HashSet<ThreadId> = images.iter().flat_map(|image| image.fork_group.member_threads()).collect();
         self.threads.retain(|thread, _| threads.contains(thread));
-        let now = Nanos::now();
         self.forked.sweep(now, |id, pid| images.iter().any(|image| image.id == id && image.fork_group.is_member(pid)));
         self.waiting_transfers = 0;
         self.output.listed_threads.clear();

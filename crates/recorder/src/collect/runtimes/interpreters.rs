@@ -47,6 +47,8 @@ const MAX_FRAMES: usize = 128;
 const MAX_REREADS: u32 = 3;
 /// A shorter wait for the GIL gets no frames.
 const MIN_WAIT_WITH_FRAMES: Nanos = Nanos(2_000_000);
+/// An interpreter makes a thread give up its lock after about 5 ms, so no one wait for it is much longer.
+const LONG_LOCK_WAIT: Nanos = Nanos(4_000_000);
 /// A thread that isn't in the interpreter's list is looked for again after this long.
 const RELIST_AFTER: Nanos = Nanos(100_000_000);
 
@@ -332,4 +334,13 @@ impl InterpreterReader {
     pub fn retain(&mut self, is_live: impl Fn(u32) -> bool) {
         self.processes.retain(|&pid, _| is_live(pid));
     }
+}
+
+/// The threads that have held an interpreter's lock through the long ones of these waits.
+pub fn lock_holders<'a>(waits: impl Iterator<Item = &'a Event>) -> Vec<ThreadId> {
+    let holder = |wait: &Event| match &wait.kind {
+        EventKind::Runtime(activity) if wait.duration >= LONG_LOCK_WAIT => activity.holder,
+        _ => None,
+    };
+    waits.filter_map(holder).collect()
 }

@@ -2,7 +2,7 @@
 //! any one runtime is in [`crate::runtimes`].
 
 mod activities;
-mod interpreters;
+pub mod interpreters;
 pub mod stacks;
 mod tasks;
 

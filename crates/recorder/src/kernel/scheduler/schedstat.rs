@@ -18,6 +18,8 @@ use crate::sys::procfs;
 const MAX_THREADS: usize = 4096;
 /// How many threads are polled in one drain. With more threads than this, they take turns.
 const THREADS_PER_DRAIN: usize = 32;
+/// A running thread's total lags by up to a tick, so only a longer gap in it is stolen time.
+const MIN_STOLEN: Nanos = Nanos(10_000_000);
 
 /// The three numbers in a `schedstat` file.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -42,6 +44,27 @@ struct PolledThread {
     totals: Totals,
     /// When `totals` was read.
     read_at: Nanos,
+    /// The time before `read_at` that is missing from the totals, if the thread had its CPU at the reading before.
+    gap: Nanos,
+}
+
+impl PolledThread {
+    /// A virtual machine's totals leave out the time that its host took. That is no sleep, and counts as running, as it
+    /// does with context switches. It shows only in the next reading, if the thread has still not left its CPU.
+    fn advance(&mut self, totals: Totals, now: Nanos) -> SchedstatDelta {
+        let before = std::mem::replace(&mut self.totals, totals);
+        let interval = Interval::new(std::mem::replace(&mut self.read_at, now), now);
+        let (running, timeslices) =
+            (totals.running - before.running, totals.timeslices.saturating_sub(before.timeslices));
+        let gap = if timeslices == 0 { interval.duration() - running } else { Nanos(0) };
+        let stolen = Some(std::mem::replace(&mut self.gap, gap)).filter(|&gap| timeslices == 0 && gap > MIN_STOLEN);
+        SchedstatDelta {
+            interval,
+            running: running + stolen.unwrap_or_default(),
+            ready: totals.ready - before.ready,
+            timeslices,
+        }
+    }
 }
 
 /// Keeps the threads' files open, so that a poll is a single `pread` and allocates nothing.
@@ -66,14 +89,8 @@ impl SchedstatReader {
             self.threads.insert(thread, opened);
             return None;
         };
-        let (totals, now) = (read_totals(&polled.file).filter(|&totals| totals != polled.totals)?, Nanos::now());
-        let before = std::mem::replace(&mut polled.totals, totals);
-        Some(SchedstatDelta {
-            interval: Interval::new(std::mem::replace(&mut polled.read_at, now), now),
-            running: totals.running - before.running,
-            ready: totals.ready - before.ready,
-            timeslices: totals.timeslices.saturating_sub(before.timeslices),
-        })
+        let totals = read_totals(&polled.file).filter(|&totals| totals != polled.totals)?;
+        Some(polled.advance(totals, Nanos::now()))
     }
 
     fn open(&self, thread: ThreadId) -> Option<PolledThread> {
@@ -82,7 +99,7 @@ impl SchedstatReader {
         }
         let path = procfs::task_dir(thread.pid, thread.tid).join("schedstat");
         let file = File::open(&path).or_trace(format_args!("open {}", path.display()))?;
-        Some(PolledThread { totals: read_totals(&file)?, file, read_at: Nanos::now() })
+        Some(PolledThread { totals: read_totals(&file)?, file, read_at: Nanos::now(), gap: Nanos(0) })
     }
 
     pub fn retain(&mut self, is_kept: impl Fn(ThreadId) -> bool) {
@@ -142,5 +159,22 @@ impl SchedSource for SchedstatSource {
             }
         }
         false
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn time_that_is_missing_within_one_timeslice_is_running_and_not_a_sleep() {
+        let totals =
+            |running: u64, timeslices| Totals { running: Nanos(running * 1_000_000), ready: Nanos(0), timeslices };
+        let file = File::open("/dev/null").unwrap();
+        let mut thread = PolledThread { file, totals: totals(0, 1), read_at: Nanos(0), gap: Nanos(0) };
+        let mut running = |totals, now: u64| thread.advance(totals, Nanos(now * 1_000_000)).running.0 / 1_000_000;
+        assert_eq!([running(totals(5, 1), 35), running(totals(15, 1), 45)], [5, 40]);
+        // Here it goes to sleep, and gets a new timeslice.
+        assert_eq!([running(totals(20, 1), 80), running(totals(30, 2), 90)], [5, 10]);
     }
 }

@@ -47,6 +47,21 @@ pub struct ThreadId {
     pub tid: u32,
 }
 
+impl ThreadId {
+    /// The kernel gives no thread an id as high.
+    const FIRST_LANE: u32 = 1_000_000_000;
+
+    /// A *lane* stands in for the thread in the calls of tasks that have stacks of their own, and move from thread to thread. It
+    /// has one such task after another.
+    pub fn lane(pid: u32, number: u32) -> Self {
+        Self { pid, tid: Self::FIRST_LANE.saturating_add(number) }
+    }
+
+    pub fn is_lane(self) -> bool {
+        self.tid >= Self::FIRST_LANE
+    }
+}
+
 /// The number that a runtime has for a task: a goroutine, a future or a coroutine. It is unique within a process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct TaskId(pub u64);
@@ -197,7 +212,7 @@ pub struct FrameSymbol {
     /// Whether the frame is at the instruction by which a loop tells the processor that it is spinning.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub spins: bool,
-    /// Whether an interpreted or JIT-compiled function is of the language's own library or of an installed package.
+    /// Whether a function that is not [`Origin::Native`] is of the language's own library or of an installed package.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub library: bool,
 }
@@ -222,6 +237,8 @@ pub enum Origin {
     Native,
     Interpreted,
     Jit,
+    /// An ELF file that has its language's runtime and libraries in it, as one of Go's does.
+    Managed,
     /// An origin that a later release added.
     #[serde(other)]
     Other,

@@ -29,9 +29,10 @@ fn activity(cause: RuntimeCause) -> RuntimeActivity {
 fn a_request_is_followed_across_threads_to_the_task_that_held_its_lock() {
     let (own, holder) = (TaskId(1), TaskId(2));
     let mut sketch = server(Some(own));
-    sketch.event(worker(1), 10 * MS, MS, EventKind::TaskRan { task: own });
+    sketch.event(worker(1), 10 * MS, MS, EventKind::TaskRan { task: own, lane: None });
     let waker = Some(TaskWaker { thread: worker(3), task: Some(holder) });
     let wait = TaskWait {
+        lane: None,
         task: own,
         ready: micros(48 * MS),
         activity: activity(RuntimeCause::Lock),
@@ -39,8 +40,8 @@ fn a_request_is_followed_across_threads_to_the_task_that_held_its_lock() {
         stack: Vec::new(),
     };
     sketch.event(worker(2), 11 * MS, 298 * MS, EventKind::TaskWait(wait.into()));
-    sketch.event(worker(2), 309 * MS, MS, EventKind::TaskRan { task: own });
-    sketch.event(worker(3), 5 * MS, 256 * MS, EventKind::TaskRan { task: holder });
+    sketch.event(worker(2), 309 * MS, MS, EventKind::TaskRan { task: own, lane: None });
+    sketch.event(worker(3), 5 * MS, 256 * MS, EventKind::TaskRan { task: holder, lane: None });
     sketch.call(worker(3), &["poll_task", "rebuild"], 5 * MS, 256 * MS);
 
     let [stall] = &sketch.stalls()[..] else { panic!("not one stall") };

@@ -206,15 +206,7 @@ impl<'a> SharedWork<'a> {
     }
 
     fn awaiting(&self, dependency: &'a TimedExchange, time: Interval) -> TimeSlice<'a> {
-        let (timelines, peer) = (self.timelines, &*dependency.exchange.server);
-        TimeSlice {
-            resource: Some(peer),
-            detail: timelines
-                .transport_state(dependency)
-                .map(|state| transport_words(state, dependency.time.duration())),
-            edge: timelines.server_of(dependency.thread, peer, dependency.time),
-            ..TimeSlice::new(Cause::Network, self.writer, time).inferred()
-        }
+        self.timelines.awaiting(dependency, TimeSlice::new(Cause::Network, self.writer, time).inferred())
     }
 
     /// A wait for the client, if TCP was seen to hold up the reply.

@@ -31,7 +31,10 @@ impl<'a> Timelines<'a> {
     /// The actor's slices within `time`. They add up to its duration, and need not be in order.
     pub fn slices(&self, actor: impl Into<Actor>, time: Interval) -> Vec<TimeSlice<'a>> {
         match actor.into() {
-            Actor { thread, task: Some(task) } => self.task_slices(thread, task, time),
+            Actor { thread, task: Some(task) } => self.task_slices(thread, self.window.task(thread.pid, task), time),
+            Actor { thread, .. } if thread.is_lane() => {
+                self.task_slices(thread, &self.window.track(thread).tasks_ran, time)
+            }
             Actor { thread, task: None } => {
                 self.with_runtime_causes(thread, time, |part| self.thread_slices(&[], thread, part))
             }

@@ -46,7 +46,8 @@ pub struct ThreadTrack {
     pub totals: Vec<Event>,
     /// The waits, wake-ups and samples, in the order of their ends.
     pub events: Vec<Event>,
-    /// The `ServiceGap`, `TaskRan` and `Runtime` events. Those of one kind are in order, and don't overlap.
+    /// The `ServiceGap`, `TaskRan` and `Runtime` events. Those of one kind are in order, and don't overlap. A lane has its
+    /// tasks' `TaskWait` events too, among the `TaskRan` ones.
     pub service_gaps: Vec<Event>,
     pub tasks_ran: Vec<Event>,
     pub runtime: Vec<Event>,
@@ -169,6 +170,9 @@ impl<'a> TraceWindow<'a> {
 
     fn add(&mut self, events: impl Iterator<Item = Event>) {
         for event in events {
+            if let Some(lane) = event.lane() {
+                self.tracks.entry(lane).or_default().tasks_ran.push(event.clone());
+            }
             let track = self.tracks.entry(event.thread).or_default();
             match event.kind {
                 EventKind::Covered(_) => {}
@@ -179,7 +183,7 @@ impl<'a> TraceWindow<'a> {
                 EventKind::ServiceGap { .. } => track.service_gaps.push(event),
                 EventKind::Runtime(_) => track.runtime.push(event),
                 EventKind::InheritedWait { .. } => track.inherited = Some(event),
-                EventKind::TaskRan { task } => {
+                EventKind::TaskRan { task, .. } => {
                     self.tasks.entry((event.thread.pid, task)).or_default().push(event.clone());
                     track.tasks_ran.push(event);
                 }

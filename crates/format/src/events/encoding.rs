@@ -69,7 +69,7 @@ event_tags! {
     15 => ServiceGap { follows_read },
     16 => Transport { connection, state },
     17 => InheritedWait { wait, stack },
-    18 => TaskRan { task },
+    18 => TaskRan { task, lane },
     19 => TaskWait(wait),
     20 => Runtime(activity),
 }

@@ -53,11 +53,21 @@ impl Event {
     /// The task that the event is about, if any, with the id of its process.
     pub fn task(&self) -> Option<(u32, TaskId)> {
         let task = match &self.kind {
-            EventKind::TaskRan { task } => *task,
+            EventKind::TaskRan { task, .. } => *task,
             EventKind::TaskWait(wait) => wait.task,
             _ => self.exchange()?.task?,
         };
         Some((self.thread.pid, task))
+    }
+
+    /// The lane that has the calls of the event's task, if that has one.
+    pub fn lane(&self) -> Option<ThreadId> {
+        let number = match &self.kind {
+            EventKind::TaskRan { lane, .. } => *lane,
+            EventKind::TaskWait(wait) => wait.lane,
+            _ => None,
+        };
+        number.map(|number| ThreadId::lane(self.thread.pid, number))
     }
 
     /// The event's stack, the innermost frame first. Most kinds have none.
@@ -126,7 +136,7 @@ pub enum EventKind {
     /// The thread was in one blocking system call all the time, which began before slowcall attached.
     InheritedWait { wait: Option<WaitDetails>, stack: Vec<StackFrame> },
     /// The thread ran this task.
-    TaskRan { task: TaskId },
+    TaskRan { task: TaskId, lane: Option<u32> },
     /// A task ran on no thread, and then got the event's.
     TaskWait(Box<TaskWait>),
     /// The language's runtime had the thread, or all the process's threads, do something other than their own work.

@@ -11,6 +11,8 @@ use crate::{StackFrame, TaskId, ThreadId};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TaskWait {
     pub task: TaskId,
+    /// The number of its [lane](ThreadId::lane), if it has one.
+    pub lane: Option<u32>,
     /// For how long, at the end of the interval, the task was runnable and had no thread.
     pub ready: Nanos,
     /// What the task waited for until then.

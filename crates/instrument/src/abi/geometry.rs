@@ -2,6 +2,7 @@
 
 use slowcall_format::base::address::PAGE;
 
+use super::goroutines::{self, chunk, slot};
 use super::layout::{PAGE_OWNERS, PROBE_MASK, block, capture, frame, record, ring, wait_record};
 use super::light::{self, tick_log};
 
@@ -47,6 +48,8 @@ pub struct ShmLayout {
     pub map_bytes: u64,
     /// How many chunks of slots each process has for the light probes. With none, no function can be light.
     pub light_chunks: u32,
+    /// How many goroutines can be followed, a power of two. It is zero unless the program is written in Go.
+    pub goroutine_slots: u32,
     /// How many records the alarm ring holds. The wait ring holds four times as many.
     alarm_records: u64,
 }
@@ -54,6 +57,7 @@ pub struct ShmLayout {
 /// The fewest probe ids to leave free for libraries that are loaded later.
 const MIN_SPARE_PROBES: u32 = 1 << 17;
 const MAX_SHARDS: u32 = 256;
+const MIN_STACK_PAGES: u32 = 64;
 const ALARM_RECORDS: u64 = 4096;
 pub const MIN_RING_BYTES: u64 = PAGE;
 pub const MAX_RING_BYTES: u64 = 1 << 30;
@@ -76,6 +80,7 @@ impl ShmLayout {
             capture_size: 0,
             map_bytes: 0,
             light_chunks: 0,
+            goroutine_slots: 0,
             alarm_records: ALARM_RECORDS,
         }
     }
@@ -93,6 +98,15 @@ impl ShmLayout {
         }
     }
 
+    /// The layout for a Go program, whose calls lie on the goroutines' stacks and not on the threads'.
+    pub fn for_goroutines(self) -> Self {
+        Self { goroutine_slots: goroutines::MAX_SLOTS, stack_pages: MIN_STACK_PAGES, ..self }
+    }
+
+    pub fn has_goroutines(&self) -> bool {
+        self.goroutine_slots > 0
+    }
+
     pub fn has_light(&self) -> bool {
         self.light_chunks > 0
     }
@@ -108,6 +122,7 @@ impl ShmLayout {
         u64::from(self.block_bytes)
             + (self.maps() - self.alarm_ring().offset)
             + self.map_bytes
+            + (self.stacks() - self.goroutines()) as u64
             + u64::from(self.light_chunks * light::GRANULE)
     }
 
@@ -136,8 +151,10 @@ impl ShmLayout {
             fewer_rings.map(|count| Self { ring_mode: RingMode::PerThread(count), ..self }),
             (self.block_bytes > 256 << 10).then_some(Self { block_bytes: self.block_bytes / 2, ..self }),
             (self.alarm_records > 512).then_some(Self { alarm_records: self.alarm_records / 2, ..self }),
-            (self.stack_pages > 64).then_some(Self { stack_pages: self.stack_pages / 2, ..self }),
+            (self.stack_pages > MIN_STACK_PAGES).then_some(Self { stack_pages: self.stack_pages / 2, ..self }),
             (self.probes / 2 >= functions.saturating_add(1024)).then_some(Self { probes: self.probes / 2, ..self }),
+            (self.goroutine_slots > goroutines::MIN_SLOTS)
+                .then_some(Self { goroutine_slots: self.goroutine_slots / 2, ..self }),
             (self.shards > 2).then_some(Self { shards: self.shards / 2, ..self }),
         ]
         .into_iter()
@@ -179,13 +196,35 @@ impl ShmLayout {
         self.light_states() + (light::state::SIZE * self.probes) as i32
     }
 
-    /// The offset of the stack pages. The first is never handed out, so that offset zero can mean none.
-    pub fn stacks(&self) -> i32 {
+    /// The offset of the part for [`goroutines`], which begins with its header.
+    pub fn goroutines(&self) -> i32 {
         if self.has_light() {
             self.light_slots() + light::private_size(self.light_chunks) as i32
         } else {
             self.tick_log()
         }
+    }
+
+    /// The offset of the goroutines' index, which has two `u32` for each slot.
+    pub fn goroutine_index(&self) -> i32 {
+        self.goroutines() + if self.has_goroutines() { PAGE as i32 } else { 0 }
+    }
+
+    pub fn first_goroutine_slot(&self) -> i32 {
+        self.goroutine_index() + 8 * self.goroutine_slots as i32
+    }
+
+    pub fn goroutine_chunks(&self) -> i32 {
+        self.first_goroutine_slot() + (slot::SIZE * self.goroutine_slots) as i32
+    }
+
+    pub fn goroutine_chunk_bytes(&self) -> u32 {
+        self.goroutine_slots / 2 * chunk::SIZE
+    }
+
+    /// The offset of the stack pages. The first is never handed out, so that offset zero can mean none.
+    pub fn stacks(&self) -> i32 {
+        self.goroutine_chunks() + self.goroutine_chunk_bytes() as i32
     }
 
     pub fn stack_bytes(&self) -> u32 {

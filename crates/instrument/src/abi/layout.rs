@@ -21,6 +21,7 @@
 //!           | untimed          |  probe id -> its calls that were only counted
 //!           | light state      |  the ticks, and a few words for each probe id
 //!           | light slots      |  private, though they lie here: see `light`
+//!           | goroutines       |  only in a Go program: see `goroutines`
 //!           | stack pages      |  the shadow stacks: a frame for each open call
 //!           | histogram blocks |  128 buckets each
 //!           | block index      |  (row, probe id) -> block

@@ -33,8 +33,6 @@ pub enum Unsupported {
     Elf32,
     #[error("is built for another processor ({0}); slowcall traces x86-64 code only")]
     OtherMachine(String),
-    #[error("is a Go program; Go's runtime moves and walks stacks in ways that patching would break")]
-    Go,
     #[error("is an object file or a core dump, not a program or library")]
     NotLinked,
     #[error("has no section headers, so its code can't be told from its data")]
@@ -256,7 +254,7 @@ impl ElfFile {
     }
 
     /// The addresses of a section, and its bytes as the file has them.
-    pub(super) fn read_section(&self, name: &str) -> Option<(Range<u64>, Vec<u8>)> {
+    pub fn read_section(&self, name: &str) -> Option<(Range<u64>, Vec<u8>)> {
         let elf = self.parse_or_log()?;
         let section = elf.section_by_name(name)?;
         let (offset, size) = section.file_range().filter(|&range| span(range).end <= self.length())?;
@@ -268,6 +266,11 @@ impl ElfFile {
     /// Whether the section has this text in it.
     pub fn mentions(&self, section: &str, text: &str) -> bool {
         self.read_section(section).is_some_and(|(_, bytes)| memchr::memmem::find(&bytes, text.as_bytes()).is_some())
+    }
+
+    /// A second handle on the same file.
+    pub fn try_clone(&self) -> Result<Self, Unsupported> {
+        Self::new(self.file.try_clone().map_err(Unsupported::Unreadable)?)
     }
 
     pub fn file(&self) -> &File {

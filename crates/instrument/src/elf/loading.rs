@@ -21,11 +21,19 @@ const MINI_SYMBOL_BYTES: u64 = 48;
 
 const MAX_SEGMENTS: usize = 256;
 
-const GO_SECTIONS: [&str; 4] = [".gopclntab", ".data.rel.ro.gopclntab", ".go.buildinfo", ".note.go.buildid"];
-
 impl LoadLayout {
     pub fn read(file: &ElfFile) -> Result<Self, Unsupported> {
         loadable_segments(&file.parse()?)
+    }
+}
+
+impl ElfFile {
+    /// Whether the binary is a program, and not a library.
+    pub fn is_program(&self) -> Result<bool, Unsupported> {
+        let elf = self.parse()?;
+        // Only programs have `DT_DEBUG`, through which the loader tells a debugger of the libraries.
+        let has_debug = dynamic_entries(&elf)?.iter().any(|entry| entry.d_tag(LittleEndian) == elf::DT_DEBUG);
+        Ok(elf.kind() == ObjectKind::Executable || has_debug)
     }
 }
 
@@ -77,8 +85,7 @@ impl Contents {
             code: of_kind(CodeKind::Functions),
             plt_sections: of_kind(CodeKind::Plt),
             fixed_address,
-            // Only programs have `DT_DEBUG`, through which the loader tells a debugger of the libraries.
-            is_program: fixed_address || has(elf::DT_DEBUG),
+            is_program: file.is_program()?,
             unwind_entries: Vec::new(),
             code_pointers: Vec::new(),
             imports: Vec::new(),
@@ -105,9 +112,6 @@ impl Contents {
 }
 
 fn check_traceable(elf: &Elf<'_>) -> Result<(), Unsupported> {
-    if GO_SECTIONS.iter().any(|name| elf.section_by_name(name).is_some()) {
-        return Err(Unsupported::Go);
-    }
     if elf.sections().next().is_none() {
         return Err(Unsupported::NoSections);
     }

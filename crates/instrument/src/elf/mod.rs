@@ -5,6 +5,7 @@ mod contents;
 pub mod debug;
 mod eh_frame;
 mod file;
+pub mod go;
 mod loading;
 mod mini_debug_info;
 pub mod names;

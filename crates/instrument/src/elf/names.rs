@@ -7,8 +7,19 @@ const FRAGMENT_SUFFIXES: [&str; 4] = ["cold", "warm", "eh", "__part"];
 /// The suffixes that only keep a name apart from others, as LTO must for static functions.
 const UNIQUENESS_SUFFIXES: [&str; 5] = ["lto_priv", "llvm", "localalias", "__uniq", "cfi"];
 
+/// Marks a symbol that is shown as it is.
+const VERBATIM: char = '\u{1}';
+
+/// A symbol for a name in which nothing is mangled or a suffix, as in Go's `bytes.clone` and `main.run.func1.2`.
+pub fn verbatim(name: &str) -> Box<str> {
+    format!("{VERBATIM}{name}").into()
+}
+
 /// The demangled name, without a Rust hash or a compiler's suffix.
 pub fn demangle(symbol: &str) -> String {
+    if let Some(name) = symbol.strip_prefix(VERBATIM) {
+        return name.into();
+    }
     let symbol = without_suffix(symbol);
     if is_rust(symbol)
         && let Ok(name) = rustc_demangle::try_demangle(symbol)
@@ -73,6 +84,7 @@ mod tests {
             ("_ZN4demo3run17h0123456789abcdefE.llvm.1234567", "demo::run"),
             ("_RNvCs15kBYyAo9fc_4shop7example", "shop::example"),
             ("_Znonsense", "_Znonsense"),
+            (&verbatim("bytes.clone.1"), "bytes.clone.1"),
         ];
         for (symbol, name) in cases {
             assert_eq!(demangle(symbol), name);

@@ -8,6 +8,7 @@ use gimli::{BaseAddresses, CieOrFde, EhFrame, LittleEndian, UnwindSection};
 use slowcall_format::base::address::{Bias, FileAddress};
 use slowcall_format::base::log::LogError;
 
+use super::go::{GoFunction, GoTable};
 use super::{ElfFile, Symbol, symbols};
 
 pub struct UnwindInfo {
@@ -17,6 +18,7 @@ pub struct UnwindInfo {
     /// The range of code that each unwind entry covers, sorted by address.
     entries: Vec<Range<FileAddress>>,
     functions: Vec<Symbol>,
+    go: Option<GoTable>,
 }
 
 /// A copy of a section, which all processes that have loaded the binary share.
@@ -54,7 +56,13 @@ impl UnwindInfo {
         }
         entries.sort_by_key(|range| range.start);
         entries.shrink_to_fit();
-        Self { eh_frame, eh_frame_hdr, entries, functions }
+        let go = if file.is_go() { GoTable::read(file) } else { None };
+        Self { eh_frame, eh_frame_hdr, entries, functions, go }
+    }
+
+    /// The function that contains `address`, if that is in Go's code. Go has tables of its own for all of this.
+    pub fn go_function_at(&self, address: FileAddress) -> Option<GoFunction<'_>> {
+        self.go.as_ref()?.function_at(address)
     }
 
     /// The start and the symbol of the function that contains `address`. The start is `address` itself if neither a

@@ -14,7 +14,7 @@ use crate::operand::{OperandSource, Register};
 
 use crate::x86_64::JUMP;
 pub use function::{PlanScope, PlannedFunction, Plans, tracepoint_host};
-pub use role::{Role, SocketOp, WaitArgument};
+pub use role::{GoHook, Role, SocketOp, WaitArgument};
 pub use skip::Skip;
 
 /// How a function's windows were found.

@@ -39,6 +39,23 @@ pub enum Role {
     Strict,
     /// Sets `PR_SET_TSC`, after which reading the clock is a fault.
     ForbidTsc,
+    /// A function of Go's runtime.
+    Go(GoHook),
+}
+
+/// What a function of Go's runtime tells of the goroutines.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum GoHook {
+    /// Takes a goroutine, its old state and its new one.
+    ChangesState,
+    /// Takes a goroutine that leaves its thread without such a change: so that the collector can scan its stack, or for an
+    /// iterator that runs in its place.
+    Suspends,
+    Switches,
+    StopsWorld,
+    StartsWorld,
+    /// Makes a system call. It has a hook before that instruction, and one after it.
+    Syscall,
 }
 
 impl Role {
@@ -49,7 +66,10 @@ impl Role {
 
     /// Whether the role needs only a hook at the function's entry, and none at its exits.
     pub fn is_guard(self) -> bool {
-        !matches!(self, Self::Exec | Self::Exit | Self::Loader | Self::Vfork | Self::Spawn | Self::ThreadStart)
+        !matches!(
+            self,
+            Self::Exec | Self::Exit | Self::Loader | Self::Vfork | Self::Spawn | Self::ThreadStart | Self::Go(_)
+        )
     }
 }
 

@@ -55,4 +55,10 @@ pub enum Skip {
     NoMemory,
     #[error("its runtime is patched only in a few functions that are known to be safe")]
     Unlisted,
+    #[error("it is written in assembly, which need not keep Go's conventions")]
+    GoAssembly,
+    #[error("it doesn't check the size of its stack, which may have no room for a probe")]
+    NoStackCheck,
+    #[error("it ends with a jump to another function")]
+    TailCall,
 }

@@ -4,6 +4,7 @@ use slowcall_format::base::address::LiveAddress;
 use slowcall_format::base::units::{Nanos, Ticks};
 
 use crate::abi::geometry::ShmLayout;
+use crate::abi::go_runtime::GoLayout;
 
 /// The clock that the probes read.
 #[derive(Clone, Copy, Debug)]
@@ -41,6 +42,8 @@ pub struct ProbeSettings {
     /// The offset from the thread pointer at which the C library keeps a thread's tid.
     pub tid_offset: i32,
     pub rseq: Option<Rseq>,
+    /// Set for a Go program. Its probes go by the goroutine, and use neither of the two fields above.
+    pub go: Option<GoLayout>,
     pub clock: ProbeClock,
     /// A call at least this long is kept.
     pub min_duration: Ticks,

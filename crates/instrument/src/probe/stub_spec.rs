@@ -52,7 +52,7 @@ impl StubSpec {
                 .map(|argument| if argument == WaitArgument::Syscall { Hook::Syscall } else { Hook::SaveArgument });
         };
         match role {
-            Role::Exit => None,
+            Role::Exit | Role::Go(_) => None,
             Role::Exec => Some(Hook::ExecGate),
             Role::Loader => Some(Hook::LoadGate),
             Role::ThreadStart => Some(Hook::ResetThread),

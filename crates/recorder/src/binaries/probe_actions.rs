@@ -29,6 +29,7 @@ pub struct ModuleParts<'a> {
     pub choices: &'a mut Vec<TraceChoice>,
     pub segments: &'a [Segment],
     pub elf: &'a ElfFile,
+    pub is_go: bool,
     /// The file that has its DWARF, if any has.
     pub dwarf: Option<(&'a ElfFile, &'a DwarfLocator)>,
 }
@@ -275,6 +276,7 @@ impl ModuleParts<'_> {
     fn why_untraced(&self, MatchedFunction { index, function, name }: &MatchedFunction<'_>) -> Option<String> {
         match (&function.plan, self.choices[*index]) {
             (Err(skip), _) => Some(format!("{name} can't be traced: {skip}")),
+            _ if self.is_go => Some(format!("{name} is written in Go, whose functions get no custom probes")),
             (_, TraceChoice::No) => Some(format!("{name} in {} is not traced; see --skip and --lib", self.name)),
             _ => None,
         }

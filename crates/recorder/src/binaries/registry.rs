@@ -13,7 +13,9 @@ use slowcall_format::base::latency::KernelLatency;
 use slowcall_format::base::log::LogError;
 use slowcall_format::base::pattern::Pattern;
 use slowcall_format::{FrameSymbol, FunctionId, MAX_FUNCTIONS, ModuleId, StackFrame};
+use slowcall_instrument::abi::go_runtime::GoLayout;
 use slowcall_instrument::elf::debug::{DebugSearch, DwarfLocator};
+use slowcall_instrument::elf::go::GoFunction;
 use slowcall_instrument::elf::{ElfFile, Import, Segment, Unsupported, UnwindInfo, names};
 use slowcall_instrument::plan::PlannedFunction;
 use tracing::debug;
@@ -25,8 +27,8 @@ use crate::arch::x86_64::code;
 use crate::kernel::KernelSymbols;
 use crate::options::selection::{Selection, TraceChoice};
 use crate::probes::EventSchemas;
-use crate::runtimes::RuntimeProfile;
 use crate::runtimes::frames::SourceFrames;
+use crate::runtimes::{RuntimeProfile, go};
 
 pub struct Binary {
     pub id: ModuleId,
@@ -67,6 +69,9 @@ pub struct Binary {
     pub is_runtime: bool,
     /// Why it was planned only in part, as the rest of a sentence that starts with its name.
     pub shortfall: Option<String>,
+    /// Whether it has Go's runtime in it, and that runtime's layout if the binary is patched.
+    pub is_go: bool,
+    pub go_layout: Option<GoLayout>,
 }
 
 impl Binary {
@@ -95,6 +100,10 @@ impl Binary {
     /// The tables are read at the first call, which can be slow.
     pub fn unwind_info(&self) -> Option<&UnwindInfo> {
         self.unwind_info.get_or_init(|| Some(UnwindInfo::read(self.elf()?, self.debug().as_ref()))).as_ref()
+    }
+
+    pub fn go_function_at(&self, address: FileAddress) -> Option<GoFunction<'_>> {
+        self.is_go.then(|| self.unwind_info()?.go_function_at(address))?
     }
 
     /// The `N` bytes of the file's code from this address on.
@@ -239,11 +248,12 @@ impl BinaryRegistry {
             can_load_code,
             may_lock_memory,
         } = binary;
-        let ModulePlan { segments, extent, code, mut functions, imports, cancellable_imports, shortfall, .. } = planned;
+        let ModulePlan { segments, extent, code, mut functions, imports, cancellable_imports, shortfall, go, .. } =
+            planned;
         if self.function_count as usize + functions.len() + tracepoints.len() > MAX_FUNCTIONS as usize {
             return Err(Unsupported::TooManyFunctions);
         }
-        let is_runtime = self.selection.is_runtime(&name);
+        let (is_runtime, is_go) = (self.selection.is_runtime(&name), elf.is_go());
         let has_lines = !is_runtime || choices.contains(&TraceChoice::Named);
         let (first, dwarf_file) = (FunctionId(self.function_count), debug.as_ref().unwrap_or(&elf));
         let module = ModuleParts {
@@ -253,6 +263,7 @@ impl BinaryRegistry {
             choices: &mut choices,
             segments: &segments,
             elf: &elf,
+            is_go,
             dwarf: locator.as_ref().map(|locator| (dwarf_file, locator)),
         };
         Ok(Binary {
@@ -273,6 +284,8 @@ impl BinaryRegistry {
             exports,
             shortfall,
             is_runtime,
+            is_go,
+            go_layout: go,
             can_load_code,
             may_lock_memory,
             file: elf.into_file(),
@@ -305,16 +318,27 @@ impl BinaryRegistry {
         if let Some(symbol) = self.source_frames.symbolize(frame) {
             return Some(symbol);
         }
+        let (binary, address) = (self.binaries.get(frame.module.0 as usize), FileAddress(frame.address));
+        if let Some(function) = binary.and_then(|binary| binary.go_function_at(address)) {
+            let (name, library) = (Some(function.name().into()), go::is_library(&function));
+            return Some(FrameSymbol {
+                frame,
+                function: function.range.start.0,
+                name,
+                lines: Vec::new(),
+                spins: false,
+                library,
+            });
+        }
         let (function, name) = match frame.module {
             ModuleId::KERNEL => (frame.address, Some(self.kernel_symbols.as_ref()?.name(frame)?.into())),
-            module => {
-                let (start, symbol) =
-                    self.binaries.get(module.0 as usize)?.unwind_info()?.function_at(FileAddress(frame.address));
+            _ => {
+                let (start, symbol) = binary?.unwind_info()?.function_at(address);
                 (start.0, symbol.map(names::demangle))
             }
         };
         let around = FileAddress(frame.address.saturating_sub(code::PAUSE_CONTEXT));
-        let spins = self.binaries.get(frame.module.0 as usize).and_then(|binary| binary.code_at(around));
+        let spins = binary.and_then(|binary| binary.code_at(around));
         Some(FrameSymbol {
             frame,
             function,

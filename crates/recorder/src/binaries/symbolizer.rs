@@ -49,8 +49,8 @@ fn resident_bytes() -> u64 {
     status.map_or(0, |status| status.kilobytes("VmRSS") << 10)
 }
 
-pub fn has_dwarf(binary: &Binary) -> bool {
-    binary.locator.is_some()
+pub fn has_line_tables(binary: &Binary) -> bool {
+    binary.locator.is_some() || binary.is_go
 }
 
 fn read_lines(binary: &Binary) -> Option<LineTables> {
@@ -66,6 +66,9 @@ fn read_lines(binary: &Binary) -> Option<LineTables> {
 
 impl OpenTables {
     fn look_up(&mut self, binary: &Binary, address: FileAddress) -> Vec<SourceLine> {
+        if let Some(function) = binary.go_function_at(address) {
+            return function.lines_at(address);
+        }
         if self.growth > MAX_GROWTH {
             self.open.retain(|_, lines| lines.is_none());
             self.growth = 0;

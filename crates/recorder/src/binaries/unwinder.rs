@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use framehop::x86_64::{CacheX86_64, UnwindRegsX86_64, UnwinderX86_64};
 use framehop::{FrameAddress, Unwinder};
-use slowcall_format::base::address::{Bias, LiveAddress};
+use slowcall_format::base::address::{Bias, FileAddress, LiveAddress};
 use slowcall_format::{ModuleId, StackFrame};
 use slowcall_instrument::elf::SharedSection;
 
@@ -86,12 +86,18 @@ impl AddressSpace {
         }
     }
 
-    /// How far the frame pointer lies above the stack pointer in the function that has this address, if it keeps one.
-    fn frame_size(&self, address: LiveAddress) -> Option<u64> {
+    /// The binary that has this address, and the address in its file.
+    pub fn locate(&self, address: LiveAddress) -> Option<(&Binary, FileAddress)> {
         let below = self.regions.partition_point(|(range, _)| range.start <= address);
         let region = self.regions[..below].last().filter(|(range, _)| range.contains(&address))?;
         let RegionKind::Binary { binary, bias, .. } = &region.1 else { return None };
-        let (start, _) = binary.unwind_info()?.function_at(bias.file(address));
+        Some((binary, bias.file(address)))
+    }
+
+    /// How far the frame pointer lies above the stack pointer in the function that has this address, if it keeps one.
+    fn frame_size(&self, address: LiveAddress) -> Option<u64> {
+        let (binary, address) = self.locate(address)?;
+        let (start, _) = binary.unwind_info()?.function_at(address);
         code::frame_size(&binary.code_at::<{ code::MAX_PROLOGUE }>(start)?)
     }
 
@@ -110,6 +116,16 @@ impl AddressSpace {
         while let Some(address) = next.filter(|_| frames.len() < MAX_FRAMES) {
             let frame = self.frame(LiveAddress(address.address_for_lookup()));
             frames.push(NativeFrame { frame, address: LiveAddress(address.address_for_lookup()), sp: registers.sp() });
+            if let Some((binary, at)) = self.locate(LiveAddress(address.address_for_lookup()))
+                && let Some(function) = binary.go_function_at(at)
+            {
+                frames.pop_if(|_| function.is_outermost() && !matches!(address, FrameAddress::InstructionPointer(_)));
+                let size = function.frame_size(at).filter(|_| function.has_caller());
+                let saved_at = size.map(|size| registers.sp().wrapping_add(size.into()));
+                saved_at.inspect(|at| registers.set_sp(at.wrapping_add(8)));
+                next = saved_at.and_then(|at| FrameAddress::from_return_address(read(at).ok()?));
+                continue;
+            }
             // `/proc` doesn't show a blocked thread's frame pointer. It is known once a frame that saved it has been left.
             if bp.is_none()
                 && registers.bp() == 0

@@ -16,9 +16,10 @@ use std::sync::Arc;
 use slowcall_format::base::interval::Interval;
 use slowcall_format::base::units::{Nanos, Ticks};
 use slowcall_format::base::wait::WaitKind;
-use slowcall_format::{Event, EventKind, FunctionId, ThreadId, WaitDetails, WaitObject};
+use slowcall_format::{Event, EventKind, FunctionId, TaskId, ThreadId, WaitDetails, WaitObject};
+use slowcall_instrument::abi::goroutines::report;
 use slowcall_instrument::abi::layout::wait_record::{CLOSES, NO_TRANSFER, WAKES};
-use slowcall_instrument::plan::WaitArgument;
+use slowcall_instrument::plan::{SocketOp, WaitArgument};
 
 use super::locks::LockTable;
 use super::requests::socket_call::{DescriptorKey, SocketAction, SocketCall};
@@ -29,6 +30,7 @@ use crate::image::{Image, ImageId};
 use crate::kernel::MIN_LISTED_WAIT;
 use crate::kernel::wait_objects::DescriptorResolver;
 use crate::shm::stacks::NamespacedThread;
+use crate::shm::wait_records::WaitRecord;
 use crate::sys::priority::giving_way;
 
 /// The size of the largest condition variable or rwlock. A waker's record has the address of the whole structure, and
@@ -179,6 +181,36 @@ impl WaitCollector {
         events.extend(waker.map(|wake| wake.wake_event(wait.thread)));
     }
 
+    /// Takes a record of a Go program, and returns it if it is of a system call.
+    fn read_of_go(
+        &mut self,
+        image: &mut Image,
+        clock: &Clock,
+        record: &WaitRecord<'_>,
+        time: Interval,
+    ) -> Option<SocketCall> {
+        let thread = image.lanes.as_ref()?.thread(&mut image.fork_group, record.owner.tid())?;
+        let action = match record.kind {
+            report::READ | report::READ_VECTOR => SocketAction::of(SocketOp::Read, record),
+            report::WRITE => SocketAction::of(SocketOp::Write, record),
+            report::ACCEPT => SocketAction::of(SocketOp::Accept, record),
+            report::CONNECT => SocketAction::of(SocketOp::Connect, record),
+            report::CLOSE => Some(SocketAction::Close),
+            _ => {
+                self.runtimes.add_of_go(image, clock, record, thread, time);
+                None
+            }
+        }?;
+        let key = DescriptorKey {
+            image: image.id,
+            pid: thread.pid,
+            inner_pid: record.owner.pid(),
+            descriptor: record.argument as u32,
+        };
+        let task = matches!(action, SocketAction::Transfer { .. }).then(|| TaskId(record.word(report::GOID)));
+        Some(SocketCall { key, thread, task, time, action })
+    }
+
     /// Takes an image's new wait records, drops those that can't be true, and adds the waits for locks to `locks`.
     fn read(
         &mut self,
@@ -197,6 +229,10 @@ impl WaitCollector {
             let start = record.start.0.wrapping_sub(image.clock_offset);
             if start < image.began.0 || start.saturating_add(record.duration.0) > latest {
                 return;
+            }
+            if image.lanes.is_some() {
+                let time = Interval::starting_at(clock.time(Ticks(start)), clock.nanos(record.duration));
+                return socket_calls.extend(self.read_of_go(image, clock, &record, time));
             }
             // Most records are of the same thread as the one before.
             let known = last_thread.filter(|&(owner, _)| owner == record.owner);

@@ -9,6 +9,7 @@ use slowcall_format::{Call, CallEnd, Event, FunctionId, ThreadId};
 use slowcall_instrument::abi::layout::{ProbeId, record};
 
 use super::fork_group::ForkGroup;
+use super::lanes::Lanes;
 use super::light::CaughtNesting;
 use super::probe_table::{ProbeTable, RunningCall};
 use super::timebase::Timebase;
@@ -16,7 +17,7 @@ use crate::binaries::registry::BinaryRegistry;
 use crate::clock::Clock;
 use crate::shm::rings::RingRecord;
 use crate::shm::stacks::{self, OpenCall, StackPage};
-use crate::shm::{SharedMemory, flight};
+use crate::shm::{SharedMemory, flight, goroutines};
 
 /// Why a record yields no call.
 pub(super) enum Rejection {
@@ -79,6 +80,7 @@ pub struct ImageDecoder<'a> {
     pub(super) timebase: Timebase,
     pub(super) probes: &'a mut ProbeTable,
     pub(super) fork_group: &'a mut ForkGroup,
+    pub(super) lanes: Option<&'a mut Lanes>,
 }
 
 impl<'a> ImageDecoder<'a> {
@@ -100,7 +102,12 @@ impl<'a> ImageDecoder<'a> {
         self.identify_owners(records);
         let (translator, mut threads, mut nesting) = (self.translator(), HashMap::new(), CaughtNesting::default());
         let call = |record: &RingRecord| {
-            let thread = || *threads.entry(record.owner).or_insert_with(|| self.fork_group.known_id(record.owner));
+            let thread = || {
+                *threads.entry(record.owner).or_insert_with(|| match &mut self.lanes {
+                    Some(lanes) => lanes.id(self.shared, record.owner.tid()),
+                    None => self.fork_group.known_id(record.owner),
+                })
+            };
             translator.call(record, self.probes, &mut nesting, thread).ok()
         };
         records.iter().filter(|record| !record.is_message_word()).filter_map(call).collect()
@@ -135,22 +142,33 @@ impl<'a> ImageDecoder<'a> {
         self.probes.open_calls(self.shared, self.clock, self.timebase, page)
     }
 
+    /// The open calls of a Go program, each with its lane.
+    pub(super) fn open_calls_of_goroutines(&mut self) -> Vec<(ThreadId, RunningCall)> {
+        let running = |(lane, call)| {
+            Some((
+                self.lanes.as_mut()?.id(self.shared, lane)?,
+                self.probes.running_call(self.clock, self.timebase, call)?,
+            ))
+        };
+        goroutines::open_calls(self.shared).into_iter().filter_map(running).collect()
+    }
+
     /// The open calls of the wanted functions on all threads, as they were at `now`.
     pub fn running_calls(&mut self, now: Nanos, is_wanted: impl Fn(FunctionId) -> bool) -> Vec<Call> {
-        let mut calls = Vec::new();
+        let mut open = self.open_calls_of_goroutines();
         for page in stacks::taken_pages(self.shared) {
             let thread = self.fork_group.identify(page.owner);
-            let open = self.open_calls(page).filter(|call| call.start <= now && is_wanted(call.function));
-            calls.extend(open.map(|RunningCall { function, start, depth }| Call {
-                thread,
-                function,
-                start,
-                duration: now - start,
-                depth,
-                end: CallEnd::Open,
-            }));
+            open.extend(self.open_calls(page).map(|call| (thread, call)));
         }
-        calls
+        open.retain(|(_, call)| call.start <= now && is_wanted(call.function));
+        Vec::from_iter(open.into_iter().map(|(thread, RunningCall { function, start, depth })| Call {
+            thread,
+            function,
+            start,
+            duration: now - start,
+            depth,
+            end: CallEnd::Open,
+        }))
     }
 
     /// The arguments that were captured for the open calls on one page, which are known to have run until `until`.

@@ -4,6 +4,7 @@
 //! | Part | Job |
 //! |---|---|
 //! | [`ForkGroup`] | knows the processes and their threads |
+//! | [`Lanes`] | in a Go program, knows the lanes that stand in for threads in its calls |
 //! | [`ProbeTable`] | maps probe ids to functions, and reads their histograms |
 //! | [`ImageDecoder`] | turns ring records and shadow stacks into calls, without consuming them |
 //! | [`RingConsumer`] | moves the rings' records to the recording |
@@ -20,6 +21,7 @@ mod custom_probes;
 mod decoder;
 pub mod fork_group;
 mod gates;
+mod lanes;
 pub mod light;
 mod messages;
 mod probe_table;
@@ -45,6 +47,7 @@ use custom_probes::CustomProbes;
 use decoder::ImageDecoder;
 use fork_group::{Crash, ForkGroup};
 use gates::GateState;
+use lanes::Lanes;
 use light::{ImageTicks, Ticker};
 use probe_table::ProbeTable;
 use reaper::Reaper;
@@ -59,7 +62,7 @@ use crate::clock::Clock;
 use crate::install::{StubSwitches, SwitchPosition};
 use crate::output::sink::RecordingSink;
 use crate::shm::stacks::{self, NamespacedThread, StackPage};
-use crate::shm::{SharedMemory, histograms, wait_records};
+use crate::shm::{SharedMemory, goroutines, histograms, wait_records};
 
 pub use probe_table::{NewCalls, StatsByFunction};
 pub use unpatched::Widening;
@@ -81,6 +84,8 @@ pub struct Image {
     pub id: ImageId,
     pub shared: Arc<SharedMemory>,
     pub fork_group: ForkGroup,
+    /// None unless the program is written in Go.
+    pub lanes: Option<Lanes>,
     pub probes: ProbeTable,
     pub switchboard: Switchboard,
     pub gates: GateState,
@@ -112,7 +117,7 @@ impl Image {
     pub fn new(
         shared: Arc<SharedMemory>,
         settings: &ProbeSettings,
-        fork_group: ForkGroup,
+        mut fork_group: ForkGroup,
         clock: &Clock,
         clock_offset: i64,
     ) -> Self {
@@ -120,9 +125,16 @@ impl Image {
         let (began, clock_offset) = (clock.now(), clock_offset as u64);
         // The period is whole microseconds, which the conversions have rounded.
         let tick_period = Nanos((clock.nanos(settings.tick_period).0 + 500) / 1000 * 1000);
+        let lanes = fork_group
+            .processes()
+            .first()
+            .filter(|_| shared.layout.has_goroutines())
+            .map(|first| Lanes::new(first.pid));
+        lanes.iter().for_each(|lanes| lanes.find_threads(&mut fork_group));
         let image = Self {
             id: ImageId(COUNT.fetch_add(1, Relaxed)),
             fork_group,
+            lanes,
             probes: ProbeTable::new(shared.layout.probes as usize, tick_period),
             switchboard: Switchboard::default(),
             gates: GateState::new(settings),
@@ -172,6 +184,12 @@ impl Image {
     pub fn thread_of(&mut self, owner: NamespacedThread) -> Option<ThreadId> {
         let has_stack = || stacks::taken_pages(&self.shared).iter().any(|page| page.owner == owner);
         self.fork_group.known_id(owner).or_else(|| has_stack().then(|| self.fork_group.identify(owner)))
+    }
+
+    pub fn stop_following_goroutines(&self) {
+        if self.lanes.is_some() {
+            goroutines::stop_following(&self.shared);
+        }
     }
 
     /// Sets up the user's eBPF programs, before any of them can run. Returns the environment to compile them for.
@@ -264,8 +282,8 @@ impl Image {
 
     fn readers<'a>(&'a mut self, clock: &'a Clock) -> (ImageDecoder<'a>, &'a mut RingConsumer) {
         let timebase = self.timebase();
-        let Self { shared, probes: slots, fork_group, rings, .. } = self;
-        (ImageDecoder { shared, clock, timebase, probes: slots, fork_group }, rings)
+        let Self { shared, probes: slots, fork_group, lanes, rings, .. } = self;
+        (ImageDecoder { shared, clock, timebase, probes: slots, fork_group, lanes: lanes.as_mut() }, rings)
     }
 
     /// Moves one batch of records from the rings to the recording, and returns how many there were.
@@ -298,6 +316,7 @@ impl Image {
         sink: &mut RecordingSink,
         finished: &mut StatsByFunction,
     ) -> Vec<Crash> {
+        self.lanes.iter().for_each(|lanes| lanes.find_threads(&mut self.fork_group));
         let stacks = reaper::stacks_by_owner(&self.shared, &self.fork_group);
         self.first_pages = stacks.values().flatten().copied().filter(|page| page.is_first(&self.shared)).collect();
         let min_duration = clock.nanos(self.min_duration);
@@ -328,7 +347,10 @@ impl Image {
     pub fn add_stats(&self, clock: &Clock, stats: &mut StatsByFunction, is_wanted: impl Fn(FunctionId) -> bool) {
         self.probes.add_histograms(&self.shared, clock, stats, &is_wanted);
         let open_calls = |page| self.probes.open_calls(&self.shared, clock, self.timebase(), page);
-        let open = stacks::taken_pages(&self.shared).into_iter().flat_map(open_calls);
+        let of_goroutines = goroutines::open_calls(&self.shared).into_iter();
+        let of_goroutines =
+            of_goroutines.filter_map(|(_, call)| self.probes.running_call(clock, self.timebase(), call));
+        let open = stacks::taken_pages(&self.shared).into_iter().flat_map(open_calls).chain(of_goroutines);
         open.filter(|call| is_wanted(call.function)).for_each(|call| stats.entry(call.function).or_default().open += 1);
     }
 

@@ -15,7 +15,7 @@ use super::light::LightEstimate;
 use super::timebase::Timebase;
 use crate::binaries::registry::Binary;
 use crate::clock::Clock;
-use crate::shm::stacks::StackPage;
+use crate::shm::stacks::{OpenCall, StackPage};
 use crate::shm::{SharedMemory, histograms, light};
 use crate::sys::priority::giving_way;
 
@@ -269,8 +269,7 @@ impl ProbeTable {
         self.probes.iter().filter(|info| info.counted.calls > 0).map(|info| info.function)
     }
 
-    /// The calls on one page of a shadow stack, without those of retired functions and those whose start is
-    /// implausible.
+    /// The calls on one page of a shadow stack that [`Self::running_call`] takes.
     pub(super) fn open_calls(
         &self,
         shared: &SharedMemory,
@@ -278,11 +277,14 @@ impl ProbeTable {
         timebase: Timebase,
         page: StackPage,
     ) -> impl Iterator<Item = RunningCall> {
-        page.open_calls(shared).filter_map(move |call| {
-            let function = self.get(call.probe.0 as usize).filter(|info| info.retired_at == NEVER)?.function;
-            let start = timebase.to_recorder(call.start);
-            let is_plausible = (timebase.began()..=clock.now()).contains(&start);
-            is_plausible.then(|| RunningCall { function, start: clock.time(start), depth: call.depth })
-        })
+        page.open_calls(shared).filter_map(move |call| self.running_call(clock, timebase, call))
+    }
+
+    /// None for a call of a retired function, and for one whose start is implausible.
+    pub(super) fn running_call(&self, clock: &Clock, timebase: Timebase, call: OpenCall) -> Option<RunningCall> {
+        let function = self.get(call.probe.0 as usize).filter(|info| info.retired_at == NEVER)?.function;
+        let start = timebase.to_recorder(call.start);
+        let is_plausible = (timebase.began()..=clock.now()).contains(&start);
+        is_plausible.then(|| RunningCall { function, start: clock.time(start), depth: call.depth })
     }
 }

@@ -15,8 +15,8 @@ use super::probe_table::{RunningCall, StatsByFunction};
 use super::ring_consumer::RingConsumer;
 use crate::binaries::registry::BinaryRegistry;
 use crate::output::sink::RecordingSink;
-use crate::shm::SharedMemory;
 use crate::shm::stacks::{self, NamespacedThread, StackPage};
+use crate::shm::{SharedMemory, goroutines};
 
 /// The pages of each thread's shadow stack.
 type ShadowStacks = BTreeMap<NamespacedThread, Vec<StackPage>>;
@@ -80,6 +80,7 @@ impl Reaper<'_> {
 
     fn record_thread_names(&mut self) {
         self.sink.context().threads.extend(self.decoder.fork_group.take_new_names());
+        self.sink.context().threads.extend(self.decoder.lanes.iter_mut().flat_map(|lanes| lanes.take_new_names()));
     }
 
     /// A flight recorder doesn't drain the rings, so it looks there for the last calls of the ended threads. The calls
@@ -100,9 +101,18 @@ impl Reaper<'_> {
 
     /// Returns the time until which the thread is known to have lived.
     fn record_open_calls(&mut self, thread: EndedThread, pages: &[StackPage]) -> Nanos {
-        let open: Vec<RunningCall> = pages.iter().flat_map(|&page| self.decoder.open_calls(page)).collect();
-        let until = open.iter().map(|call| call.start).fold(thread.last_seen, Nanos::max);
-        for RunningCall { function, start, depth } in open.into_iter().rev() {
+        let of_pages = pages.iter().flat_map(|&page| self.decoder.open_calls(page));
+        let mut open = Vec::from_iter(of_pages.map(|call| (thread.id, call)));
+        open.reverse();
+        // The main thread of a Go program lasts as long as its goroutines do.
+        if self.decoder.lanes.is_some() && thread.id.pid == thread.id.tid {
+            open = self.decoder.open_calls_of_goroutines();
+            if !self.is_closing {
+                goroutines::clear(self.decoder.shared);
+            }
+        }
+        let until = open.iter().map(|(_, call)| call.start).fold(thread.last_seen, Nanos::max);
+        for (owner, RunningCall { function, start, depth }) in open {
             let role = self.registry.locate(function).and_then(|(binary, index)| binary.functions[index].role);
             if role.is_some_and(Role::ends_program) {
                 self.decoder.fork_group.mark_exiting(thread.id.pid);
@@ -110,10 +120,8 @@ impl Reaper<'_> {
             self.finished.entry(function).or_default().open += 1;
             let duration = until - start;
             if self.decoder.shared.layout.is_flight || duration >= self.min_duration {
-                self.sink.push(
-                    self.registry,
-                    &Call { thread: thread.id, function, start, duration, depth, end: CallEnd::Open },
-                );
+                self.sink
+                    .push(self.registry, &Call { thread: owner, function, start, duration, depth, end: CallEnd::Open });
             }
         }
         let captures = pages.iter().flat_map(|&page| self.decoder.open_captures(self.registry, thread.id, page, until));

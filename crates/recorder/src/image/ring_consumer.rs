@@ -65,6 +65,7 @@ impl RingConsumer {
         }
         let translator = decoder.translator();
         let (shared, probes, fork_group) = (decoder.shared, &mut *decoder.probes, &mut *decoder.fork_group);
+        let lanes = &mut decoder.lanes;
         let mut stack_owners: Option<HashSet<NamespacedThread>> = None;
         let (mut last, mut words) = (None::<LastCall>, Vec::new());
         let taken = self.reader.drain(shared, MAX_BATCH, is_last, |record| {
@@ -73,6 +74,7 @@ impl RingConsumer {
             }
             let thread = || match last {
                 Some(last) if last.owner == record.owner => Some(last.thread),
+                _ if lanes.is_some() => lanes.as_mut()?.id(shared, record.owner.tid()),
                 _ => {
                     mark_alive(fork_group, last);
                     let read_owners = || stacks::taken_pages(shared).into_iter().map(|page| page.owner).collect();

@@ -158,7 +158,8 @@ impl<'a, 'm> Installer<'a, 'm> {
         control.in_one_pause(|control| {
             map_memory.map_or(Ok(()), |map_memory| map_memory(control))?;
             let maps = process.maps()?;
-            if MappedStubs::find(process, &maps).iter().all(|module| module.header.base != self.base) {
+            let is_first = MappedStubs::find(process, &maps).iter().all(|module| module.header.base != self.base);
+            if is_first && !settings.layout.has_goroutines() {
                 PrivateMemory::new(process, self.base).describe_threads(control, settings.tid_offset)?;
             }
             self.update_mappings(control, &maps)?;

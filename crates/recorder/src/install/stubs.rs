@@ -14,7 +14,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use slowcall_format::base::address::{Bias, FileAddress, LiveAddress, PAGE};
 use slowcall_instrument::arch::x86_64::probe::{self, Probes};
-use slowcall_instrument::arch::x86_64::stub::{self, Patch};
+use slowcall_instrument::arch::x86_64::stub::{self, Patch, go};
 use slowcall_instrument::plan::{Plan, Skip};
 use slowcall_instrument::probe::ModuleActions;
 use slowcall_instrument::probe::ModuleCode;
@@ -56,6 +56,8 @@ pub struct StubsSpec<'a> {
     pub probes_size: u64,
     /// The addresses of the semaphores of the module's traced USDT probes.
     pub semaphores: &'a [FileAddress],
+    /// Whether the stubs must lie in [zones](go), as those of Go do.
+    pub has_zones: bool,
 }
 
 /// Where each part of a module's stubs starts, counted from the header, and the size of the whole.
@@ -74,7 +76,18 @@ impl StubsSpec<'_> {
         let bitmap = undo + self.capacity.patches * UNDO_RECORD_SIZE as u64;
         let probes = (bitmap + (self.code.end - self.code.start) / 8 + 8).next_multiple_of(PAGE);
         let stubs = probes + self.probes_size;
-        Offsets { undo, bitmap, probes, stubs, size: (stubs + self.capacity.code).next_multiple_of(PAGE) }
+        let code = if self.has_zones {
+            (self.code.end - self.code.start).next_multiple_of(go::ZONE)
+        } else {
+            self.capacity.code
+        };
+        Offsets { undo, bitmap, probes, stubs, size: (stubs + code).next_multiple_of(PAGE) }
+    }
+
+    /// The only address at which the stubs can be mapped. None if any will do that is near the module.
+    pub fn fixed_place(&self) -> Option<LiveAddress> {
+        let first_zone = self.has_zones.then(|| go::first_zone(self.actions.bias.live(self.code.start)));
+        first_zone.map(|at| LiveAddress(at.0 - self.offsets().stubs).page())
     }
 
     /// How much address space the module's stubs take.
@@ -104,8 +117,11 @@ pub struct ModuleStubs {
     offsets: Offsets,
     pub(super) probes: Probes,
     pub(super) built: Vec<BuiltFunction>,
-    /// The room that the functions in `built` have taken.
-    used: StubCapacity,
+    /// The bytes of code that the functions in `built` have taken in each zone, and their number of patches. Without zones, all the
+    /// room for code is one.
+    used_code: Vec<u64>,
+    used_patches: u64,
+    zone_size: u64,
     undo_count: u64,
 }
 
@@ -154,25 +170,43 @@ impl ModuleStubs {
         let words = header.encode().into_iter().chain(module.semaphores.iter().map(|&at| bias.live(at).0));
         file.write(file_offset, &Vec::from_iter(words.flat_map(u64::to_le_bytes)));
         file.write(file_offset + offsets.probes, &probes.code);
-        let (range, built, used) = (at..at + offsets.size, Vec::new(), StubCapacity::default());
-        let stubs = Self { file, file_offset, range, bias, header, offsets, probes, built, used, undo_count: 0 };
+        let zone_size = if module.has_zones { go::ZONE } else { offsets.size - offsets.stubs };
+        let (range, built, used_code) = (
+            at..at + offsets.size,
+            Vec::new(),
+            vec![0; ((offsets.size - offsets.stubs) / zone_size.max(1)).max(1) as usize],
+        );
+        let stubs = Self {
+            file,
+            file_offset,
+            range,
+            bias,
+            header,
+            offsets,
+            probes,
+            built,
+            used_code,
+            used_patches: 0,
+            zone_size,
+            undo_count: 0,
+        };
         module.relays.iter().for_each(|&relay| stubs.mark_traced(relay));
         Ok(stubs)
     }
 
     /// Writes one more function's stubs. Nothing leads to them until a process is patched.
     pub fn add(&mut self, plan: &Plan, spec: StubSpec) -> Result<StubSwitches, Skip> {
-        let offset = self.offsets.stubs + self.used.code;
+        let in_code = self.bias.live(plan.start) - self.header.code.start;
+        let zone = (in_code / self.zone_size.max(1)).min(self.used_code.len() as u64 - 1);
+        let used = &mut self.used_code[zone as usize];
+        let offset = self.offsets.stubs + zone * self.zone_size + *used;
         let stubs = self.range.start + offset;
         let built = stub::build(plan, spec, self.bias, &self.probes, stubs)?;
-        let (code, patches) = (built.code.len() as u64, built.patches.len() as u64);
-        let used = StubCapacity { code: self.used.code + code, patches: self.used.patches + patches };
-        if offset + code > self.offsets.size
-            || self.offsets.undo + used.patches * UNDO_RECORD_SIZE as u64 > self.offsets.bitmap
-        {
+        let (code, patches) = (*used + built.code.len() as u64, self.used_patches + built.patches.len() as u64);
+        if code > self.zone_size || self.offsets.undo + patches * UNDO_RECORD_SIZE as u64 > self.offsets.bitmap {
             return Err(Skip::NoMemory);
         }
-        self.used = used;
+        (*used, self.used_patches) = (code, patches);
         self.file.write(self.file_offset + offset, &built.code);
         plan.labels.iter().for_each(|&label| self.mark_traced(label));
         let patches = built.patches.into();

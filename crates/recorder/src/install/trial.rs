@@ -37,6 +37,7 @@ pub fn try_mapping(control: &mut ProcessControl<'_>) -> Result<ThreadLayout> {
             layout,
             tid_offset: thread_layout.tid_offset,
             rseq: thread_layout.rseq,
+            go: None,
             clock: ProbeClock::Tsc { scale: 1 << 63 },
             min_duration: Ticks(0),
             tick_period: Ticks(0),
@@ -64,6 +65,7 @@ fn try_stubs(control: &mut ProcessControl<'_>, settings: &ProbeSettings) -> Resu
         actions,
         probes_size: probe::size_bound(settings, actions)?,
         semaphores: &[],
+        has_zones: false,
     };
     let taken = Vec::from_iter(control.process.maps()?.into_iter().map(|mapping| mapping.range));
     let place = place_below(&taken, settings.base, module.size(), 0).context("it has no address space to spare")?;

@@ -130,6 +130,16 @@ pub fn await_thread_pointer(tracee: &mut Tracee) -> Result<ThreadLayout> {
     }
 }
 
+/// The same for a Go program, whose runtime needs no C library. If it has no libraries, it stays at its first instruction.
+pub fn await_libraries(tracee: &mut Tracee) -> Result<ThreadLayout> {
+    if has_loader(tracee.tid) {
+        await_thread_pointer(tracee)?;
+    } else {
+        next_syscall_stop(tracee, Instant::now() + STARTUP_TIMEOUT)?;
+    }
+    Ok(ThreadLayout::UNUSED)
+}
+
 /// Whether a dynamic loader runs first, as the program's interpreter or as the command itself.
 fn has_loader(pid: u32) -> bool {
     let dir = procfs::process_dir(pid);

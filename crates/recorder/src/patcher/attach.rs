@@ -94,7 +94,8 @@ impl<'a> Attacher<'a> {
         let pid = tracee.tid;
         let result = (|| {
             let program = load_program(self.context, &procfs::process_dir(pid)).map_err(Untraced)?;
-            let thread_layout = startup::await_thread_pointer(&mut tracee).map_err(Untraced)?;
+            let await_start = if program.is_go { startup::await_libraries } else { startup::await_thread_pointer };
+            let thread_layout = await_start(&mut tracee).map_err(Untraced)?;
             let process = Arc::new(Process::open(pid).map_err(|error| Untraced(explain_denial(pid, &error)))?);
             let mut control = ProcessControl::starting(&process, tracee).map_err(Untraced)?;
             let result = self.examine(&process, program).and_then(|new_process| {

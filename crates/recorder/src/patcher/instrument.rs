@@ -157,7 +157,7 @@ impl<'a> Instrumenter<'a> {
     fn register_modules(&self, image: ImageId, loaded: &[ProcessModule]) -> Vec<ImageModule> {
         let Some(patches) = self.images.get(&image) else { return Vec::new() };
         let binaries = loaded.iter().map(|module| (module.binary.id, &module.binary));
-        let fresh: BTreeMap<ModuleId, &Arc<Binary>> = binaries.filter(|&(id, _)| !patches.has_module(id)).collect();
+        let fresh: BTreeMap<ModuleId, &Arc<Binary>> = binaries.filter(|&(id, _)| patches.lacks_module(id)).collect();
         let register = |binary: &Arc<Binary>| {
             let first_probe = self.register_probes(image, binary)?;
             let others = loaded.iter().filter(|other| other.binary.id != binary.id);

@@ -43,6 +43,7 @@ pub struct ProgramNeeds {
     pub cpus: u32,
     pub functions: u32,
     pub has_rseq: bool,
+    pub is_go: bool,
     pub is_flight: bool,
     /// Whether one of the modules has `mlockall` among its symbols.
     pub may_lock: bool,
@@ -125,6 +126,9 @@ fn wanted_layout(options: &Options, needs: ProgramNeeds) -> ShmLayout {
         // The functions that fit under the ceiling for code need no more room for histograms than this.
         let enough = memory.saturating_mul(2).clamp(1 << 20, layout.block_bytes.into());
         layout.block_bytes = 1 << enough.ilog2();
+    }
+    if needs.is_go {
+        return layout.for_goroutines();
     }
     let probe_specs = &options.selection.probe_specs;
     layout.with_custom(probe_specs.captured_words(), probe_specs.bpf.as_ref().map_or(0, |object| object.maps_size()))

@@ -82,7 +82,7 @@ impl<'p> NewProcess<'p> {
             .with_image(image, |image| image.fork_group.join(self.process.clone()))
             .context("its image has ended")?;
         let map_probe_memory = |control: &mut ProcessControl<'_>| {
-            let ThreadLayout { tid_offset, rseq } = control.thread_layout()?;
+            let ThreadLayout { tid_offset, rseq } = self.thread_layout(control)?;
             ensure!((tid_offset, rseq) == (settings.tid_offset, settings.rseq), "its threads are set up differently");
             ProbeMemory::ensure_unclaimed(control.process)?;
             probe_memory.join(control, &shared)
@@ -133,6 +133,10 @@ impl<'p> NewProcess<'p> {
         Ok(())
     }
 
+    fn thread_layout(&self, control: &mut ProcessControl<'_>) -> Result<ThreadLayout> {
+        if self.program.is_go { Ok(ThreadLayout::UNUSED) } else { control.thread_layout() }
+    }
+
     /// Sizes the shared memory to the budget, and maps it in one pause.
     fn map_memory(
         &self,
@@ -149,6 +153,7 @@ impl<'p> NewProcess<'p> {
             cpus: procfs::cpu_count(),
             functions: binaries().map(|binary| binary.functions.len() as u32).sum(),
             has_rseq: true,
+            is_go: self.program.is_go,
             is_flight: options.is_flight(),
             may_lock: binaries().any(|binary| binary.may_lock_memory),
         };
@@ -158,7 +163,7 @@ impl<'p> NewProcess<'p> {
         let largest = allow(true)?.layout.shared_size().max(allow(false)?.layout.shared_size());
         let hint = group.place_for_memory(&self.modules, PRIVATE_SIZE + largest);
         control.in_one_pause(|control| {
-            let thread_layout = thread_layout.map_or_else(|| control.thread_layout(), Ok)?;
+            let thread_layout = thread_layout.map_or_else(|| self.thread_layout(control), Ok)?;
             let allowance = allow(thread_layout.rseq.is_some())?;
             // Another recorder may have come while this one was planning.
             ProbeMemory::ensure_unclaimed(control.process)?;
@@ -191,6 +196,7 @@ impl<'p> NewProcess<'p> {
             layout: memory.allowance.layout,
             tid_offset: memory.thread_layout.tid_offset,
             rseq: memory.thread_layout.rseq,
+            go: self.program.go_layout,
             clock: probe_clock,
             min_duration: clock.ticks(options.min_duration),
             tick_period: clock.ticks(options.tick_period().unwrap_or_default()),
@@ -202,6 +208,9 @@ impl<'p> NewProcess<'p> {
         };
         let fork_group = ForkGroup::new(probe_memory, self.process.clone());
         let mut image = Image::new(memory.shared.clone(), &settings, fork_group, clock, clock_offset);
+        if !context.lock().collectors.is_enabled() {
+            image.stop_following_goroutines();
+        }
         let bpf_env = image.prepare_bpf(bpf_environment(options, control)?);
         let patches = ImagePatches::new(
             ImageMemory { probe_memory, shared: memory.shared.clone(), settings },

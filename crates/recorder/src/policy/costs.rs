@@ -132,6 +132,11 @@ impl ProbeCosts {
         Nanos((count as f64 * SOCKET_HOOK_CALLS * self.exact) as u64)
     }
 
+    /// What the hook in Go's scheduler takes. It reads the clock once, where an exact call reads it twice.
+    pub fn of_state_changes(&self, changes: u64) -> Nanos {
+        Nanos((changes as f64 * self.exact * 0.75) as u64)
+    }
+
     /// What the probes add to so many forks.
     pub fn of_forks(&self, count: u64) -> Nanos {
         Nanos((count as f64 * PAGES_PER_FORK * self.page) as u64)

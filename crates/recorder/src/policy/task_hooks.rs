@@ -8,12 +8,16 @@ use crate::binaries::registry::BinaryRegistry;
 
 /// A burst may be this far ahead of the CPU time that pays for it.
 const MAX_DEBT: Nanos = Nanos(1_000_000_000);
+/// Goroutines are followed while the program spends this much CPU time for each change of their state. Few changes get a record.
+const TIME_PER_GOROUTINE_CHANGE: Nanos = Nanos(500);
 
 #[derive(Default)]
 pub struct TaskHookBudget {
     /// The CPU time that the program has yet to spend for the hooks' calls so far.
     debt: Nanos,
     cpu_before: Nanos,
+    /// How often goroutines have changed their state since the start.
+    pub goroutine_changes: u64,
 }
 
 impl TaskHookBudget {
@@ -23,6 +27,11 @@ impl TaskHookBudget {
         {
             self.debt += Nanos(binary.runtimes.time_per_task_hook.0.saturating_mul(calls));
         }
+    }
+
+    pub fn observe_goroutines(&mut self, changes: u64) {
+        self.goroutine_changes = self.goroutine_changes.saturating_add(changes);
+        self.debt += Nanos(TIME_PER_GOROUTINE_CHANGE.0.saturating_mul(changes));
     }
 
     /// `cpu` is all the CPU time of the traced processes so far. After a true answer, the count begins anew.

@@ -5,6 +5,7 @@
 
 mod control;
 mod denial;
+mod goroutine_stacks;
 pub mod host;
 mod interrupted;
 pub mod lookup;

@@ -8,7 +8,7 @@ use slowcall_format::base::address::LiveAddress;
 
 use super::seized_threads::SeizedThreads;
 use super::vdso::Vdso;
-use super::{Process, interrupted, rseq, signal_frames};
+use super::{Process, goroutine_stacks, interrupted, rseq, signal_frames};
 use crate::arch::x86_64::Registers;
 use crate::sys::ptrace::Tracee;
 
@@ -57,6 +57,7 @@ struct ThreadPosition {
     sp: u64,
     /// Zero if it is unknown.
     thread_pointer: u64,
+    may_be_in_handler: bool,
     storage: IpStorage,
 }
 
@@ -72,6 +73,13 @@ impl ThreadPosition {
     }
 }
 
+/// Go's signal stacks lie among its other stacks, so a search for frames would find those of handlers that have long returned. Its own
+/// handlers block every signal, and those of C code run on a stack that is not the current goroutine's.
+fn may_be_in_handler_of_go(tracee: &Tracee, registers: &Registers) -> bool {
+    let blocks_preemption = tracee.signal_mask().map_or(true, |mask| mask >> (libc::SIGURG - 1) & 1 != 0);
+    blocks_preemption || goroutine_stacks::bounds(tracee.tid, registers).is_none()
+}
+
 impl<'a> PausedProcess<'a> {
     pub(super) fn new(process: &'a Process, vdso: &Vdso, threads: &'a SeizedThreads<'_>) -> Self {
         // Only a thread that was killed has no registers.
@@ -81,6 +89,7 @@ impl<'a> PausedProcess<'a> {
             ip: registers.ip(),
             sp: registers.sp(),
             thread_pointer: registers.thread_pointer(),
+            may_be_in_handler: !process.is_go() || may_be_in_handler_of_go(tracee, registers),
             storage: IpStorage::Registers(index),
         });
         let uninterruptible = threads.uninterruptible().map(|(tid, blocked)| ThreadPosition {
@@ -88,11 +97,15 @@ impl<'a> PausedProcess<'a> {
             ip: blocked.ip,
             sp: blocked.sp,
             thread_pointer: 0,
+            may_be_in_handler: true,
             storage: IpStorage::Kernel,
         });
         let (mut resume_points, mut uses_finisher) = (Vec::new(), false);
         for thread in movable.chain(uninterruptible) {
-            let frames = signal_frames::find(thread.tid, thread.sp, thread.thread_pointer);
+            let frames = match thread.may_be_in_handler {
+                true => signal_frames::find(thread.tid, thread.sp, thread.thread_pointer),
+                false => Vec::new(),
+            };
             let mut all = frames.iter().map(|frame| frame.ip).chain([LiveAddress(thread.ip)]);
             uses_finisher |= all.any(|ip| vdso.finisher().contains(&ip));
             resume_points.push(thread.resume_point(vdso));

@@ -21,7 +21,7 @@ use slowcall_instrument::syscall::Syscall;
 use slowcall_instrument::syscall::SyscallArgument;
 
 use super::vdso::{self, Vdso};
-use super::{Process, rseq};
+use super::{Process, goroutine_stacks, rseq};
 use crate::sys::ptrace::{Tracee, TraceeStop};
 
 /// How long a whole table of calls may take. Populating large rings takes a while.
@@ -59,7 +59,7 @@ pub(crate) fn run(
         &[data, &[SyscallArgument::Value(mask)]].concat(),
         resume.as_raw(),
     );
-    if !Process::write_stack(tracee.tid, sp, &stack) {
+    if sp < goroutine_stacks::floor(process, tracee.tid, &stopped) || !Process::write_stack(tracee.tid, sp, &stack) {
         tracing::debug!("thread {} is passed over: its stack has no room for the injected calls", tracee.tid);
         return Ok(None);
     }

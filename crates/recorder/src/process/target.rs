@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
+use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
 use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
@@ -13,6 +14,7 @@ use parking_lot::Mutex;
 use slowcall_format::base::address::LiveAddress;
 use slowcall_format::base::log::LogError;
 use slowcall_format::base::units::Nanos;
+use slowcall_instrument::elf::ElfFile;
 
 use crate::sys::maps::{self, Mapping};
 use crate::sys::procfs::{self, Stat, TaskStatus};
@@ -35,6 +37,7 @@ pub struct Process {
     /// The open `mem` file. It stays tied to this address space, whichever process has the pid later.
     memory: File,
     borrows_memory: bool,
+    is_go: OnceLock<bool>,
     pauses: Mutex<Vec<PauseInterval>>,
     known_filters: Mutex<KnownFilters>,
 }
@@ -55,7 +58,15 @@ impl Process {
         let borrows_memory = ptrace::share_memory(pid, parent);
         let dir = if matches!(state, 'Z' | 'X') { live_dir(pid) } else { procfs::process_dir(pid) };
         let memory = File::options().read(true).write(true).open(dir.join("mem"))?;
-        Ok(Self { pid, started, memory, borrows_memory, pauses: Mutex::default(), known_filters: Mutex::default() })
+        Ok(Self {
+            pid,
+            started,
+            memory,
+            borrows_memory,
+            is_go: OnceLock::new(),
+            pauses: Mutex::default(),
+            known_filters: Mutex::default(),
+        })
     }
 
     /// The process's folder in `/proc`. See [`live_dir`].
@@ -79,6 +90,11 @@ impl Process {
     /// [`Process::is_intact`] then stays true after the child's `exec`.
     pub(super) fn borrows_memory(&self) -> bool {
         self.borrows_memory
+    }
+
+    /// Whether the process's program is written in Go.
+    pub(super) fn is_go(&self) -> bool {
+        *self.is_go.get_or_init(|| ElfFile::open(&self.dir().join("exe")).is_ok_and(|program| program.is_go()))
     }
 
     pub fn maps(&self) -> Result<Vec<Mapping>> {

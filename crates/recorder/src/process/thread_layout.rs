@@ -77,6 +77,9 @@ impl ThreadObservation {
 }
 
 impl ThreadLayout {
+    /// For a Go program, whose probes read nothing of a thread's own.
+    pub const UNUSED: Self = Self { tid_offset: 0, rseq: None };
+
     /// The layout that these threads show. None if no thread has its id in its control block.
     ///
     /// The offset that fits most threads is taken, since it need not fit all: a thread that is exiting has cleared its

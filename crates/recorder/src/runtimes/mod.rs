@@ -12,10 +12,12 @@
 //! all but those   hooks on collectors, safepoints and locks   --> `Runtime` events
 //! Python          an interpreter, whose memory is read        --> frames in the samples' stacks, and `Runtime` events
 //! Node, the JVM   how to read the names in a perf map         --> frames in the samples' stacks
+//! Go              nothing: it has probes and hooks of its own --> `TaskRan`, `TaskWait` and `Runtime` events
 //! ```
 
 mod coroutines;
 pub mod frames;
+pub mod go;
 pub mod jit;
 mod jvm;
 pub mod memory;
@@ -158,6 +160,7 @@ impl RuntimeProfile {
         python::recognize(&binary, &mut profile);
         node::recognize(&binary, &mut profile);
         jvm::recognize(&mut binary, &mut profile);
+        go::recognize(&mut binary);
         profile
     }
 

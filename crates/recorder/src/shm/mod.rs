@@ -3,6 +3,7 @@
 
 pub mod flight;
 pub mod gates;
+pub mod goroutines;
 pub mod histograms;
 pub mod light;
 mod memory;

@@ -51,7 +51,7 @@ pub struct OpenCall {
     pub start: Ticks,
     pub depth: u32,
     /// The offset of the call's frame from the start of the shadow stacks.
-    frame: u32,
+    pub(super) frame: u32,
 }
 
 impl OpenCall {

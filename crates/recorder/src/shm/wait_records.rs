@@ -5,7 +5,10 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Instant;
 
 use slowcall_format::base::units::Ticks;
-use slowcall_instrument::abi::layout::{PROBE_MASK, ProbeId, frame, header, quiet, record, ring, wait_record};
+use slowcall_instrument::abi::goroutines::report;
+use slowcall_instrument::abi::layout::{
+    PROBE_BITS, PROBE_MASK, ProbeId, frame, header, quiet, record, ring, wait_record,
+};
 
 use super::SharedMemory;
 use super::rings::{ABANDONED_SLOT_TIMEOUT, counter};
@@ -18,6 +21,8 @@ pub struct WaitRecord<'a> {
     pub duration: Ticks,
     pub owner: NamespacedThread,
     pub probe: ProbeId,
+    /// In a Go program, one of the kinds of [`report`]. Otherwise zero.
+    pub kind: u32,
     /// A descriptor, a futex's address or a process id, depending on the function.
     pub argument: u64,
     /// See [`wait_record::PAYLOAD`].
@@ -27,6 +32,15 @@ pub struct WaitRecord<'a> {
 }
 
 impl WaitRecord<'_> {
+    /// The `u32` at this offset of the record, which lies in the payload.
+    pub fn half_word(&self, offset: i32) -> u32 {
+        self.payload[(offset - wait_record::PAYLOAD) as usize / 4]
+    }
+
+    pub fn word(&self, offset: i32) -> u64 {
+        u64::from(self.half_word(offset + 4)) << 32 | u64::from(self.half_word(offset))
+    }
+
     /// The nearest traced callers, the innermost first. Callers on an earlier page of the shadow stack are missing.
     pub fn callers(&self) -> impl Iterator<Item = ProbeId> + use<> {
         let tags =
@@ -72,6 +86,7 @@ impl WaitRecordReader {
                     duration: Ticks(field(wait_record::DURATION)),
                     owner: NamespacedThread(field(wait_record::THREAD)),
                     probe,
+                    kind: (call >> PROBE_BITS) as u32 & report::KIND_MASK,
                     argument: field(wait_record::ARGUMENT),
                     payload: bytemuck::cast([0, 8, 16].map(|offset| field(wait_record::PAYLOAD + offset))),
                     text: self.text(field(wait_record::TEXT_LENGTH) as u32 as usize),

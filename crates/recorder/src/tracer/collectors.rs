@@ -168,9 +168,12 @@ impl Collectors {
     }
 
     /// An event for each task that is running, and for each that waits and has one of these exchanges.
-    pub(super) fn unfinished_tasks(&self, exchanges: &[Event]) -> Vec<Event> {
+    pub(super) fn unfinished_tasks(&mut self, targets: &mut Targets, clock: &Clock, exchanges: &[Event]) -> Vec<Event> {
         let wanted = exchanges.iter().filter_map(Event::task).collect();
-        self.sched.as_ref().map(|sched| sched.waits.runtimes.unfinished(&wanted)).unwrap_or_default()
+        self.sched
+            .as_mut()
+            .map(|sched| sched.waits.runtimes.unfinished(targets.images_mut(), clock, &wanted))
+            .unwrap_or_default()
     }
 
     pub(super) fn is_due(&self) -> bool {

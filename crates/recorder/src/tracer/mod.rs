@@ -251,7 +251,7 @@ impl Tracer {
         // Once more, for a wait that has ended just now, and for the wait records that are held back for a round.
         self.collect_events();
         unfinished.extend(self.collectors.unfinished_exchanges());
-        unfinished.extend(self.collectors.unfinished_tasks(&unfinished));
+        unfinished.extend(self.collectors.unfinished_tasks(&mut self.targets, &self.clock, &unfinished));
         self.output.sink().context().tasks.extend(self.collectors.new_task_names(&unfinished, &self.registry));
         unfinished
     }
@@ -343,6 +343,7 @@ impl Tracer {
         let (cpu, now) = (self.update_usage(), Nanos::now());
         if self.options.budget.is_some() && self.collectors.is_enabled() && self.task_hooks.are_too_costly(cpu) {
             self.registry.binaries.iter().for_each(|binary| binary.runtimes.give_up_tasks());
+            self.targets.images().iter().for_each(Image::stop_following_goroutines);
             self.collectors.forget_tasks();
             self.warnings.report_shortfall(
                 "tasks switch too often for the budget, so only threads are followed; --budget off follows them".into(),
@@ -420,6 +421,8 @@ impl Tracer {
     fn update_usage(&mut self) -> Nanos {
         for image in self.targets.images_mut() {
             image.fork_group.update_times();
+            self.task_hooks
+                .observe_goroutines(image.lanes.as_mut().map_or(0, |lanes| lanes.take_changes(&image.shared)));
             image.probes.take_new_calls(&image.shared, &self.clock, |function, new| {
                 self.overhead.observe(function, new);
                 self.task_hooks.observe(&self.registry, function, new.exact);
@@ -427,7 +430,8 @@ impl Tracer {
         }
         self.overhead.set_other_costs(OtherCosts {
             events: self.collectors.kernel_cost(),
-            hooks: self.overhead.costs().of_socket_calls(self.collectors.socket_calls()),
+            hooks: self.overhead.costs().of_socket_calls(self.collectors.socket_calls())
+                + self.overhead.costs().of_state_changes(self.task_hooks.goroutine_changes),
             forks: self.overhead.costs().of_forks(self.totals.forks(self.targets.images())),
             paused: self.totals.paused_time(),
             recorder: self.totals.recorder_time(),

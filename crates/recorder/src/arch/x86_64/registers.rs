@@ -28,6 +28,10 @@ impl Registers {
     }
 
     /// The address of the thread control block, or zero if the thread has none yet.
+    pub fn goroutine(&self) -> u64 {
+        self.as_raw().r14
+    }
+
     pub fn thread_pointer(&self) -> u64 {
         self.0.fs_base
     }

@@ -9,7 +9,9 @@ use serde::{Deserialize, Serialize};
 use slowcall_format::base::address::FileAddress;
 use slowcall_format::base::text::grouped;
 use slowcall_format::base::units::Bytes;
+use slowcall_instrument::abi::go_runtime::GoLayout;
 use slowcall_instrument::arch::x86_64::planner;
+use slowcall_instrument::arch::x86_64::planner::go::{self, GoPlans, GoRefusal};
 use slowcall_instrument::elf::{Contents, ElfFile, Import, LoadLayout, Segment, Sizes, Unsupported};
 use slowcall_instrument::plan::{PlanScope, PlannedFunction, Plans};
 use tracing::debug;
@@ -45,13 +47,15 @@ pub struct ModulePlan {
     pub cancellable_imports: Vec<Box<str>>,
     /// Why the binary was planned only in part, as the rest of a sentence that starts with its name.
     pub shortfall: Option<String>,
+    /// Set for a Go program that is patched.
+    pub go: Option<GoLayout>,
 }
 
 impl ModulePlan {
     fn without_functions(elf: &ElfFile, shortfall: Option<String>) -> Result<Self, Unsupported> {
         let LoadLayout { segments, extent } = LoadLayout::read(elf)?;
         let (code, functions, imports, exports, cancellable_imports) = Default::default();
-        Ok(Self { segments, extent, code, functions, imports, exports, cancellable_imports, shortfall })
+        Ok(Self { segments, extent, code, functions, imports, exports, cancellable_imports, shortfall, go: None })
     }
 }
 
@@ -70,6 +74,9 @@ pub fn plan(request: PlanRequest<'_>) -> Result<ModulePlan, Unsupported> {
         if entry.is_some() { "the cache has no usable plan" } else { "there is no cache" }
     );
 
+    if elf.is_go() {
+        return plan_go(elf, room, entry);
+    }
     let minimum = sizes.contents + planner::xrefs_size(&sizes);
     let Some(spare) = room.0.checked_sub(minimum) else {
         let [minimum, room] = [minimum.div_ceil(1 << 20), room.0 >> 20].map(grouped);
@@ -82,6 +89,18 @@ pub fn plan(request: PlanRequest<'_>) -> Result<ModulePlan, Unsupported> {
         entry.write(&planned);
     }
     Ok(planned)
+}
+
+fn plan_go(elf: &ElfFile, room: Bytes, entry: Option<CacheEntry<'_>>) -> Result<ModulePlan, Unsupported> {
+    match go::plan(elf, room.0) {
+        Ok(GoPlans { layout, code, functions }) => {
+            let planned = ModulePlan { code, functions, go: Some(layout), ..ModulePlan::without_functions(elf, None)? };
+            entry.inspect(|entry| entry.write(&planned));
+            Ok(planned)
+        }
+        Err(GoRefusal::Unreadable(why)) => Err(why),
+        Err(why) => ModulePlan::without_functions(elf, Some(format!("{why}, so it is only sampled, and not patched"))),
+    }
 }
 
 fn plan_within(contents: Contents, scope: PlanScope, tracepoints: &[FileAddress], room: u64) -> ModulePlan {
@@ -97,5 +116,5 @@ fn plan_within(contents: Contents, scope: PlanScope, tracepoints: &[FileAddress]
     let exported = symbols.into_iter().filter(|symbol| symbol.exported && is_planned(symbol.address));
     let mut exports = Vec::from_iter(exported.map(|symbol| (symbol.address, symbol.name)));
     exports.shrink_to_fit();
-    ModulePlan { segments, extent, code, functions, imports, exports, cancellable_imports, shortfall }
+    ModulePlan { segments, extent, code, functions, imports, exports, cancellable_imports, shortfall, go: None }
 }

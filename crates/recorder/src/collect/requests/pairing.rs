@@ -108,9 +108,9 @@ impl PairedExchange {
         self.first_ask.thread
     }
 
-    /// The task that began the exchange, unless another has made its last transfer.
+    /// The task that has made the last transfer so far. If another one began the exchange, this one has waited for that.
     pub fn task(&self) -> Option<TaskId> {
-        self.first_ask.task.filter(|_| self.first_ask.task == self.last.task)
+        self.last.task
     }
 
     /// From the first ask to the last transfer so far. Bytes that were read count from when they arrived.
@@ -275,7 +275,8 @@ impl Pairing {
         if let Some(unanswered) = self.current.as_mut().filter(|exchange| exchange.replies == 0) {
             if ask.moment() - unanswered.last.time.end <= MAX_ASK_GAP {
                 unanswered.add(ask);
-                if is_headless && follows_header {
+                // The label of a read can take in a single byte that was read before it.
+                if (is_headless && follows_header) || (unanswered.asked_bytes == 1 && verb.is_some()) {
                     (unanswered.framing, unanswered.verb) = (framing, verb);
                 }
                 unanswered.asked_bytes = unanswered.asked_bytes.saturating_add(ask.bytes);

@@ -2,6 +2,7 @@
 //! any one runtime is in [`crate::runtimes`].
 
 mod activities;
+mod goroutines;
 pub mod interpreters;
 pub mod stacks;
 mod tasks;
@@ -10,13 +11,18 @@ use foldhash::HashSet;
 use slowcall_format::base::interval::Interval;
 use slowcall_format::base::units::Nanos;
 use slowcall_format::{Event, FunctionId, StackFrame, TaskId, TaskName, ThreadId};
+use slowcall_instrument::abi::goroutines::report;
 use slowcall_instrument::abi::layout::wait_record::HAS_RETURNED;
 
 use activities::Activities;
+use goroutines::GoroutineCollector;
 use tasks::{TaskBody, TaskTracker};
 
 use crate::binaries::registry::{Binary, BinaryRegistry};
-use crate::runtimes::RuntimeHook;
+use crate::clock::Clock;
+use crate::image::Image;
+use crate::runtimes::{RuntimeHook, go};
+use crate::shm::wait_records::WaitRecord;
 
 /// A record of a hook, which has been checked.
 pub struct HookCall<'a> {
@@ -32,6 +38,7 @@ pub struct HookCall<'a> {
 #[derive(Default)]
 pub struct RuntimeCollector {
     tasks: TaskTracker,
+    goroutines: GoroutineCollector,
     activities: Activities,
     events: Vec<Event>,
 }
@@ -72,6 +79,24 @@ impl RuntimeCollector {
         }
     }
 
+    /// Takes a record of one of the hooks in Go's scheduler.
+    pub fn add_of_go(
+        &mut self,
+        image: &mut Image,
+        clock: &Clock,
+        record: &WaitRecord<'_>,
+        thread: ThreadId,
+        time: Interval,
+    ) {
+        let (activities, events) = (&mut self.activities, &mut self.events);
+        match record.kind {
+            report::STOPS_WORLD => activities.stop_threads(thread.pid, time, go::STOP_OF_THE_WORLD, events),
+            report::STARTS_WORLD => activities.resume_threads(thread.pid, time.end, go::STOP_OF_THE_WORLD, events),
+            report::RAN | report::WAITED | report::COLLECTED => self.goroutines.add(image, clock, record, thread, time),
+            _ => {}
+        }
+    }
+
     /// The task that the thread was running at its latest record.
     #[inline]
     pub fn task_on(&self, thread: ThreadId) -> Option<TaskId> {
@@ -87,12 +112,14 @@ impl RuntimeCollector {
     }
 
     pub fn take_events(&mut self) -> Vec<Event> {
+        self.events.append(&mut self.goroutines.events);
         std::mem::take(&mut self.events)
     }
 
     /// An event for each task that is running, and for each of the `wanted` ones that waits.
-    pub fn unfinished(&self, wanted: &HashSet<(u32, TaskId)>) -> Vec<Event> {
-        self.tasks.unfinished(wanted, Nanos::now())
+    pub fn unfinished(&mut self, images: &mut [Image], clock: &Clock, wanted: &HashSet<(u32, TaskId)>) -> Vec<Event> {
+        let of_goroutines = images.iter_mut().flat_map(|image| self.goroutines.unfinished(image, clock, wanted));
+        of_goroutines.chain(self.tasks.unfinished(wanted, Nanos::now())).collect()
     }
 
     /// The names of the tasks that these events are the first to mention.
@@ -105,6 +132,7 @@ impl RuntimeCollector {
             .take_unnamed(events)
             .into_iter()
             .map(|(pid, id, function)| TaskName { pid, id, name: name(function) })
+            .chain(self.goroutines.new_names.drain(..))
             .collect()
     }
 
@@ -112,6 +140,7 @@ impl RuntimeCollector {
     pub fn retain(&mut self, threads: &HashSet<ThreadId>) {
         let pids = HashSet::from_iter(threads.iter().map(|thread| thread.pid));
         self.tasks.retain(threads, &pids);
+        self.goroutines.retain(&pids);
         self.activities.retain(&pids, Nanos::now());
     }
 }

@@ -78,7 +78,7 @@ impl Task {
         (end - start >= MIN_LISTED_WAIT).then(|| {
             let activity = RuntimeActivity { cause: wake.cause, detail: wake.detail.into(), holder: None };
             let (ready, stack) = (end - wake.time.max(start), Vec::from_iter(self.body.map(|body| body.frame)));
-            let wait = TaskWait { task: self.id, ready, activity, waker: wake.waker, stack };
+            let wait = TaskWait { task: self.id, lane: None, ready, activity, waker: wake.waker, stack };
             Event { thread, start, duration: end - start, kind: EventKind::TaskWait(wait.into()) }
         })
     }
@@ -93,7 +93,7 @@ impl Wake {
 
 impl Run {
     fn event(&self, thread: ThreadId, end: Nanos) -> Option<Event> {
-        let kind = EventKind::TaskRan { task: self.id };
+        let kind = EventKind::TaskRan { task: self.id, lane: None };
         Some(Event { thread, start: self.start, duration: end - self.start, kind })
             .filter(|run| run.duration >= MIN_LISTED_RUN && !self.is_executor)
     }

@@ -102,7 +102,7 @@ impl RecordingWriter<LimitedFile> {
     fn lacks_lines(&self, binaries: &BinaryRegistry) -> bool {
         let located = self.awaiting_lines.iter().filter_map(|entry| entry.locate(binaries));
         let unfinished: HashMap<_, _> = located.map(|(binary, _)| (binary.id, binary)).collect();
-        unfinished.into_values().any(|binary| symbolizer::has_dwarf(binary))
+        unfinished.into_values().any(|binary| symbolizer::has_line_tables(binary))
     }
 
     /// Shortens the ending until it fits, and writes it. Returns what the recording lacks as a result.

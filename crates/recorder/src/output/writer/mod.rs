@@ -12,7 +12,7 @@ use foldhash::{HashMap, HashSet};
 use slowcall_format::base::address::FileAddress;
 use slowcall_format::base::source;
 use slowcall_format::{
-    Call, Catalog, Context, Event, EventKind, FrameSymbol, FunctionId, StackFrame, Start, Summary, Writer,
+    Call, Catalog, Context, Event, EventKind, FrameSymbol, FunctionId, Origin, StackFrame, Start, Summary, Writer,
 };
 use slowcall_instrument::elf::names;
 use slowcall_instrument::plan::Skip;
@@ -215,7 +215,7 @@ impl<W: RecordingStore> RecordingWriter<W> {
                 name,
                 path: binary.path.to_string_lossy().into(),
                 build_id,
-                origin: slowcall_format::Origin::Native,
+                origin: if binary.is_go { Origin::Managed } else { Origin::Native },
             });
             let chosen =
                 binary.functions.iter().enumerate().filter(|&(index, _)| binary.choices[index] != TraceChoice::No);

@@ -145,8 +145,9 @@ impl ImagePatches {
         self.account.page_budget(options, spare.saturating_sub(untouched))
     }
 
-    pub fn has_module(&self, id: ModuleId) -> bool {
-        self.modules.contains_key(&id)
+    /// Whether the module is yet to be added. The libraries of a Go program never are, since its probes need a goroutine.
+    pub fn lacks_module(&self, id: ModuleId) -> bool {
+        !self.modules.contains_key(&id) && (id == self.program || !self.memory.settings.layout.has_goroutines())
     }
 
     pub fn modules(&self) -> impl Iterator<Item = &ImageModule> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use slowcall_format::FunctionId;
 use slowcall_instrument::abi::layout::ProbeId;
-use slowcall_instrument::plan::{Plan, PlannedFunction, Role, SocketOp, WaitArgument};
+use slowcall_instrument::plan::{GoHook, Plan, PlannedFunction, Role, SocketOp, WaitArgument};
 use slowcall_instrument::probe::StubSpec;
 
 use super::coverage::PageCoverage;
@@ -116,7 +116,15 @@ impl ImageModule {
         let is_wanted = self.binary.choices[index as usize] != TraceChoice::No
             || (policy.is_flight && function.role.is_some_and(Role::ends_program));
         let timed = is_wanted && function.plan.is_ok() && !self.is_cancellable;
-        let role = function.role.filter(|&role| role != Role::Exit && (role != Role::Exec || policy.follows_children));
+        let role = function.role.filter(|&role| match role {
+            Role::Exit => false,
+            Role::Exec => policy.follows_children,
+            // The end of a goroutine ends its open calls, whatever else is recorded.
+            Role::Go(hook) => {
+                hook == GoHook::ChangesState || !matches!(policy.recorded_arguments, RecordedArguments::None)
+            }
+            _ => true,
+        });
         let argument = function.argument.filter(|argument| match policy.recorded_arguments {
             RecordedArguments::None => false,
             RecordedArguments::Futexes => {

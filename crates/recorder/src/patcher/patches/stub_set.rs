@@ -103,7 +103,13 @@ impl StubSet {
         for module in lacking {
             let stubs_spec = self.stubs_spec(modules, module, loaded, maps, space)?;
             let (size, previous) = (stubs_spec.size(), stubs_specs.last().map(|&(_, at)| at));
-            let Some(at) = self.place(module, size, &taken, previous, margin).filter(|_| size <= space) else {
+            let place = match stubs_spec.fixed_place() {
+                Some(at) => {
+                    Some(at).filter(|&at| taken.iter().all(|other| other.end <= at || at + size <= other.start))
+                }
+                None => self.place(module, size, &taken, previous, margin),
+            };
+            let Some(at) = place.filter(|_| size <= space) else {
                 unplaced.push(module.binary.clone());
                 continue;
             };
@@ -178,6 +184,7 @@ impl StubSet {
             actions,
             probes_size: probe::size_bound(&self.settings, actions)?,
             semaphores: &binary.actions.semaphores,
+            has_zones: binary.is_go,
         };
         while stubs_spec.size() > space && stubs_spec.capacity.code > PAGE {
             let StubCapacity { code, patches } = stubs_spec.capacity;

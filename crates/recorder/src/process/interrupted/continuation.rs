@@ -115,8 +115,13 @@ fn ppoll(descriptor: SyscallArgument, timeout: SyscallArgument) -> Syscall {
 }
 
 /// Writes the frame to the thread's stack, and returns the registers that send the thread to `ip` in the finisher. None
-/// if the stack has no room.
-pub(super) fn write_frame(call: &InterruptedCall, continuation: &Continuation, ip: LiveAddress) -> Option<Registers> {
+/// if the stack has no room above `floor`.
+pub(super) fn write_frame(
+    call: &InterruptedCall,
+    continuation: &Continuation,
+    ip: LiveAddress,
+    floor: u64,
+) -> Option<Registers> {
     let mut continuation = continuation.clone();
     let poll = continuation.poll.map(|poll| (poll, continuation.add_time_left()));
     let data_offset = size_of::<FinisherFrame>()
@@ -179,7 +184,8 @@ pub(super) fn write_frame(call: &InterruptedCall, continuation: &Continuation, i
     let data: Vec<u64> = continuation.data.iter().copied().map(value).collect();
     let bytes = [bytemuck::bytes_of(&frame), bytemuck::cast_slice(&steps), bytemuck::cast_slice(&data)].concat();
     // The finisher pushes one word.
-    let is_written = Process::write_stack(call.tid, start.wrapping_sub(8), &[&[0; 8], &bytes[..]].concat());
+    let is_written = start.wrapping_sub(8) >= floor
+        && Process::write_stack(call.tid, start.wrapping_sub(8), &[&[0; 8], &bytes[..]].concat());
     is_written.then(|| finisher::entry_registers(&call.registers, ip.0, start, &steps[0]))
 }
 

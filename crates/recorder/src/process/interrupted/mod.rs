@@ -193,7 +193,8 @@ impl<'a> SyscallRepairer<'a> {
         if self.vdso.place_finisher(self.process).or_log("place the finisher").is_none() {
             return Ok(false);
         }
-        let Some(registers) = continuation::write_frame(call, &continuation, ip) else { return Ok(false) };
+        let floor = super::goroutine_stacks::floor(self.process, call.tid, &call.registers);
+        let Some(registers) = continuation::write_frame(call, &continuation, ip, floor) else { return Ok(false) };
         tracee.set_registers(registers)?;
         tracing::trace!("thread {} does the rest of system call {} in the finisher", call.tid, call.number());
         Ok(true)

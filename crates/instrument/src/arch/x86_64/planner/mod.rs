@@ -28,6 +28,7 @@ mod body;
 mod c_runtime;
 mod decode;
 mod faults;
+pub mod go;
 mod guards;
 mod hazards;
 mod nearby_sites;

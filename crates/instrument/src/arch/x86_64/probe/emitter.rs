@@ -9,6 +9,7 @@ use iced_x86::{BlockEncoderOptions, IcedError};
 use slowcall_format::base::address::LiveAddress;
 
 use crate::abi::geometry::ShmLayout;
+use crate::abi::go_runtime::{M_G0, P_ID, g};
 use crate::abi::layout::{HAS_SWITCHED, LIGHT_GATE, OWN_PID, TCB_SHARERS, TID_MASK, stack_page};
 use crate::abi::light::gate;
 use crate::probe::{ProbeClock, ProbeSettings, Rseq};
@@ -118,6 +119,24 @@ impl<'a> Emitter<'a> {
         rbx + register + (self.layout.stacks() + field)
     }
 
+    /// The same for a goroutine's frame, or for the header of its chunk.
+    pub fn go_frame(&self, register: AsmRegister64, field: i32) -> AsmMemoryOperand {
+        rbx + register + (self.layout.goroutine_chunks() + field)
+    }
+
+    /// In a Go program: `ecx` = the number of the thread's `p`, which no other thread has meanwhile. Jumps to `none` if it has
+    /// none, or the number is that of no shard.
+    pub fn load_p_id(&mut self, none: CodeLabel) -> Emitted {
+        let Some(go) = self.settings.go else { return self.asm.jmp(none) };
+        self.asm.mov(rcx, qword_ptr(r14 + g::M))?;
+        self.asm.mov(rcx, qword_ptr(rcx + go.p))?;
+        self.asm.test(rcx, rcx)?;
+        self.asm.jz(none)?;
+        self.asm.mov(ecx, dword_ptr(rcx + P_ID))?;
+        self.asm.cmp(ecx, self.layout.shards)?;
+        self.asm.jae(none)
+    }
+
     /// The mask that rounds an offset down to its stack page and keeps it within the stacks.
     pub fn page_mask(&self) -> u32 {
         (self.layout.stack_bytes() - 1) & !0xfff
@@ -190,6 +209,16 @@ impl<'a> Emitter<'a> {
         let saved = [rcx, rsi, rdi, r8, r9, r10, r11, rbp];
         self.push_all(&saved)?;
         self.asm.mov(rbp, rsp)?;
+        // A goroutine's stack may be too small for the vDSO, so this moves to its thread's own, as Go's runtime does.
+        if let Some(go) = self.settings.go {
+            let [has_room] = self.labels();
+            self.asm.mov(rax, qword_ptr(r14 + g::M))?;
+            self.asm.cmp(qword_ptr(rax + go.current_g), r14)?;
+            self.asm.jne(has_room)?;
+            self.asm.mov(rax, qword_ptr(rax + M_G0))?;
+            self.asm.mov(rsp, qword_ptr(rax + g::SAVED_SP))?;
+            self.place(has_room)?;
+        }
         self.asm.sub(rsp, 16)?;
         self.asm.and(rsp, -16)?;
         self.asm.mov(edi, clock)?;

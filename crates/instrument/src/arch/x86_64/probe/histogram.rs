@@ -37,7 +37,7 @@ pub(super) fn find_bucket(e: &mut Emitter<'_>) -> Emitted {
     e.asm.lea(edx, ptr(rdx + rcx * 8))
 }
 
-/// Counts the call in the shard of this CPU or, without rseq, in the shard that the tid picks. Then it places `done`,
+/// Counts the call in the shard of this CPU, of Go's `p` or, without either, in the shard that the tid picks. Then it places `done`,
 /// followed by the code from `leave`. It jumps to `again` once it has added a missing block, and to `shared` if it
 /// can't use a shard.
 pub(super) fn count_in_shard(
@@ -74,6 +74,14 @@ pub(super) fn count_in_shard(
         e.asm.jns(shared)?;
         e.asm.xor(eax, eax)?;
         e.asm.jmp(shared)?;
+    } else if e.settings.go.is_some() {
+        e.load_p_id(shared)?;
+        find_block(e, no_block)?;
+        e.asm.lea(rdi, ptr(rbx + rdi + e.layout.blocks()))?;
+        e.asm.sub(qword_ptr(rdi + block::MINUS_TOTAL), rax)?;
+        count_lazily(e)?;
+        e.place(done)?;
+        leave(e)?;
     } else {
         e.load_tid(ecx)?;
         e.asm.and(ecx, e.layout.shards - 1)?;

@@ -8,6 +8,7 @@ use super::emitter::{Emitted, Emitter, Sequence};
 use super::message::Messages;
 use super::ring_writer::{append, append_contended, emit_abort_handler};
 use super::saved_registers::RING_SAVES;
+use crate::abi::goroutines;
 use crate::abi::layout::{PAGE_OWNERS, record, ring};
 
 /// How often to try a compare-and-swap. Another process could make it fail for ever.
@@ -48,15 +49,11 @@ pub(super) fn keep_call(
     e.asm.ja(new_longest)?;
     e.place(longest_is_set)?;
 
-    // r8 = the record's last word, rcx = its pid/tid word, rdx = the stack page.
-    e.load_depth(r8d)?;
-    e.asm.inc(r8d)?;
-    e.asm.and(r8d, record::DEPTH_MASK)?;
-    e.asm.shl(r8, record::DEPTH_SHIFT)?;
-    e.asm.or(r8, rsi)?;
-    e.asm.shr(ecx, 12)?;
-    e.asm.mov(rcx, qword_ptr(rbx + rcx * 8 + PAGE_OWNERS))?;
-
+    if e.settings.go.is_some() {
+        describe_goroutines_call(e)?
+    } else {
+        describe_threads_call(e)?
+    }
     if e.layout.is_flight {
         raise_alarm(e, full)?;
     }
@@ -64,6 +61,34 @@ pub(super) fn keep_call(
     e.place(done)?;
     e.pop_all(RING_SAVES)?;
     Ok(ColdPaths { new_longest, longest_is_set, full, done, sequence })
+}
+
+/// `r8` = the record's last word, `rcx` = its pid/tid word, and `rdx` = the stack page.
+fn describe_threads_call(e: &mut Emitter<'_>) -> Emitted {
+    e.load_depth(r8d)?;
+    e.asm.inc(r8d)?;
+    add_depth(e)?;
+    e.asm.shr(ecx, 12)?;
+    e.asm.mov(rcx, qword_ptr(rbx + rcx * 8 + PAGE_OWNERS))
+}
+
+/// The same for a call in Go, whose own frame is in `ecx` and whose slot is in `r13d`. Both `rcx` and `rdx` = its lane.
+fn describe_goroutines_call(e: &mut Emitter<'_>) -> Emitted {
+    e.asm.movzx(r8d, cl)?;
+    e.asm.sub(ecx, r8d)?;
+    e.asm.shr(r8d, goroutines::frame::SIZE.ilog2())?;
+    e.asm.add(r8d, dword_ptr(e.go_frame(rcx, goroutines::chunk::DEPTH)))?;
+    add_depth(e)?;
+    e.asm.mov(ecx, r13d)?;
+    e.asm.shr(ecx, goroutines::slot::SIZE.ilog2())?;
+    e.asm.mov(edx, ecx)
+}
+
+/// Takes the call's depth in `r8d`. `r8` = the record's last word.
+fn add_depth(e: &mut Emitter<'_>) -> Emitted {
+    e.asm.and(r8d, record::DEPTH_MASK)?;
+    e.asm.shl(r8, record::DEPTH_SHIFT)?;
+    e.asm.or(r8, rsi)
 }
 
 impl ColdPaths {

@@ -22,6 +22,8 @@
 //! stub -> light -> any of the first row
 //! ```
 //!
+//! A Go program gets those of [`go`] in their place, which share `record_call` and what comes after that.
+//!
 //! Each module appends its code to one [`Emitter`]. A module with subroutines has a struct that owns their labels: its
 //! `emit` places the subroutines, and other modules call them by those labels. A function that takes an emitter and has
 //! no `emit` in its name generates code inline. "Clobbers" lists the registers that such code overwrites.
@@ -31,6 +33,7 @@ mod coroutines;
 mod ebpf_jit;
 mod emitter;
 mod fast_path;
+mod go;
 mod histogram;
 mod hooks;
 mod kept_call;
@@ -57,8 +60,9 @@ use shadow_stack::ShadowStack;
 use slow_path::SlowPaths;
 use thread_table::ThreadTable;
 
+use crate::abi::go_runtime::GoLayout;
 use crate::abi::layout::ProbeId;
-
+use crate::plan::GoHook;
 use crate::probe::{AttachPoint, Hook, ModuleActions, ModuleCode, ProbeSettings};
 pub use ebpf_jit::run_bare;
 pub use light::LightProbes;
@@ -77,6 +81,8 @@ pub struct Probes {
     pub light: Option<LightProbes<LiveAddress>>,
     /// In the order of [`Hook::ALL`].
     hooks: Vec<LiveAddress>,
+    /// For a Go program, its hooks in place of those. Each comes with whether it is the one at its function's entry.
+    go_hooks: Vec<(GoHook, bool, LiveAddress)>,
     /// Sorted by function.
     actions: Vec<ActionRoutine>,
 }
@@ -92,6 +98,15 @@ impl Probes {
     /// The address of a hook. A stub calls it in the same way as the exit probe.
     pub fn hook(&self, hook: Hook) -> LiveAddress {
         self.hooks[hook as usize]
+    }
+
+    pub fn is_for_go(&self) -> bool {
+        !self.go_hooks.is_empty()
+    }
+
+    pub fn go_hook(&self, hook: GoHook, is_entry: bool) -> LiveAddress {
+        let found = self.go_hooks.iter().find(|it| (it.0, it.1) == (hook, is_entry));
+        found.expect("a plan has a site only where its hook has a routine").2
     }
 
     /// The addresses of a function's custom actions at one point. A stub calls each in the same way as the exit probe.
@@ -121,6 +136,9 @@ pub fn generate(
     at: LiveAddress,
 ) -> Result<Probes, IcedError> {
     let mut e = Emitter::new(settings)?;
+    if let Some(layout) = settings.go {
+        return generate_for_go(e, layout, at);
+    }
     let threads = ThreadTable::new(&mut e);
     let stack = ShadowStack::new(&mut e, threads);
     let messages = Messages::new(&mut e, actions.bias);
@@ -173,7 +191,30 @@ pub fn generate(
         tail: assembled.address_of(tail)?,
         light: light.transpose()?,
         hooks: hook_labels.into_iter().map(|label| assembled.address_of(label)).collect::<Result<_, _>>()?,
+        go_hooks: Vec::new(),
         actions: actions.collect::<Result<_, IcedError>>()?,
+        code: assembled.code,
+    })
+}
+
+/// Go has no tail calls to probe, and one exit probe for both kinds of call.
+fn generate_for_go(mut e: Emitter<'_>, layout: GoLayout, at: LiveAddress) -> Result<Probes, IcedError> {
+    let messages = Messages::new(&mut e, Default::default());
+    let recorder = CallRecorder::new(&mut e, messages);
+    let labels = go::emit(&mut e, layout, recorder)?;
+    let assembled = e.assemble(at)?;
+    let (entry, exit) = (assembled.address_of(labels.entry)?, assembled.address_of(labels.exit)?);
+    let light_entry = labels.light_entry.map(|label| assembled.address_of(label)).transpose()?;
+    let hooks =
+        labels.hooks.into_iter().map(|(hook, is_entry, label)| Ok((hook, is_entry, assembled.address_of(label)?)));
+    Ok(Probes {
+        entry,
+        exit,
+        tail: exit,
+        light: light_entry.map(|entry| LightProbes { entry, exit, tail: exit, exit_and_return: exit }),
+        hooks: Vec::new(),
+        go_hooks: hooks.collect::<Result<_, IcedError>>()?,
+        actions: Vec::new(),
         code: assembled.code,
     })
 }
@@ -199,6 +240,7 @@ mod tests {
             layout,
             tid_offset: 0x2d0,
             rseq: rseq.then_some(Rseq { offset: 0x920, signature: 0x5305_3053 }),
+            go: None,
             clock,
             min_duration: Ticks(13_000),
             tick_period: Ticks(2_600_000),

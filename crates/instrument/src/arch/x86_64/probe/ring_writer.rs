@@ -16,14 +16,16 @@ use crate::abi::layout::{record, ring, stack_page};
 use crate::probe::Rseq;
 
 /// Appends the record to the CPU's ring or, without per-CPU rings, to the ring of the thread whose stack page is in
-/// `rdx`. Jumps to `full` with the ring in `r9` if there is no room. Clobbers `rdx`, `r9` and `r10`.
+/// `rdx`, or of the lane that is. Jumps to `full` with the ring in `r9` if there is no room. Clobbers `rdx`, `r9` and `r10`.
 ///
 /// The result must be passed to [`emit_abort_handler`].
 pub(super) fn append(e: &mut Emitter<'_>, full: CodeLabel) -> Result<Option<Sequence>, IcedError> {
     Ok(match (e.layout.ring_mode, e.settings.rseq) {
         (RingMode::PerCpu, Some(rseq)) => Some(append_on_cpu(e, rseq, full)?),
         _ => {
-            e.asm.mov(edx, dword_ptr(e.frame(rdx, stack_page::FIRST_PAGE)))?;
+            if e.settings.go.is_none() {
+                e.asm.mov(edx, dword_ptr(e.frame(rdx, stack_page::FIRST_PAGE)))?;
+            }
             e.asm.and(edx, (1 << e.layout.ring_count().ilog2()) - 1)?;
             find_ring(e)?;
             append_contended(e, e.layout.ring(0), full)?;

@@ -33,6 +33,7 @@ pub fn run_bare(code: &ProgramCode, memory: &mut [u8]) -> Result<u64> {
         layout: ShmLayout::new(1, 0, 0, RingMode::PerCpu, false),
         tid_offset: 0,
         rseq: None,
+        go: None,
         clock: ProbeClock::Tsc { scale: 1 },
         min_duration: Ticks(0),
         tick_period: Ticks(0),

@@ -65,7 +65,7 @@ pub(in crate::arch::x86_64::probe) fn emit_verb_table(e: &mut Emitter<'_>) -> Re
 /// ```
 ///
 /// The verb of a text is its first word, unless a comment comes before that.
-pub(super) fn emit_labelling(e: &mut Emitter<'_>, table: CodeLabel) -> Emitted {
+pub fn emit_labelling(e: &mut Emitter<'_>, table: CodeLabel) -> Emitted {
     let [not_mysql, not_tls, not_headless, not_sql, execute, bind, portal, parse, name, name_loop, named] = e.labels();
     let [sql, text, word, word_loop, look_up, search, found, done] = e.labels();
     let (first, statement) = (r8 + 0, dword_ptr(field(e, wait_record::PAYLOAD + 4)));

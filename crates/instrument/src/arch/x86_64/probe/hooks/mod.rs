@@ -4,10 +4,10 @@
 
 mod gates;
 mod guards;
-mod labels;
-mod socket_calls;
+pub(super) mod labels;
+pub(super) mod socket_calls;
 mod thread_flags;
-mod wait_records;
+pub(super) mod wait_records;
 
 use iced_x86::IcedError;
 use iced_x86::code_asm::*;

@@ -29,7 +29,7 @@ use crate::arch::x86_64::probe::thread_table::ThreadTable;
 /// The bits of a pointer in the buffer table. A higher address gets no entry.
 const POINTER_BITS: u32 = 47;
 /// With any other flag, a read's result may not be the number of bytes that it has taken and put in the buffer.
-const PLAIN_FLAGS: i32 = libc::MSG_DONTWAIT | libc::MSG_WAITALL | libc::MSG_NOSIGNAL | libc::MSG_CMSG_CLOEXEC;
+pub const PLAIN_FLAGS: i32 = libc::MSG_DONTWAIT | libc::MSG_WAITALL | libc::MSG_NOSIGNAL | libc::MSG_CMSG_CLOEXEC;
 /// The registers that hold the buffer and its length while a record is written.
 const BUFFER_SAVES: &[AsmRegister64] = &[r8, r9];
 const MSG_IOV: i32 = std::mem::offset_of!(libc::msghdr, msg_iov) as i32;
@@ -56,7 +56,7 @@ fn result(extra: &[AsmRegister64]) -> AsmMemoryOperand {
 }
 
 /// `eax` = the key of the descriptor in `eax`, and `edx` = its index among the quiet descriptors.
-fn load_quiet_key(e: &mut Emitter<'_>) -> Emitted {
+pub fn load_quiet_key(e: &mut Emitter<'_>) -> Emitted {
     e.asm.imul_3(edx, dword_ptr(rbx + OWN_PID), quiet::PID_MULTIPLIER as i32)?;
     e.asm.add(eax, edx)?;
     e.asm.mov(edx, eax)?;
@@ -64,7 +64,7 @@ fn load_quiet_key(e: &mut Emitter<'_>) -> Emitted {
 }
 
 /// The descriptor in `eax` is a connection now, whatever it was before.
-fn end_quiet(e: &mut Emitter<'_>) -> Emitted {
+pub fn end_quiet(e: &mut Emitter<'_>) -> Emitted {
     load_quiet_key(e)?;
     e.asm.mov(dword_ptr(rbx + rdx * 4 + header::QUIET), 0)
 }

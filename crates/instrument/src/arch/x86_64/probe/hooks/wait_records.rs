@@ -104,26 +104,26 @@ impl WaitRecorder {
 }
 
 /// A field of the record that [`begin_record`] has begun.
-pub(super) fn field(e: &Emitter<'_>, field: i32) -> AsmMemoryOperand {
+pub fn field(e: &Emitter<'_>, field: i32) -> AsmMemoryOperand {
     rbx + rdi + (e.layout.wait_ring().offset as i32 + ring::RECORDS + field)
 }
 
 /// A way to claim a record's slot, which leaves the slot's position in `rsi`. It keeps `rax` and `rcx`.
-pub(super) type Claim = fn(&mut Emitter<'_>) -> Emitted;
+pub type Claim = fn(&mut Emitter<'_>) -> Emitted;
 
 /// Claims as many slots as `esi` says. `rsi` = the position of the first.
 fn claim_slots(e: &mut Emitter<'_>) -> Emitted {
     e.asm.lock().xadd(qword_ptr(rbx + (e.layout.wait_ring().offset as i32 + ring::HEAD)), rsi)
 }
 
-pub(super) fn claim_slot(e: &mut Emitter<'_>) -> Emitted {
+pub fn claim_slot(e: &mut Emitter<'_>) -> Emitted {
     e.asm.mov(esi, 1)?;
     claim_slots(e)
 }
 
 /// Also claims the slots before the record's, and copies the `r9` bytes at `r8` to those. `r9` is at most
 /// [`wait_record::MAX_TEXT`].
-pub(super) fn claim_slot_after_text(e: &mut Emitter<'_>) -> Emitted {
+pub fn claim_slot_after_text(e: &mut Emitter<'_>) -> Emitted {
     const SAVES: &[AsmRegister64] = &[rax, r8, r9];
     let [next_slot, next_byte, publish, done] = e.labels();
     e.push_all(SAVES)?;
@@ -167,23 +167,17 @@ fn load_slot_offset(e: &mut Emitter<'_>) -> Emitted {
 }
 
 /// Turns a slot's position into the lap bits of its last word.
-fn position_to_lap(e: &mut Emitter<'_>, position: AsmRegister64) -> Emitted {
+pub fn position_to_lap(e: &mut Emitter<'_>, position: AsmRegister64) -> Emitted {
     e.asm.shr(position, e.layout.wait_ring().records.ilog2())?;
     e.asm.inc(position)?;
     e.asm.shl(position, record::LAP_SHIFT)
 }
 
-/// Claims a slot in the wait ring for the call whose frame is in `ecx`, and fills in its times, thread and argument.
-/// Jumps to `skip` if the call has been shorter than `rdi` ticks, or the ring is full. Afterwards `rsi` is the slot's
-/// position and `rdi` its offset. Clobbers `rax` and `rdx`.
-pub(super) fn begin_record(e: &mut Emitter<'_>, skip: CodeLabel, claim: Claim) -> Emitted {
+/// Claims a slot in the wait ring, or jumps to `skip` if that is full. Afterwards `rsi` is the slot's position and `rdi` its offset.
+/// Clobbers `rdx`.
+pub fn claim_record(e: &mut Emitter<'_>, skip: CodeLabel, claim: Claim) -> Emitted {
     let ([has_room], wait_ring) = (e.labels(), e.layout.wait_ring());
     let counter = |field: i32| qword_ptr(rbx + (wait_ring.offset as i32 + field));
-    e.read_clock()?;
-    e.asm.sub(rax, qword_ptr(e.frame(rcx, frame::START)))?;
-    e.asm.cmp(rax, rdi)?;
-    e.asm.jl(skip)?;
-
     // The slot is claimed as in `ring_writer::append_contended`.
     e.asm.mov(rdx, counter(ring::HEAD))?;
     e.asm.sub(rdx, counter(ring::TAIL))?;
@@ -193,7 +187,18 @@ pub(super) fn begin_record(e: &mut Emitter<'_>, skip: CodeLabel, claim: Claim) -
     e.asm.jmp(skip)?;
     e.place(has_room)?;
     claim(e)?;
-    load_slot_offset(e)?;
+    load_slot_offset(e)
+}
+
+/// Claims a slot in the wait ring for the call whose frame is in `ecx`, and fills in its times, thread and argument.
+/// Jumps to `skip` if the call has been shorter than `rdi` ticks, or the ring is full. Afterwards `rsi` is the slot's
+/// position and `rdi` its offset. Clobbers `rax` and `rdx`.
+pub(super) fn begin_record(e: &mut Emitter<'_>, skip: CodeLabel, claim: Claim) -> Emitted {
+    e.read_clock()?;
+    e.asm.sub(rax, qword_ptr(e.frame(rcx, frame::START)))?;
+    e.asm.cmp(rax, rdi)?;
+    e.asm.jl(skip)?;
+    claim_record(e, skip, claim)?;
     e.asm.mov(qword_ptr(field(e, wait_record::DURATION)), rax)?;
     for (to, from) in [(wait_record::START, frame::START), (wait_record::ARGUMENT, frame::ARGUMENT)] {
         e.asm.mov(rax, qword_ptr(e.frame(rcx, from)))?;

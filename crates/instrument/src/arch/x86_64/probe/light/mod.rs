@@ -41,7 +41,7 @@ pub(super) struct LightRoutines {
     recorder: CallRecorder,
 }
 
-fn min_caught(e: &Emitter<'_>) -> u64 {
+pub(super) fn min_caught(e: &Emitter<'_>) -> u64 {
     e.settings.clock.ticks(MIN_CAUGHT).0
 }
 
@@ -91,10 +91,33 @@ fn find_state(e: &mut Emitter<'_>, id: AsmRegister32) -> Emitted {
 }
 
 /// Counts a long call of the probe in `esi`, which is about to go into that probe's own histogram. Clobbers `rcx`.
-fn count_caught(e: &mut Emitter<'_>) -> Emitted {
+pub(super) fn count_caught(e: &mut Emitter<'_>) -> Emitted {
     find_state(e, esi)?;
     let caught = qword_ptr(state_field(e, state::CAUGHT));
     e.asm.lock().inc(caught)
+}
+
+/// Takes a tick in `edi`, and in `eax` how many have passed since. `rdi` = the time of the first later tick that the log has. Jumps to
+/// `too_old` if it has none. Clobbers `rax` and `rdx`.
+pub(super) fn find_first_tick(e: &mut Emitter<'_>, too_old: CodeLabel) -> Emitted {
+    let ([next_level, has_level], reach) = (e.labels(), tick_log::LENGTH - 2);
+    e.asm.cmp(eax, reach << ((tick_log::LEVELS - 1) * tick_log::LEVEL_SHIFT))?;
+    e.asm.jae(too_old)?;
+
+    e.asm.inc(edi)?;
+    e.asm.xor(edx, edx)?;
+    e.place(next_level)?;
+    e.asm.cmp(eax, reach)?;
+    e.asm.jb(has_level)?;
+    e.asm.add(edi, (1 << tick_log::LEVEL_SHIFT) - 1)?;
+    e.asm.shr(edi, tick_log::LEVEL_SHIFT)?;
+    e.asm.shr(eax, tick_log::LEVEL_SHIFT)?;
+    e.asm.add(edx, tick_log::LENGTH)?;
+    e.asm.jmp(next_level)?;
+    e.place(has_level)?;
+    e.asm.and(edi, tick_log::LENGTH - 1)?;
+    e.asm.add(edi, edx)?;
+    e.asm.mov(rdi, qword_ptr(rbx + rdi * 8 + e.layout.tick_log()))
 }
 
 impl LightRoutines {
@@ -195,8 +218,7 @@ impl LightRoutines {
     /// if now - start >= MIN_CAUGHT: record the call
     /// ```
     fn emit_end_call(&self, e: &mut Emitter<'_>) -> Emitted {
-        let [none, has_stamp, next_level, has_level, ended, done] = e.labels();
-        let reach = tick_log::LENGTH - 2;
+        let [none, has_stamp, ended, done] = e.labels();
         find_slot(e, rbx, ptr(r9 + SavedRegisters::EXIT.depth()), none)?;
         e.asm.mov(edi, dword_ptr(rcx + slot::TICK))?;
         e.asm.mov(eax, esi)?;
@@ -222,23 +244,7 @@ impl LightRoutines {
         e.asm.ja(done)?;
         e.asm.cmp(dword_ptr(rbx + HAS_SWITCHED), 0)?;
         e.asm.jne(ended)?;
-        e.asm.cmp(eax, reach << ((tick_log::LEVELS - 1) * tick_log::LEVEL_SHIFT))?;
-        e.asm.jae(ended)?;
-
-        e.asm.inc(edi)?;
-        e.asm.xor(edx, edx)?;
-        e.place(next_level)?;
-        e.asm.cmp(eax, reach)?;
-        e.asm.jb(has_level)?;
-        e.asm.add(edi, (1 << tick_log::LEVEL_SHIFT) - 1)?;
-        e.asm.shr(edi, tick_log::LEVEL_SHIFT)?;
-        e.asm.shr(eax, tick_log::LEVEL_SHIFT)?;
-        e.asm.add(edx, tick_log::LENGTH)?;
-        e.asm.jmp(next_level)?;
-        e.place(has_level)?;
-        e.asm.and(edi, tick_log::LENGTH - 1)?;
-        e.asm.add(edi, edx)?;
-        e.asm.mov(rdi, qword_ptr(rbx + rdi * 8 + e.layout.tick_log()))?;
+        find_first_tick(e, ended)?;
 
         // Only a thread that may read the clock has a top.
         e.asm.call(self.threads.find_or_create_top)?;

@@ -13,6 +13,8 @@
 //! Each call of a probe has a [`ProbeSwitch`], which turns it off and on, or makes it light, while threads run through
 //! it.
 
+pub mod go;
+
 use iced_x86::{Code, Decoder, DecoderOptions, Encoder, FlowControl, Instruction, Register};
 use slowcall_format::base::address::{Bias, FileAddress, LiveAddress};
 
@@ -97,6 +99,8 @@ pub struct ProbeSwitch {
     pub at: LiveAddress,
     /// Whether the probe is the one that begins to time a call.
     pub is_entry: bool,
+    /// Its first two bytes while it is on.
+    first_bytes: [u8; 2],
     /// The bytes of all three instructions.
     length: u8,
     /// The last instruction for the exact probe, and for the light one. None if the function can't be light.
@@ -105,7 +109,7 @@ pub struct ProbeSwitch {
 
 impl ProbeSwitch {
     pub fn bytes(self, is_on: bool) -> [u8; 2] {
-        if is_on { [LEA_RSP[0], LEA_RSP[1]] } else { [JMP_REL8, self.length - SHORT_JUMP as u8] }
+        if is_on { self.first_bytes } else { [JMP_REL8, self.length - SHORT_JUMP as u8] }
     }
 
     /// The address of the call, and its bytes for this kind of probe. None if the function can't be light.
@@ -168,6 +172,9 @@ pub fn build(plan: &Plan, spec: StubSpec, bias: Bias, probes: &Probes, at: LiveA
         called: Vec::new(),
         may_jump_within: false,
     };
+    if probes.is_for_go() {
+        return plan.windows.iter().try_for_each(|window| builder.add_go_window(window)).map(|()| builder.stubs);
+    }
     for window in &plan.windows {
         builder.add_window(window)?;
     }
@@ -432,7 +439,13 @@ impl StubBuilder<'_> {
         }
         self.relative(&[CALL_REL32], probe)?;
         let (is_entry, length) = (probe == self.probes.entry, (self.here() - at) as u8);
-        self.stubs.switches.push(ProbeSwitch { at, is_entry, length, calls: None });
+        self.stubs.switches.push(ProbeSwitch {
+            at,
+            is_entry,
+            first_bytes: [LEA_RSP[0], LEA_RSP[1]],
+            length,
+            calls: None,
+        });
         self.called.push(probe);
         Ok(())
     }

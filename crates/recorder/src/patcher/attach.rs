@@ -25,12 +25,16 @@ use super::new_process::{Arrival, NewProcess};
 use super::update;
 use crate::binaries::registry::{Binary, ProcessModule, UnmetSpec};
 use crate::image::{Image, ImageId};
-use crate::install::{self, ProbeMemory};
+use crate::install::{self, ProbeMemory, Uninstalled};
 use crate::launch::startup;
 use crate::process::{PauseInterval, Process, ProcessControl, explain_denial, modules};
 use crate::sys::procfs;
 use crate::sys::ptrace::{Tracee, on_tracer_thread};
 use crate::tracer::backlog::SHORT_LIFE;
+
+/// A Go program's stubs have only one possible address, so those of an earlier recorder must be unmapped first. On a busy
+/// machine, a thread that was preempted in one can take a while to leave it.
+const GO_UNINSTALL_ATTEMPTS: usize = 16;
 
 /// Running processes that can share an image, the parents first.
 struct LineageGroup {
@@ -268,9 +272,14 @@ impl<'a> Attacher<'a> {
     ) -> Result<()> {
         let (pid, began) = (process.pid, Nanos::now());
         let result = load_program(self.context, &process.dir()).and_then(|program| {
+            let attempts = if program.is_go { GO_UNINSTALL_ATTEMPTS } else { 1 };
             let new_process = self.examine(process, program)?;
             let mut control = ProcessControl::running(process)?;
-            install::uninstall(&mut control)?;
+            for _ in 0..attempts {
+                if install::uninstall(&mut control)? != Uninstalled::Restored {
+                    break;
+                }
+            }
             install::check_can_map(&mut control)?;
             let Some(image) = lineage.and_then(|lineage| instrumenter.image_with(lineage)) else {
                 return new_process.create_image(instrumenter, &mut control, group, Arrival::Attach, None);

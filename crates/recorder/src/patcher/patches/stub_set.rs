@@ -32,6 +32,11 @@ struct StubInstance {
     added: usize,
 }
 
+fn is_free(maps: &[Mapping], range: &Range<LiveAddress>) -> bool {
+    let next = maps.get(maps.partition_point(|mapping| mapping.range.end <= range.start));
+    next.is_none_or(|next| next.range.start >= range.end)
+}
+
 pub struct StubSet {
     instances: Vec<StubInstance>,
     settings: ProbeSettings,
@@ -67,12 +72,8 @@ impl StubSet {
         let is_for_module =
             |instance: &StubInstance| (instance.module, instance.stubs.bias) == (module.binary.id, module.bias);
         let mut candidates = self.instances.iter().enumerate().filter(|(_, instance)| is_for_module(instance));
-        let is_free = |range: &Range<LiveAddress>| {
-            let next = maps.get(maps.partition_point(|mapping| mapping.range.end <= range.start));
-            next.is_none_or(|next| next.range.start >= range.end)
-        };
         let mapped = candidates.clone().find(|(_, instance)| instance.stubs.is_mapped(maps));
-        mapped.or_else(|| candidates.find(|(_, instance)| is_free(&instance.stubs.range))).map(|(index, _)| index)
+        mapped.or_else(|| candidates.find(|(_, instance)| is_free(maps, &instance.stubs.range))).map(|(index, _)| index)
     }
 
     /// Makes empty instances for the loaded modules that have chosen functions and no instance that fits the process.
@@ -104,9 +105,8 @@ impl StubSet {
             let stubs_spec = self.stubs_spec(modules, module, loaded, maps, space)?;
             let (size, previous) = (stubs_spec.size(), stubs_specs.last().map(|&(_, at)| at));
             let place = match stubs_spec.fixed_place() {
-                Some(at) => {
-                    Some(at).filter(|&at| taken.iter().all(|other| other.end <= at || at + size <= other.start))
-                }
+                // `group.taken` doesn't count here, since it has the stubs that a killed recorder had left in this place.
+                Some(at) => Some(at).filter(|&at| is_free(maps, &(at..at + size))),
                 None => self.place(module, size, &taken, previous, margin),
             };
             let Some(at) = place.filter(|_| size <= space) else {

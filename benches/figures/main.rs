@@ -6,6 +6,7 @@ mod custom;
 mod fleet;
 mod flight;
 mod footprint;
+mod go;
 mod peers;
 mod probes;
 mod reading;
@@ -20,7 +21,7 @@ mod tail;
 
 use std::time::{Duration, Instant};
 
-const BENCHMARKS: [(&str, fn()); 38] = [
+const BENCHMARKS: [(&str, fn()); 39] = [
     ("probe", probes::cycles),
     ("peers", peers::run),
     ("bpf", custom::bpf),
@@ -56,18 +57,22 @@ const BENCHMARKS: [(&str, fn()); 38] = [
     ("tail", tail::redis),
     ("rate", tail::postgresql),
     ("runtimes", runtimes::run),
+    ("go", go::cost),
     ("frameworks", score::frameworks),
     ("stated", tail::stated),
     ("postgresql", servers::postgresql),
 ];
+
+/// These run only when they are named by themselves.
+const LONG_CHECKS: [(&str, fn()); 3] = [("soak", soak::run), ("go-soak", go::soak), ("go-library", go::library)];
 
 fn main() {
     let words: Vec<String> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
     let processor =
         support::Work::new().ok("grep -m3 -E '^(cpu family|model)' /proc/cpuinfo | cut -d: -f2 | tr -d '\\n'");
     println!("processor family, model and name:{processor}");
-    if words == ["soak"] {
-        return soak::run();
+    if let Some((_, run)) = LONG_CHECKS.iter().find(|(name, _)| words == [*name]) {
+        return run();
     }
     for (name, run) in BENCHMARKS {
         if words.is_empty() || words.iter().any(|word| word == name) {

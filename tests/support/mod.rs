@@ -5,6 +5,7 @@
 
 mod deadline;
 pub mod echo;
+pub mod go;
 mod guest;
 mod libc;
 mod machine;
@@ -57,13 +58,18 @@ pub fn debian_packages(suite: &str, packages: &[&str]) -> PathBuf {
     fetch("fetch-packages", &[&[suite], packages].concat())
 }
 
-/// The interpreter of this version of Python. None, and a word on that, if it can't be fetched here.
-pub fn python(version: &str) -> Option<PathBuf> {
+/// The folder of a package of conda-forge. None, and a word on that, if it can't be fetched here.
+pub fn conda_package(package: &str) -> Option<PathBuf> {
     let can_fetch = std::env::var_os("CI").is_some() || Command::new("micromamba").arg("--version").output().is_ok();
     if !can_fetch {
-        eprintln!("Python {version} is skipped, since micromamba is not installed");
+        eprintln!("{package} is skipped, since micromamba is not installed");
     }
-    can_fetch.then(|| fetch("fetch-python", &[version]))
+    can_fetch.then(|| fetch("fetch-conda", &[package]))
+}
+
+/// The interpreter of this version of Python.
+pub fn python(version: &str) -> Option<PathBuf> {
+    Some(conda_package(&format!("python={version}"))?.join(format!("bin/python{version}")))
 }
 
 pub fn is_root() -> bool {

@@ -1,4 +1,4 @@
-//! Web services on each runtime, from `tests/services`, with the incidents that they can have and what an answer must say.
+//! Web services on each runtime, from `tests/services` and `tests/go`, with the incidents that they can have and what an answer must say.
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
+use super::go::{self, Go};
 use super::{Running, Work, chief_part, eventually, free_port, int, list, source};
 
 const TOMCAT: &str = "/usr/share/java/tomcat10-embed-core.jar:/usr/share/java/tomcat10-annotations-api.jar";
@@ -23,10 +24,11 @@ pub enum Framework {
     Gunicorn,
     Express,
     Tomcat,
+    NetHttp,
 }
 
 impl Framework {
-    pub const ALL: [Self; 5] = [Self::Axum, Self::Uvicorn, Self::Gunicorn, Self::Express, Self::Tomcat];
+    pub const ALL: [Self; 6] = [Self::Axum, Self::Uvicorn, Self::Gunicorn, Self::Express, Self::Tomcat, Self::NetHttp];
 
     pub fn incidents(self) -> &'static [Incident] {
         match self {
@@ -50,6 +52,15 @@ impl Framework {
                 ("compute", &[r#""function":"Shop.priceEveryBasket""#]),
                 ("hold", &["a Java monitor", r#""thread":"reloader""#]),
                 ("gc", &[r#""cause":"gc""#, "safepoint"]),
+            ],
+            Self::NetHttp => &[
+                ("compute", &[r#""function":"main.priceEveryBasket""#, r#""function":"main.spin""#, "shop/main.go"]),
+                ("hold", &[r#""cause":"lock""#, "utex", r#""name":"main.reloadPrices""#, r#""cause":"sleep""#]),
+                ("report", &["receiving from a channel", r#""name":"main.renderReports""#]),
+                ("timer", &[r#""cause":"sleep""#, "a timer"]),
+                ("peer", &[r#""cause":"network""#, r#""resource":"127.0.0.1:"#, "main.askWarehouse"]),
+                ("crowd", &[r#""cause":"queued""#, "main.priceEveryBasket"]),
+                ("gc", &[r#""cause":"gc""#, "main.collectAll"]),
             ],
         }
     }
@@ -77,6 +88,10 @@ impl Framework {
             Self::Tomcat => {
                 work.ok(&format!("javac -Xlint:all,-path -Werror -cp {TOMCAT} -d . '{folder}/Shop.java'"));
                 format!("java -Xmx2g -cp {TOMCAT}:. Shop PORT")
+            }
+            Self::NetHttp => {
+                Go::version(go::NEWEST).unwrap_or(Go::INSTALLED).build(work, "shop", "", "-ldflags='-s -w'");
+                "./shop PORT".into()
             }
         };
         let service = Service::start(work, &command);

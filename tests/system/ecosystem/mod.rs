@@ -3,6 +3,7 @@
 mod custom_values;
 mod exports;
 mod fleet;
+mod go;
 mod live;
 mod otlp;
 mod package;

@@ -18,10 +18,10 @@ fn a_command_that_cannot_be_traced_is_not_started() {
     with_byte(&work, "arm", 18, 183);
     work.write("start.s", ".globl _start\n_start: hlt\n");
     work.ok("as --32 start.s -o start.o && ld -m elf_i386 start.o -o narrow && echo 'int main() {}' >main.c");
-    work.ok("objcopy --add-section .go.buildinfo=start.s /bin/echo go && head -c 9000 /bin/echo >cut && mkdir folder");
+    work.ok("head -c 9000 /bin/echo >cut && mkdir folder");
     work.ok("gcc main.c -Wl,--dynamic-linker=/no/such/loader -o homeless && echo 'echo hi' >bare");
     work.ok(r"printf '#!/no/such/shell\n' >lost && printf '#!/bin/sh\r\necho hi\r\n' >windows && chmod +x cut lost windows bare");
-    let cases: [(&str, &[&str]); 12] = [
+    let cases: [(&str, &[&str]); 11] = [
         ("no-such-command", &["no-such-command: command not found"]),
         ("main.c", &["command not found", "./main.c"]),
         ("./main.c", &["./main.c is not executable"]),
@@ -32,7 +32,6 @@ fn a_command_that_cannot_be_traced_is_not_started() {
         ("./homeless", &["dynamic loader", "/no/such/loader"]),
         ("./narrow", &["32-bit"]),
         ("./arm", &["Arm"]),
-        ("./go", &["Go program"]),
         ("./cut", &["damaged ELF"]),
     ];
     for (command, words) in cases {

@@ -2,3 +2,4 @@
 create view calls as from read_parquet(getenv('TABLES') || '/calls/*.parquet');
 create view histograms as from read_parquet(getenv('TABLES') || '/histograms/*.parquet');
 create view stalls as from read_parquet(getenv('TABLES') || '/stalls/*.parquet');
+create view slow_requests as from read_parquet(getenv('TABLES') || '/slow_requests/*.parquet');

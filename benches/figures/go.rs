@@ -8,7 +8,7 @@ use nix::sys::signal::Signal;
 use crate::median;
 use crate::support::go::{self, Go};
 use crate::support::services::Service;
-use crate::support::{Work, code, conda_package, eventually, free_port};
+use crate::support::{Work, code, conda_package, debian_packages, eventually, free_port};
 
 const LIBRARY: [&str; 8] = ["sync", "context", "reflect", "time", "os/signal", "encoding/json", "net/http", "runtime"];
 const SOAK_ROUNDS: u32 = 1000;
@@ -96,8 +96,11 @@ pub fn library() {
 
 /// Recorders come and go on etcd, and on traefik in front of it. A client stores values through both, and checks each reply.
 pub fn soak() {
-    let [etcd, traefik] =
-        ["etcd", "traefik"].map(|name| conda_package(name).unwrap().join("bin").join(name).display().to_string());
+    let programs = [
+        debian_packages("bookworm", &["etcd-server"]).join("usr/bin/etcd"),
+        conda_package("traefik").unwrap().join("bin/traefik"),
+    ];
+    let [etcd, traefik] = programs.map(|path| path.display().to_string());
     let (work, [back, peer, front], is_over) = (Work::new(), [(); 3].map(|()| free_port()), AtomicBool::new(false));
     let (url, peer) = (format!("http://127.0.0.1:{back}"), format!("http://127.0.0.1:{peer}"));
     let routes = format!(

@@ -7,6 +7,7 @@ mod fleet;
 mod flight;
 mod footprint;
 mod go;
+mod hops;
 mod peers;
 mod probes;
 mod reading;
@@ -21,7 +22,7 @@ mod tail;
 
 use std::time::{Duration, Instant};
 
-const BENCHMARKS: [(&str, fn()); 39] = [
+const BENCHMARKS: [(&str, fn()); 42] = [
     ("probe", probes::cycles),
     ("peers", peers::run),
     ("bpf", custom::bpf),
@@ -59,6 +60,9 @@ const BENCHMARKS: [(&str, fn()); 39] = [
     ("runtimes", runtimes::run),
     ("go", go::cost),
     ("frameworks", score::frameworks),
+    ("joins", hops::joins),
+    ("hops", hops::score),
+    ("restarts", hops::restarts),
     ("stated", tail::stated),
     ("postgresql", servers::postgresql),
 ];

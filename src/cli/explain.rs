@@ -25,7 +25,7 @@ use super::{DEFAULT_RECORDING, print, print_json};
 #[derive(Default, clap::Args)]
 #[command(after_help = "Example:\n  slowcall explain --function 'handle_*'")]
 pub struct Arguments {
-    /// Recordings, or flight recorders' folders
+    /// Recordings, or flight recorders' folders; a request is followed from one into another
     #[arg(value_name = "FILE", default_value = DEFAULT_RECORDING)]
     pub files: Vec<PathBuf>,
     /// Look for stalls only among the calls of functions that match GLOB or GLOB@MODULE
@@ -94,6 +94,9 @@ pub fn run(arguments: &Arguments, debug: &DebugSearch) -> Result<()> {
         bail!("of those that were called, {}", pattern.no_match(called.iter()));
     }
     let mut explanation = Explanation { complete, ..grouping.finish() };
+    if let Some(follower) = recordings::hop_follower(&arguments.files, debug) {
+        explanation.follow_hops(&follower);
+    }
     if !complete && explanation.blind_spots.is_empty() {
         explanation.blind_spots.push("a recording can't be read".into());
     }

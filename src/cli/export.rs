@@ -69,7 +69,7 @@ pub fn run(Arguments { files, format, output }: &Arguments, debug: &DebugSearch)
         if *format != Format::Otlp {
             bail!("only otlp can be sent to a URL; name a file or a folder");
         }
-        return export_all(Box::new(Otlp::to_endpoint(Sender::new(url)?)?));
+        return export_all(Box::new(Otlp::to_endpoint(Sender::new(url)?, recordings::hop_follower(files, debug))?));
     };
     match format {
         Format::Perfetto => output::file(path, |out| export_all(Box::new(Perfetto::new(out)))),
@@ -78,7 +78,9 @@ pub fn run(Arguments { files, format, output }: &Arguments, debug: &DebugSearch)
         Format::Pprof => output::file(path, |out| export_all(pprof(out))),
         Format::Dot => output::file(path, |out| export_all(dot(out))),
         Format::Ctf => output::folder(path, Ctf::is_own_file, |folder| export_all(Box::new(Ctf::new(folder)))),
-        Format::Otlp => output::file(path, |out| export_all(Box::new(Otlp::to_file(out)?))),
+        Format::Otlp => {
+            output::file(path, |out| export_all(Box::new(Otlp::to_file(out, recordings::hop_follower(files, debug))?)))
+        }
         Format::Parquet if path.as_os_str() == "-" => bail!("the tables are several files; name a folder"),
         Format::Parquet => output::with_path(path, export_all(Box::new(Parquet::new(path)))),
     }

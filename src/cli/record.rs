@@ -15,7 +15,7 @@ use slowcall_instrument::abi::geometry::{MAX_RING_BYTES, MIN_RING_BYTES};
 use slowcall_instrument::ebpf;
 use slowcall_instrument::elf::debug::DebugSearch;
 use slowcall_recorder::options::{Buffers, Keep, Options, Timing, TraceTarget};
-use slowcall_recorder::{Capture, ClockChoice, Limit, ProbeSpecs, RecordOutcome, Rule, Selection, Usdt};
+use slowcall_recorder::{Capture, ClockChoice, Limit, ProbeSpecs, RecordOutcome, Rule, Selection, Usdt, Workload};
 use tracing::{info, warn};
 use wildmatch::WildMatch;
 
@@ -28,7 +28,7 @@ const MAX_OBJECT: Bytes = Bytes(64 << 20);
 #[derive(clap::Args)]
 #[command(
     group = clap::ArgGroup::new("triggers").args(["rules", "bpf"]).multiple(true),
-    override_usage = "slowcall record [OPTIONS] -- COMMAND...\n       slowcall record [OPTIONS] -p PID",
+    override_usage = "slowcall record [OPTIONS] -- COMMAND...\n       slowcall record [OPTIONS] -p PID\n       slowcall record [OPTIONS] --unit NAME",
     after_help = "Examples:\n  slowcall record -- redis-server --port 7000\n  slowcall record -p 4127 --duration 30s\n  slowcall record -p 4127 --when 'processCommand > 20ms' -o snapshots"
 )]
 pub struct Arguments {
@@ -65,8 +65,14 @@ pub struct Arguments {
     /// Trace this running process until Ctrl-C, --duration or its end, and then restore it
     #[arg(short, long, conflicts_with = "command", value_parser = clap::value_parser!(u32).range(1..), display_order = 0)]
     pid: Option<u32>,
+    /// Trace what is in this cgroup, now and after each restart, until Ctrl-C or --duration; .. is the rest of a pod
+    #[arg(long, value_name = "PATH", conflicts_with_all = ["command", "pid", "unit", "no_children"], display_order = 0)]
+    cgroup: Option<PathBuf>,
+    /// The same for this unit of systemd
+    #[arg(long, value_name = "NAME", conflicts_with_all = ["command", "pid", "no_children"], display_order = 0)]
+    unit: Option<String>,
     /// The command to run; slowcall exits with its status
-    #[arg(required_unless_present = "pid", trailing_var_arg = true)]
+    #[arg(required_unless_present_any = ["pid", "cgroup", "unit"], trailing_var_arg = true)]
     command: Vec<OsString>,
 }
 
@@ -231,7 +237,12 @@ fn load_bpf(path: &Path) -> Result<Arc<ebpf::Object>> {
 }
 
 pub fn run(arguments: Arguments, debug: DebugSearch) -> Result<u8> {
-    let target = arguments.pid.map_or(TraceTarget::Command(arguments.command), TraceTarget::Process);
+    let target = match (arguments.pid, &arguments.cgroup, &arguments.unit) {
+        (Some(pid), ..) => TraceTarget::Process(pid),
+        (_, Some(path), _) => TraceTarget::Workload(Workload::of_cgroup(path)?),
+        (.., Some(name)) => TraceTarget::Workload(Workload::of_unit(name)?),
+        _ => TraceTarget::Command(arguments.command),
+    };
     let Arguments { output, max_size, rules, keep, before, metrics, tracing, captures, usdt, bpf, .. } = arguments;
     let probe_specs = ProbeSpecs { captures, tracepoints: usdt, bpf: bpf.as_deref().map(load_bpf).transpose()? };
     for rule in rules.iter().filter(|rule| {
@@ -273,7 +284,9 @@ pub fn run(arguments: Arguments, debug: DebugSearch) -> Result<u8> {
     }
     Ok(match target {
         TraceTarget::Command(_) => outcome.status,
-        TraceTarget::Process(_) => u8::from(outcome.has_write_failed || !outcome.is_restored),
+        TraceTarget::Process(_) | TraceTarget::Workload(_) => {
+            u8::from(outcome.has_write_failed || !outcome.is_restored)
+        }
     })
 }
 

@@ -21,9 +21,9 @@ const MAX_SNAPSHOTS: usize = 200;
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  slowcall view\n  slowcall view --html stall.html")]
 pub struct Arguments {
-    /// A recording, or a flight recorder's folder
-    #[arg(default_value = DEFAULT_RECORDING)]
-    file: PathBuf,
+    /// Recordings, or flight recorders' folders; a request is followed from one into another
+    #[arg(value_name = "FILE", default_value = DEFAULT_RECORDING)]
+    files: Vec<PathBuf>,
     /// The port on 127.0.0.1; 0 takes a free one
     #[arg(long, value_name = "N", default_value_t = 0)]
     port: u16,
@@ -33,9 +33,15 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments, debug: &DebugSearch) -> Result<()> {
-    let (files, warnings) = open_all(&arguments.file, debug)?;
+    let (mut files, mut warnings) = (Vec::new(), Vec::new());
+    for path in &arguments.files {
+        let (opened, unshown) = open_all(path, arguments.files.len() == 1, debug)?;
+        files.extend(opened);
+        warnings.extend(unshown);
+    }
     warnings.iter().for_each(|shortfall| warn!("{shortfall}"));
-    let view = View::new(&arguments.file.display().to_string(), &files, warnings);
+    let title = Vec::from_iter(arguments.files.iter().map(|path| path.display().to_string())).join(", ");
+    let view = View::new(&title, &files, warnings).following(recordings::hop_follower(&arguments.files, debug));
     if let Some(path) = &arguments.html {
         let (page, left_out) = standalone(&view)?;
         output::file(path, |mut out| Ok(out.write_all(page.as_bytes()).and_then(|()| out.flush())?))?;
@@ -51,8 +57,9 @@ pub fn run(arguments: &Arguments, debug: &DebugSearch) -> Result<()> {
     Ok(())
 }
 
-/// Opens a recording, or the files of a folder. Also returns a warning for each that is not shown.
-fn open_all(path: &Path, debug: &DebugSearch) -> Result<(Vec<OpenedFile>, Vec<String>)> {
+/// Opens a recording, or the files of a folder. Also returns a warning for each that is not shown. Unless the path `is_alone`,
+/// its files are named with it.
+fn open_all(path: &Path, is_alone: bool, debug: &DebugSearch) -> Result<(Vec<OpenedFile>, Vec<String>)> {
     let mut paths = recordings::files(&[path.into()]).into_iter().collect::<Result<Vec<_>>>()?;
     let (mut files, mut warnings) = (Vec::new(), Vec::new());
     if paths.len() > MAX_SNAPSHOTS {
@@ -70,8 +77,8 @@ fn open_all(path: &Path, debug: &DebugSearch) -> Result<(Vec<OpenedFile>, Vec<St
         match recordings::open(file, debug) {
             Ok(recording) => {
                 let shortfall = recording.start.flight.as_ref().and_then(shortfall);
-                let opened =
-                    OpenedFile::new(&file.file_name().unwrap_or_default().to_string_lossy(), recording, shortfall);
+                let name = file.file_name().filter(|_| is_alone).unwrap_or(file.as_os_str());
+                let opened = OpenedFile::new(&name.to_string_lossy(), recording, shortfall);
                 recordings::warn_of_flaws(file, &opened.recording);
                 files.push(opened);
             }

@@ -12,6 +12,7 @@ mod timeline;
 use std::sync::OnceLock;
 
 use serde_json::{Value, json};
+use slowcall_analysis::explain::hops::HopFollower;
 use slowcall_analysis::explain::{self, Stall, text};
 use slowcall_analysis::index::functions::FunctionTable;
 use slowcall_analysis::index::recording::RecordingIndex;
@@ -87,13 +88,14 @@ struct IndexedFile<'a> {
 }
 
 impl<'a> IndexedFile<'a> {
-    fn new(opened: &'a OpenedFile) -> Self {
+    fn new(opened: &'a OpenedFile, follower: Option<&HopFollower<'_>>) -> Self {
         let index = RecordingIndex::new(&opened.recording, &opened.functions, &opened.timeline);
         let explanation = explain::explain_indexed(&index, Focus::EVERYWHERE);
         let (blind_spot_warning, stalls) = (explanation.blind_spot_warning(), explanation.stalls);
         let (overview, origin) = (Overview::new(&index), index.recorded_time().start);
         let mut indexed = Self { opened, index, overview, stalls, blind_spot_warning, origin };
         indexed.put_outlier_first();
+        follower.iter().for_each(|follower| follower.follow(&mut indexed.stalls));
         indexed
     }
 
@@ -158,22 +160,38 @@ pub struct View<'a> {
     files: &'a [OpenedFile],
     indexed: Vec<OnceLock<IndexedFile<'a>>>,
     warnings: Vec<String>,
+    follower: Option<HopFollower<'a>>,
 }
 
 impl<'a> View<'a> {
     /// `files` must not be empty. The page shows the `warnings` above every file.
     pub fn new(title: &str, files: &'a [OpenedFile], warnings: Vec<String>) -> Self {
-        Self { title: title.into(), files, indexed: files.iter().map(|_| OnceLock::new()).collect(), warnings }
+        Self {
+            title: title.into(),
+            files,
+            indexed: files.iter().map(|_| OnceLock::new()).collect(),
+            warnings,
+            follower: None,
+        }
     }
 
-    /// The indices of the files: those with the slowest outlier first, and among the rest the latest snapshot first.
+    /// Has the stalls followed from one file into another.
+    pub fn following(self, follower: Option<HopFollower<'a>>) -> Self {
+        Self { follower, ..self }
+    }
+
+    /// The indices of the files: those with the slowest outlier first, and among the rest the latest snapshot first. Of whole
+    /// recordings, the one whose worst stall leads through the most others is first.
     fn worst_first(&self) -> Vec<usize> {
         let mut order: Vec<usize> = (0..self.files.len()).rev().collect();
         order.sort_by_key(|&index| {
             let flight = self.files[index].recording.start.flight.as_ref();
-            std::cmp::Reverse(flight.map(|flight| {
+            let worst =
+                (flight.is_none() && self.follower.is_some()).then(|| self.indexed(index).stalls.first()).flatten();
+            let of_snapshot = flight.map(|flight| {
                 (flight.outlier.as_ref().map(|outlier| outlier.duration_ns), flight.reason != SnapshotReason::Summary)
-            }))
+            });
+            std::cmp::Reverse((of_snapshot, worst.map(|stall| (stall.hops().len(), stall.duration_ns))))
         });
         order
     }
@@ -189,7 +207,7 @@ impl<'a> View<'a> {
     }
 
     fn indexed(&self, file: usize) -> &IndexedFile<'a> {
-        self.indexed[file].get_or_init(|| IndexedFile::new(&self.files[file]))
+        self.indexed[file].get_or_init(|| IndexedFile::new(&self.files[file], self.follower.as_ref()))
     }
 
     /// Answers a query in JSON. None if there is no such file, function or call.

@@ -4,7 +4,7 @@ use std::io;
 
 /// The page's script is these modules joined, so each must come after the modules that it imports. An import must take
 /// one line, and no two modules may define the same name.
-const MODULES: [&str; 11] = [
+const MODULES: [&str; 12] = [
     include_str!("page/text.js"),
     include_str!("page/dom.js"),
     include_str!("page/source.js"),
@@ -13,6 +13,7 @@ const MODULES: [&str; 11] = [
     include_str!("page/paint.js"),
     include_str!("page/timeline.js"),
     include_str!("page/contrast.js"),
+    include_str!("page/hops.js"),
     include_str!("page/stall.js"),
     include_str!("page/functions.js"),
     include_str!("page/main.js"),

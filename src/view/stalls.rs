@@ -1,7 +1,7 @@
 //! The answers about one slow call: its explanation, and how it differs from a typical one.
 
 use serde_json::{Value, json};
-use slowcall_analysis::explain::{self, CausePart, SourceFrame, Stall, text};
+use slowcall_analysis::explain::{self, CausePart, PlacedHop, SourceFrame, Stall, text};
 use slowcall_analysis::units::Focus;
 use slowcall_analysis::views::diff::{self, PathTimes};
 use slowcall_format::base::text::local_time;
@@ -55,6 +55,24 @@ fn part_json(part: &CausePart) -> Value {
     })
 }
 
+fn hop_json(&PlacedHop { hop, parent, sent_after, arrived_after }: &PlacedHop<'_>) -> Value {
+    let stall = &*hop.stall;
+    json!({
+        "parent": parent,
+        "service": plain(hop.service_name()),
+        "file": plain(&hop.file),
+        "heading": plain(&hop.heading()),
+        "thread": {"pid": stall.thread_id.pid, "tid": stall.thread_id.tid, "name": plain(&stall.thread)},
+        "sent": sent_after,
+        "awaited": hop.duration_ns,
+        "arrived": arrived_after,
+        "duration": stall.duration_ns,
+        "cause": stall.cause,
+        "circumstances": stall.circumstances(),
+        "parts": Vec::from_iter(stall.causes.iter().map(part_json)),
+    })
+}
+
 pub fn stall_json(indexed: &IndexedFile<'_>, stall: &Stall) -> Value {
     json!({
         "headline": plain(&stall.headline()),
@@ -70,6 +88,9 @@ pub fn stall_json(indexed: &IndexedFile<'_>, stall: &Stall) -> Value {
         "share": stall.share,
         "circumstances": stall.circumstances(),
         "callers": names(&stall.callers),
+        "service": plain(&stall.service),
+        "cause": stall.cause,
+        "hops": Vec::from_iter(stall.hops().iter().map(hop_json)),
         "parts": Vec::from_iter(stall.causes.iter().map(part_json)),
     })
 }

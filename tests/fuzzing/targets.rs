@@ -77,7 +77,7 @@ pub fn recording(input: &[u8]) {
     let mut exporter: Box<dyn Exporter> = match crc32fast::hash(input) % 7 {
         0 => Box::new(Perfetto::new(sink())),
         1 => Box::new(Chrome::new(sink()).unwrap()),
-        2 => Box::new(Otlp::to_file(sink()).unwrap()),
+        2 => Box::new(Otlp::to_file(sink(), None).unwrap()),
         3 => folded(sink()),
         4 => pprof(sink()),
         5 => dot(sink()),

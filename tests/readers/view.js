@@ -46,6 +46,15 @@ async function zoomAndPan(page) {
 }
 
 const scenarios = {
+  async hops(page) {
+    assert.deepEqual(await page.locator(".hops td:first-child").allInnerTexts(), ["nginx", "gunicorn", "postgres"]);
+    const boxes = await Promise.all((await page.locator(".hops .served").all()).map((bar) => bar.boundingBox()));
+    assert.ok(boxes.every((box) => box.x >= boxes[0].x && box.width > boxes[0].width / 2));
+    assert.match(await page.locator(".hop").last().innerText(), /an UPDATE.*waiting for a lock.*held by process/s);
+    await click(page, page.locator(".hop").last().getByRole("link", { name: "Open that recording" }));
+    assert.match(await page.locator("h1").innerText(), /^An UPDATE/);
+  },
+
   async lock(page) {
     assert.match(await page.locator("h1").innerText(), /^handle_request took .* times its typical/);
     assert.match(

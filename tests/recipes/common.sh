@@ -102,6 +102,18 @@ catches_stall() {
     await_line 'processCommand took .*snapshot-' "${@:2}"
 }
 
+# The same for a Redis that has been restarted, whose recorder's log has the earlier ones' stalls too.
+catches_another_stall() {
+    local thread
+    thread=$(awk '/^NSpid/ { print $NF }' "/proc/$1/status")
+    await_redis "$1"
+    is_caught() {
+        ask "$1" eval 'for i = 1, 2000000 do end' 0
+        "${@:2}" 2>&1 | grep -E "processCommand took .* on thread $thread: "
+    }
+    eventually is_caught "$@"
+}
+
 explains_stall() {
     slowcall explain "$1" >explained
     has explained 'took' 'processCommand'
@@ -172,15 +184,18 @@ unit_works() {
     systemctl restart redis-server
     [ "$(main_pid redis-server)" != "$pid" ] || fail "Redis was not restarted"
     eventually grep -q slowcall-stubs "/proc/$(main_pid redis-server)/maps"
-    catches_stall "$(main_pid redis-server)" journal
+    catches_another_stall "$(main_pid redis-server)" journal
 
     # Redis's unit restarts it after a crash.
+    local recorder
+    recorder=$(main_pid slowcall-redis)
     pid=$(main_pid redis-server)
     kill -KILL "$pid"
     has_successor() { [[ $(main_pid redis-server) != @(0|"$pid") ]]; }
     eventually has_successor
     eventually grep -q slowcall-stubs "/proc/$(main_pid redis-server)/maps"
-    catches_stall "$(main_pid redis-server)" journal
+    catches_another_stall "$(main_pid redis-server)" journal
+    [ "$(main_pid slowcall-redis)" = "$recorder" ] || fail "the recorder was restarted"
     systemctl disable --now slowcall-redis
 }
 

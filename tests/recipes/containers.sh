@@ -108,7 +108,11 @@ case_pod() {
     recipe 'kind: Pod' >pod.yaml
     podman kube play pod.yaml
     pid=$(container_pid podman cache-redis)
-    catches_stall "$pid" podman logs cache-slowcall
+    await_line 'slowcall: tracing' podman logs cache-slowcall
+    catches_another_stall "$pid" podman logs cache-slowcall
+    podman restart --time 60 cache-redis
+    pid=$(container_pid podman cache-redis)
+    catches_another_stall "$pid" podman logs cache-slowcall
     is_confined "$pid"
     is_confined "$(container_pid podman cache-slowcall)"
     nsenter --net --target "$pid" curl --silent --show-error http://127.0.0.1:9464/metrics >metrics

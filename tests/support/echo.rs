@@ -3,7 +3,8 @@
 use std::io::{Read, Write};
 use std::net::TcpStream;
 
-use slowcall_format::Recording;
+use slowcall_analysis::joins::ExchangeEnd;
+use slowcall_format::{EventHeader, EventTag, Recording};
 
 use super::{Running, Work};
 
@@ -37,6 +38,16 @@ impl Echo {
 }
 
 impl Work {
+    /// The two ids of each listed request's `traceparent`, in the order of the requests.
+    pub fn traceparents(&self) -> Vec<Option<String>> {
+        let recording = Recording::open(&self.path("slowcall.data")).unwrap();
+        let (timeline, is_request) = (recording.timeline(), |event: EventHeader<'_>| event.tag == EventTag::Request);
+        let mut requests = Vec::from_iter(ExchangeEnd::all_in(&recording, &timeline, is_request).map(|end| end.timed));
+        requests.sort_by_key(|request| request.time);
+        let ids = requests.iter().map(|request| request.exchange.traceparent);
+        Vec::from_iter(ids.map(|ids| Some(format!("{}-{}", hex::encode(ids?.trace_id), hex::encode(ids?.parent_id)))))
+    }
+
     /// How many requests the recording has for each label, as in `-=1 GET=20`.
     pub fn labels(&self) -> String {
         let requests = Recording::open(&self.path("slowcall.data")).unwrap().summary.requests;

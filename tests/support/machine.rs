@@ -123,3 +123,43 @@ pub fn copied_code(pid: u32) -> u64 {
     });
     copies.sum()
 }
+
+/// A cgroup in the hierarchy that systemd uses, below a slice of the test's own. It is there only while a service runs in it.
+pub struct ServiceGroup(pub PathBuf);
+
+impl ServiceGroup {
+    pub fn new(name: &str) -> Self {
+        let name = format!("slowcall-test-{name}-{}", std::process::id());
+        let slice = slowcall_recorder::sys::cgroup::service_roots()[0].join(format!("{name}.slice"));
+        std::fs::create_dir(&slice).unwrap();
+        Self(slice.join(format!("{name}.service")))
+    }
+
+    /// Makes the cgroup, and returns a line of shell that runs the command in it.
+    pub fn inside(&self, command: &str) -> String {
+        std::fs::create_dir_all(&self.0).unwrap();
+        format!("sh -c 'echo $$ >{}/cgroup.procs && exec \"$@\"' sh {command}", self.0.display())
+    }
+
+    pub fn remove(&self) {
+        let _ = std::fs::remove_dir(&self.0);
+    }
+}
+
+impl Drop for ServiceGroup {
+    fn drop(&mut self) {
+        self.remove();
+        let _ = std::fs::remove_dir(self.0.parent().unwrap());
+    }
+}
+
+/// Waits until a recorder has patched the process.
+pub fn await_patch(pid: u32) {
+    let maps = || std::fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
+    // The pause in which the stubs are mapped also writes the jumps.
+    super::eventually("the process is patched", || maps().contains("slowcall-stubs"));
+}
+
+pub fn descriptor_count(pid: u32) -> usize {
+    std::fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count()
+}

@@ -41,6 +41,8 @@ pub use self::libc::*;
 pub const SLOWCALL: &str = env!("CARGO_BIN_EXE_slowcall");
 pub const EVERYTHING: &str = "--min-duration 0 --budget off --buffer-size 64MiB";
 pub const AS_NOBODY: &str = "setpriv --reuid=65534 --regid=65534 --clear-groups";
+/// Keeps root from using BPF.
+pub const WITHOUT_BPF: &str = "setpriv --bounding-set -bpf,-sys_admin";
 
 pub fn source(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)

@@ -4,6 +4,7 @@
 
 pub mod explain;
 pub mod index;
+pub mod joins;
 pub mod marks;
 pub mod requests;
 pub mod stats;

@@ -17,7 +17,8 @@ mod writer;
 
 pub use events::{
     BorrowedExchange, Coverage, Event, EventHeader, EventKind, EventTag, Exchange, Interleaving, NamedThread, OffCpu,
-    RuntimeActivity, RuntimeCause, SampleMode, Socket, TaskWait, TaskWaker, TransportState, WaitDetails, WaitObject,
+    RuntimeActivity, RuntimeCause, SampleMode, Socket, TaskWait, TaskWaker, TraceParent, TransportState, WaitDetails,
+    WaitObject,
 };
 pub use model::*;
 pub use reader::{OpenError, Recording, Timeline, has_magic};

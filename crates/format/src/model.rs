@@ -135,6 +135,11 @@ impl Start {
     pub fn run_id(&self) -> (&str, Nanos, u32) {
         (&self.host, self.time_ns, self.pid)
     }
+
+    /// Whether the file is a flight recorder's summary, which has no calls.
+    pub fn is_summary(&self) -> bool {
+        self.flight.as_ref().is_some_and(|flight| flight.reason == SnapshotReason::Summary)
+    }
 }
 
 /// Why a flight recorder's file was written, and what time it covers.

@@ -27,6 +27,7 @@ mod session;
 pub mod shm;
 pub mod sys;
 mod tracer;
+mod workload;
 
 pub use clock::{CLOCKSOURCE, ClockChoice, why_tsc_is_unreliable};
 pub use flight::shortfall;
@@ -41,3 +42,4 @@ pub use session::control_socket::snapshot;
 pub use session::detach::detach;
 pub use session::output_mode::RecordOutcome;
 pub use session::run::record;
+pub use workload::Workload;

@@ -5,7 +5,8 @@ use std::collections::HashSet;
 use std::io::{self, Write};
 
 use slowcall_analysis::explain::{
-    Cause, CausePart, Explanation, HostLoss, OtherThread, Relation, SlowFunction, SourceFrame, Stall, StallOrigin, text,
+    Cause, CausePart, Explanation, HostLoss, OtherThread, PlacedHop, Relation, SlowFunction, SourceFrame, Stall,
+    StallOrigin, text,
 };
 use slowcall_analysis::thresholds::MIN_CALLS;
 use slowcall_format::ThreadId;
@@ -27,6 +28,7 @@ const MAX_PATH: usize = 12;
 const HEADLINE_WIDTH: usize = 156;
 /// The most threads of one chain, and the most lesser holders of one lock, that are told of.
 const OTHERS_SHOWN: usize = 4;
+const HOPS_SHOWN: usize = 6;
 /// A longer path is wrapped.
 const PATH_WIDTH: usize = 72;
 /// Of the callers, of another thread's path and of the kernel's stack, only this many innermost functions are shown.
@@ -104,6 +106,10 @@ fn write_stalls(out: &mut Vec<u8>, explanation: &Explanation) -> io::Result<()> 
         )?;
         write_context(&mut text, stall, explanation.stalls.len() > 1)?;
         write_causes(&mut text, stall)?;
+        write_hops(&mut text, stall, SCREEN - LINES_FOR_OTHERS - line_count(out).min(SCREEN - LINES_FOR_OTHERS))?;
+        if in_full == 0 {
+            write_missing_hop(&mut text, stall)?;
+        }
         if in_full > 0 && line_count(out) + line_count(&text) > SCREEN - LINES_FOR_OTHERS {
             break;
         }
@@ -127,6 +133,32 @@ fn write_stalls(out: &mut Vec<u8>, explanation: &Explanation) -> io::Result<()> 
         writeln!(out, "--json also lists {} of stall.", counted(rest.len() as u64, "lesser kind"))?;
     }
     Ok(())
+}
+
+/// Writes each hop's request, with its chief part while the text has fewer than `room` lines. Those of the chief hops come first.
+fn write_hops(out: &mut Vec<u8>, stall: &Stall, room: usize) -> io::Result<()> {
+    for PlacedHop { hop, .. } in stall.hops().into_iter().take(HOPS_SHOWN) {
+        let mut text = Vec::new();
+        hop.stall.circumstances().iter().try_for_each(|line| writeln!(text, "    {line}"))?;
+        if let Some(chief) = folded_parts(&hop.stall).iter().find(|folded| folded.part.cause == hop.stall.cause) {
+            write_part(&mut text, chief, 0, &[])?;
+            write_details(&mut text, &hop.stall, chief.part)?;
+        }
+        writeln!(out, "  {}", textwrap::fill(&Escaped(hop.heading()).to_string(), HEADLINE_WIDTH))?;
+        out.extend(if line_count(out) + line_count(&text) < room { text } else { Vec::new() });
+    }
+    Ok(())
+}
+
+/// Says how to go on, if the stall ends at a peer whose side is in no recording.
+fn write_missing_hop(out: &mut impl Write, stall: &Stall) -> io::Result<()> {
+    let parts = std::iter::successors(stall.dominant_part(), |part| part.hops.first()?.stall.dominant_part());
+    let Some(dependency) = parts.last().and_then(|part| part.dependencies.first()) else { return Ok(()) };
+    let peer = Escaped(&dependency.timed.exchange.server);
+    writeln!(
+        out,
+        "  To see what {peer} did, run `slowcall record -p PID` on it at the same time, and give `explain` both recordings."
+    )
 }
 
 fn write_outlier_hosts(out: &mut impl Write, hosts: &[HostLoss]) -> io::Result<()> {

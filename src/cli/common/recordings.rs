@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, bail};
+use slowcall_analysis::explain::hops::HopFollower;
 use slowcall_format::base::interval::Interval;
 use slowcall_format::base::log::LogError;
 use slowcall_format::base::units::Nanos;
@@ -154,6 +155,20 @@ pub fn files(paths: &[PathBuf]) -> Vec<Result<PathBuf>> {
         Some(Err(error)) => vec![Err(error)],
     };
     distinct(paths.iter().flat_map(of_path), |_| {})
+}
+
+/// What follows stalls through these recordings and folders. None if they are all of one run.
+pub fn hop_follower<'a>(paths: &[PathBuf], debug: &'a DebugSearch) -> Option<HopFollower<'a>> {
+    let summaries = paths.iter().map(|path| path.join(folder::SUMMARY)).filter(|summary| summary.exists());
+    let files = Vec::from_iter(files(&Vec::from_iter(paths.iter().cloned().chain(summaries))).into_iter().flatten());
+    let mut starts = files.iter().filter_map(|file| Recording::read_start(file));
+    let are_several = starts.next().is_some_and(|first| starts.any(|start| start.run_id() != first.run_id()));
+    let open = |path: &Path| {
+        let mut recording = Recording::open(path).or_log(format_args!("open {} again", path.display()))?;
+        symbolize::add_debug_info(&mut recording, debug);
+        Some(recording)
+    };
+    are_several.then(|| HopFollower { files, open: Box::new(open) })
 }
 
 /// Names the source of each recording, for comparisons: its host, or its path if all are from one host.

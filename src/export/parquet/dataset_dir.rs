@@ -16,6 +16,7 @@ use slowcall_format::base::units::Nanos;
 pub const CALLS: &str = "calls";
 pub const HISTOGRAMS: &str = "histograms";
 pub const REQUESTS: &str = "requests";
+pub const SLOW_REQUESTS: &str = "slow_requests";
 pub const STALLS: &str = "stalls";
 /// The key, in a file's footer, of the time up to which its recording went.
 const UNTIL_KEY: &str = "slowcall.until_ns";
@@ -41,7 +42,7 @@ pub fn snapshot_name(run: &str, time: Interval) -> String {
 
 impl DatasetDir {
     pub fn open(folder: &Path) -> io::Result<Self> {
-        for table in [CALLS, HISTOGRAMS, REQUESTS, STALLS] {
+        for table in [CALLS, HISTOGRAMS, REQUESTS, SLOW_REQUESTS, STALLS] {
             DirBuilder::new().recursive(true).mode(0o700).create(folder.join(table))?;
         }
         let parse = |name: &str| {

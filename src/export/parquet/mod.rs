@@ -1,6 +1,7 @@
-//! The Parquet tables `calls`, `histograms`, `requests` and `stalls`. Their columns are described in `docs/fleet.md`.
+//! The Parquet tables `calls`, `histograms`, `requests`, `slow_requests` and `stalls`. Their columns are described in `docs/fleet.md`.
 
 mod dataset_dir;
+mod slow_requests;
 mod table;
 
 use std::collections::HashMap;
@@ -67,6 +68,9 @@ impl Exporter for Parquet<'_> {
         let name = range.map_or(run.clone(), |range| dataset_dir::snapshot_name(&run, range));
         dataset
             .put(dataset_dir::STALLS, &name, until, |file, footer| stalls(index, &run, &is_exported, file, footer))?;
+        dataset.put(dataset_dir::SLOW_REQUESTS, &name, until, |file, footer| {
+            slow_requests::write(index, &run, &is_exported, file, footer)
+        })?;
         dataset
             .put(dataset_dir::CALLS, &name, until, |file, footer| calls(index, &name, &is_exported, file, footer))?;
         dataset.snapshots_of(&run).extend(range);

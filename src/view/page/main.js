@@ -12,6 +12,7 @@ import { Timeline } from "./timeline.js";
 
 /** @type {Timeline | null} */
 let shownTimeline = null;
+const filesTitle = index.files.some((listing) => listing.occasion) ? "Snapshots" : "Recordings";
 const systemIsDark = matchMedia("(prefers-color-scheme: dark)");
 
 /** @param {boolean} isDark */
@@ -27,7 +28,7 @@ function topBar(file, view) {
     ["functions", "Functions"],
     ["timeline", "Timeline"],
   ];
-  if (index.files.length > 1) tabs.push(["snapshots", "Snapshots"]);
+  if (index.files.length > 1) tabs.push(["snapshots", filesTitle]);
   const current = view === "function" ? "functions" : view;
   const links = tabs.map(([tab = "", title = ""]) =>
     h("a", { href: address(file, tab), "aria-current": tab === current ? "page" : null }, title),
@@ -53,7 +54,7 @@ function snapshotList() {
         "td",
         {},
         canAsk(`${file}/summary`)
-          ? h("a", { href: address(file, listing.name === "summary.data" ? "functions" : "stall") }, listing.name)
+          ? h("a", { href: address(file, listing.name.endsWith("summary.data") ? "functions" : "stall") }, listing.name)
           : listing.name,
       ),
       ...[listing.when, listing.occasion, listing.rule, listing.function].map((text) => h("td", {}, text)),
@@ -69,7 +70,7 @@ function snapshotList() {
   return h(
     "section",
     {},
-    h("h1", {}, "Snapshots"),
+    h("h1", {}, filesTitle),
     h("table", { class: "snapshots" }, h("thead", {}, head), h("tbody", {}, ...rows)),
   );
 }

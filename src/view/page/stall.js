@@ -1,11 +1,12 @@
 // One stall or call: its explanation, its timeline, and a typical call beside it.
 
-/** @import { Contrast, Other, Page, Part, Path, Stall } from "./types.d.ts" */
+/** @import { Contrast, Explained, Hop, Other, Page, Part, Path, Stall } from "./types.d.ts" */
 /** @import { Timeline } from "./timeline.js" */
 import { contrastView } from "./contrast.js";
 import { button, h, hint, meter, placeholder } from "./dom.js";
+import { hopPicture } from "./hops.js";
 import { address, pathLinks } from "./route.js";
-import { ask } from "./source.js";
+import { ask, canAsk, index } from "./source.js";
 import { counted, duration, grouped, percent, threadKey, threadName } from "./text.js";
 
 /** Of the callers, of another thread's path and of the kernel's stack, only this many innermost functions are shown. */
@@ -21,19 +22,19 @@ function placeTag(place) {
   return place !== null && h("span", { class: "place" }, place);
 }
 
-/** @param {Page} page @param {Stall} stall @param {Other} other @param {boolean} isCycle @param {Timeline} timeline */
+/** @param {Page} page @param {Explained} stall @param {Other} other @param {boolean} isCycle @param {Timeline | null} timeline */
 function otherView(page, stall, other, isCycle, timeline) {
   const name =
     other.thread.pid === stall.thread.pid
       ? `thread ${threadName(other.thread)}`
       : `process ${threadName({ ...other.thread, tid: other.thread.pid })}`;
   const isKnown = other.path.length > 0 && !isCycle;
-  const show = () => timeline.reveal(other.thread, other.cause, other.path);
+  const show = () => timeline?.reveal(other.thread, other.cause, other.path);
   return h(
     "div",
     { class: "other" },
     `${other.verb} `,
-    isKnown ? button({ class: "link" }, show, name) : name,
+    isKnown && timeline ? button({ class: "link" }, show, name) : name,
     isCycle && other.verb === "held by" && ", so they wait for each other",
     isKnown && other.cause !== "unknown" && `, which was ${other.label}${other.resource ? ` (${other.resource})` : ""}`,
     isKnown && " in ",
@@ -42,7 +43,7 @@ function otherView(page, stall, other, isCycle, timeline) {
   );
 }
 
-/** @param {Page} page @param {Stall} stall @param {Part} part @param {Part[]} earlier @param {Timeline} timeline */
+/** @param {Page} page @param {Explained} stall @param {Part} part @param {Part[]} earlier @param {Timeline | null} timeline */
 function partView(page, stall, part, earlier, timeline) {
   // Leave out the start of the path if an earlier part has already shown it.
   const shared = (/** @type {Part} */ other) =>
@@ -51,7 +52,7 @@ function partView(page, stall, part, earlier, timeline) {
   const chain = [stall.thread, ...part.others.map((other) => other.thread)].map(threadKey);
   const isRunning = ["cpu", "kernel", "page_faults"].includes(part.cause);
   const hasKernel = part.kernel.length > 0 && ["kernel", "disk", "blocked"].includes(part.cause);
-  const show = () => timeline.reveal(stall.thread, part.cause, part.path);
+  const show = () => timeline?.reveal(stall.thread, part.cause, part.path);
   return h(
     "tr",
     {},
@@ -60,7 +61,7 @@ function partView(page, stall, part, earlier, timeline) {
       "td",
       { class: "cause" },
       h("span", { class: `swatch ${part.cause}` }),
-      button({ class: "link", title: "Show it on the timeline" }, show, part.label),
+      timeline ? button({ class: "link", title: "Show it on the timeline" }, show, part.label) : part.label,
     ),
     h(
       "td",
@@ -90,8 +91,8 @@ function partView(page, stall, part, earlier, timeline) {
   );
 }
 
-/** @param {Page} page @param {Stall} stall @param {Timeline} timeline */
-function explanation(page, stall, timeline) {
+/** @param {Page} page @param {Explained} stall @param {Timeline | null} timeline */
+function causeTable(page, stall, timeline) {
   const shown = stall.parts.filter((part) => part.time >= stall.duration / 100);
   const rest = stall.parts.slice(shown.length);
   const restRow = h(
@@ -100,6 +101,35 @@ function explanation(page, stall, timeline) {
     h("td", { class: "number" }, duration(rest.reduce((sum, part) => sum + part.time, 0))),
     h("td", { colspan: 2 }, [...new Set(rest.map((part) => part.label))].join(", ")),
   );
+  return h(
+    "table",
+    { class: "causes" },
+    ...shown.map((part, at) => partView(page, stall, part, shown.slice(0, at), timeline)),
+    rest.length > 0 && restRow,
+  );
+}
+
+/** @param {Explained} stall */
+function circumstanceLines(stall) {
+  return stall.circumstances.map((line) => h("div", { class: "path circumstance" }, line));
+}
+
+/** Its functions and threads are of another file, so none is a link. @param {Page} page @param {Hop} hop */
+function hopView(page, hop) {
+  const file = index.files.findIndex((listing) => listing.name === hop.file);
+  const link =
+    canAsk(`${file}/summary`) && file >= 0 && h("a", { href: address(file, "stall") }, "Open that recording");
+  return h(
+    "div",
+    { class: "hop" },
+    h("header", {}, h("h2", {}, hop.heading), link),
+    ...circumstanceLines(hop),
+    causeTable({ ...page, summary: { ...page.summary, functions: [] } }, hop, null),
+  );
+}
+
+/** @param {Page} page @param {Stall} stall @param {Timeline} timeline */
+function explanation(page, stall, timeline) {
   const facts = [
     `thread ${threadName(stall.thread)}`,
     stall.when,
@@ -114,14 +144,12 @@ function explanation(page, stall, timeline) {
       stall.callers.length > 0 && " · under ",
       pathLinks(page, elided(stall.callers, stall.callers.length - INNERMOST)),
     ),
-    ...stall.circumstances.map((line) => h("div", { class: "path circumstance" }, line)),
-    h("div", { class: "shares" }, ...stall.parts.map((part) => meter(part.cause, part.time / stall.duration))),
-    h(
-      "table",
-      { class: "causes" },
-      ...shown.map((part, at) => partView(page, stall, part, shown.slice(0, at), timeline)),
-      rest.length > 0 && restRow,
-    ),
+    ...circumstanceLines(stall),
+    stall.hops.length > 0
+      ? hopPicture(stall)
+      : h("div", { class: "shares" }, ...stall.parts.map((part) => meter(part.cause, part.time / stall.duration))),
+    causeTable(page, stall, timeline),
+    ...stall.hops.map((hop) => hopView(page, hop)),
   );
 }
 

@@ -74,23 +74,42 @@ export interface Thread {
 
 export type Path = [name: string, module: string][];
 
-export interface Stall {
+/** A time of one thread, and its causes. */
+export interface Explained {
+  service: string;
+  thread: Thread;
+  duration: number;
+  /** The cause that has the most time. */
+  cause: string;
+  /** Lines with the captured values and the hits around it. */
+  circumstances: string[];
+  parts: Part[];
+}
+
+/** A request in another recording. Its times count from the start of the stall that leads to it. */
+export interface Hop extends Explained {
+  /** The position of the hop that made it. */
+  parent: number | null;
+  file: string;
+  heading: string;
+  sent: number;
+  awaited: number;
+  arrived: number;
+}
+
+export interface Stall extends Explained {
   headline: string;
   /** What the stall is of, in a word or two. */
   subject: string;
   function: string | null;
   key: string | null;
-  thread: Thread;
   involved: string[];
   when: string | null;
   start: number;
-  duration: number;
   count: number;
   share: number;
-  /** Lines with the captured values and the hits around the stall. */
-  circumstances: string[];
   callers: Path;
-  parts: Part[];
+  hops: Hop[];
 }
 
 interface Activity {

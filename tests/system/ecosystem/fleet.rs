@@ -57,7 +57,7 @@ fn an_odd_host_stands_out_and_both_engines_agree_with_report_and_explain() {
     // Each host by itself and at the same time, and then all again.
     work.ok(&format!("for host in {OLD} {NEW}; do slowcall export --format parquet \"$host\" -o tables & done; wait"));
     work.ok(&format!("cp web-0 copy && slowcall export --format parquet copy {OLD} {NEW} -o tables"));
-    assert_eq!(work.ok("find tables -type f -perm 600 | wc -l; find tables -type f | wc -l"), "20\n20\n");
+    assert_eq!(work.ok("find tables -type f -perm 600 | wc -l; find tables -type f | wc -l"), "25\n25\n");
     let mut queries = Vec::from(["fleet_p99", "odd_hosts", "release", "top_causes"].map(query));
     queries.push("select c.id, coalesce(c.parent, -1), c.function, c.tid, c.start_ns, c.duration_ns, c.end from calls c where host = 'web-1' order by 1;".into());
     let answers = work.sql("duckdb", &queries);

@@ -9,7 +9,7 @@ use slowcall_instrument::elf::ElfFile;
 use slowcall_instrument::elf::go::GoTable;
 
 use crate::support::go::{self, Go};
-use crate::support::services::{Framework, Service};
+use crate::support::services::{Framework, Service, chain};
 use crate::support::*;
 
 /// A habit, its variables, and how often it calls some functions.
@@ -173,17 +173,20 @@ fn a_service_is_explained_by_its_goroutines_in_a_flight_recorder_too() {
 }
 
 #[test]
-fn every_request_is_counted_once_with_its_verb() {
+fn every_request_is_counted_once_with_its_verb_and_its_traceparent() {
     let work = Work::new();
     Go::INSTALLED.build(&work, "shop", "", "");
     let service = Service::start(&work, "./shop PORT");
     let mut recorder = work.attach(service.pid(), "--skip 'net/http.*'");
     let mut client = service.connect();
     (0..2000).for_each(|_| _ = client.get(""));
+    let ids = format!("{}-{}", chain::TRACE_ID, chain::PARENT_ID);
+    work.ok(&format!("curl -sf --noproxy '*' -H 'traceparent: 00-{ids}-01' http://127.0.0.1:{}/timer", service.port));
     // A reply can reach the client before its own record is written.
     std::thread::sleep(std::time::Duration::from_millis(200));
     recorder.interrupt();
-    assert_eq!(work.labels(), "GET=2000");
+    assert_eq!(work.labels(), "GET=2001");
+    assert_eq!(Vec::from_iter(work.traceparents().into_iter().flatten()), [ids]);
 }
 
 #[test]

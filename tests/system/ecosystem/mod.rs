@@ -4,6 +4,7 @@ mod custom_values;
 mod exports;
 mod fleet;
 mod go;
+mod hops;
 mod live;
 mod otlp;
 mod package;

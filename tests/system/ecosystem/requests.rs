@@ -78,12 +78,13 @@ fn a_lock_in_one_leaf_is_blamed_across_three_clocks() {
 #[test]
 #[ignore = "needs root"]
 fn one_id_on_all_legs_will_do_even_without_marks_on_the_subrequests() {
-    for ids in ["same", "unmarked"] {
+    // With `--kernel off` there are no exchanges to join.
+    for ids in ["same --kernel off", "unmarked --kernel off", "unmarked"] {
         let work = Work::new();
-        record_hosts(&work, &format!("{ids} --kernel off"));
+        record_hosts(&work, ids);
         let trace = work.json(&format!("request order-200 {ALL}"));
         let (links, blamed) = checked(&trace);
         assert_eq!((links.join(", ").as_str(), &blamed["host"]), ("front > leaf-a, front > leaf-b", &json!("leaf-b")));
-        assert_eq!(blamed["inferred"], ids == "unmarked");
+        assert_eq!(blamed["inferred"], ids == "unmarked --kernel off");
     }
 }

@@ -7,7 +7,7 @@ use slowcall_format::base::units::Nanos;
 use slowcall_format::{Call, CallEnd, Interleaving, ModuleId};
 
 use super::aggregate::{self, CausePath};
-use super::critical_path::{self, Blame, WaitChain, chief_cause};
+use super::critical_path::{self, Blame, WaitChain, chief_cause, longest_awaited};
 use super::events::actor_of;
 use super::{CausePart, OtherThread, RequestIdentity, SourceFrame, Stall, StallSignature, StalledRequest, Task};
 use crate::index::call_index;
@@ -15,6 +15,7 @@ use crate::index::frames::{PathFrame, QualifiedName};
 use crate::index::functions::FunctionKey;
 use crate::index::intervals::{HasInterval, has_half_of};
 use crate::index::probe_events::CapturedValues;
+use crate::joins::{ExchangeEnd, Run};
 use crate::timeline::Timelines;
 use crate::timeline::slice::{Actor, Cause, Relation, TimeSlice, total_time};
 use crate::timeline::window::overlapping;
@@ -26,6 +27,8 @@ const LONG_CALL_DIVISOR: u64 = 20;
 const MAX_LONG_CALLS: usize = 64;
 /// Besides the one that kept it waiting longest, a part names this many others that each have a twentieth of its time.
 const MAX_OTHERS: usize = 7;
+/// A part is followed into other recordings if it has at least the stall's time divided by this.
+const MIN_FOLLOWED_DIVISOR: u64 = 5;
 
 /// The longest part of the cause that has the most time.
 fn dominant<'a, 'b>(parts: &'b [CausePath<'a>]) -> Option<&'b CausePath<'a>> {
@@ -76,6 +79,8 @@ impl<'a> StallBuilder<'a> {
         let cause_path = chief.filter(|part| !part.cause.strikes_anywhere()).into_iter().flat_map(|part| &part.path);
         let mut causes =
             Vec::from_iter(parts.iter().map(|part| self.cause_part(part, &mut WaitChain::from(actor_of(head)), true)));
+        let is_minor = |part: &&mut CausePart| part.ns.0 < total_time(&slices).0 / MIN_FOLLOWED_DIVISOR;
+        causes.iter_mut().filter(is_minor).for_each(|part| part.dependencies.clear());
         scale(&mut causes, total_time(&slices), head.time.duration());
 
         let name = |function: FunctionKey| functions[function].name.clone();
@@ -126,7 +131,15 @@ impl<'a> StallBuilder<'a> {
             tick_ns: call.and_then(|call| functions.of(&call).stats.light).map(|light| light.tick_ns),
             call,
             call_typical: call.and_then(|call| functions.of(&call).typical()).unwrap_or_default(),
-            long_calls: self.long_calls(head, call),
+            long_calls: self
+                .long_calls(head, call)
+                .into_iter()
+                .map(|it| (it, functions.of(&it).name.clone()))
+                .collect(),
+            run: Run::of(index.recording),
+            service: index.process_name(head.thread).into(),
+            exchange: head.request().map(|request| ExchangeEnd::in_index(request, index)),
+            source: None,
             marked_request: None,
             cause: chief.map_or(Cause::Unknown, |part| part.cause),
             cause_path: cause_path.map(|frame| index.frame_table.name(frame.name).function.clone()).collect(),
@@ -230,7 +243,13 @@ impl<'a> StallBuilder<'a> {
             .count();
         blames.truncate(if is_blamed { 1 + lesser } else { 0 });
         let mut others = blames.iter().map(|blame| self.other_thread(blame, chain)).collect::<Vec<_>>().into_iter();
-        let other = others.next().map(Box::new);
+        let mut other = others.next().map(Box::new);
+        let dependencies = match other.as_mut().filter(|other| other.cause != Cause::Unknown) {
+            Some(other) => std::mem::take(&mut other.dependencies),
+            None => {
+                Vec::from_iter(longest_awaited(&part.slices).map(|it| ExchangeEnd::in_index(it, self.timelines.index)))
+            }
+        };
         let inferred = total_time(part.slices.iter().filter(|slice| slice.is_inferred));
         CausePart {
             cause: part.cause,
@@ -246,6 +265,8 @@ impl<'a> StallBuilder<'a> {
             kernel_path,
             other,
             others: others.collect(),
+            hops: Vec::new(),
+            dependencies,
         }
     }
 
@@ -278,10 +299,11 @@ impl<'a> StallBuilder<'a> {
             resource: None,
             path: Vec::new(),
             other: None,
+            dependencies: Vec::new(),
         };
         match part {
-            Some(CausePart { cause, detail, resource, path, other, .. }) => {
-                OtherThread { cause, detail, resource, path, other, ..unknown }
+            Some(CausePart { cause, detail, resource, path, other, dependencies, .. }) => {
+                OtherThread { cause, detail, resource, path, other, dependencies, ..unknown }
             }
             None => unknown,
         }

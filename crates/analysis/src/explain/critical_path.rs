@@ -19,6 +19,7 @@ use slowcall_format::base::units::Nanos;
 use slowcall_format::{ThreadId, WaitObject};
 
 use super::request;
+use crate::index::exchanges::TimedExchange;
 use crate::index::intervals::IntervalSet;
 use crate::timeline::Timelines;
 use crate::timeline::slice::{Actor, Cause, Edge, Relation, TimeSlice, total_time};
@@ -44,6 +45,19 @@ pub(super) fn chief_cause(times: impl Iterator<Item = (Cause, Nanos)>) -> Option
     times.for_each(|(cause, time)| *totals.entry(cause).or_default() += time);
     let weight = |&(cause, time): &(Cause, Nanos)| if cause == Cause::Unknown { time.0 / 2 } else { time.0 };
     totals.into_iter().max_by_key(weight).map(|(cause, _)| cause)
+}
+
+/// The few dependencies for which the slices waited longest. Of many that are about as long, the longest stands for all.
+pub(super) fn longest_awaited<'a>(slices: &[TimeSlice<'a>]) -> impl Iterator<Item = &'a TimedExchange> + use<'a> {
+    let mut times = BTreeMap::new();
+    for (one, time) in slices.iter().filter_map(|slice| Some((slice.dependency?, slice.time))) {
+        times.entry((one.time, one.exchange.socket.connection)).or_insert((one, Nanos(0))).1 += time;
+    }
+    let (mut awaited, all) = (Vec::from_iter(times.into_values()), total_time(slices));
+    awaited.sort_by_key(|&(_, time)| Reverse(time));
+    let is_mostly_awaited = awaited.iter().map(|(_, time)| time.0).sum::<u64>() >= all.0 / 4;
+    let count = awaited.iter().take_while(|(_, time)| time.0 > all.0 / 3).count().max(is_mostly_awaited.into());
+    awaited.into_iter().take(count).map(|(one, _)| one)
 }
 
 /// The part of some slices' time for which one other actor kept theirs waiting.

@@ -20,6 +20,7 @@ use slowcall_format::{ThreadId, WaitObject};
 
 use super::critical_path::{self, Root, Source};
 use super::{StallSignature, aggregate};
+use crate::index::exchanges::TimedExchange;
 use crate::index::intervals::has_half_of;
 use crate::index::recording::RecordingIndex;
 use crate::thresholds::{MIN_EXCESS, MINOR_RANK_DIVISOR, UNCOMPARED_RANK_DIVISOR};
@@ -51,7 +52,9 @@ pub(super) struct TracedUnit {
     /// The time that it lost, less what slowcall itself took. That is shown, but must not outrank the program's own stalls.
     pub excess: Nanos,
     pub signature: Arc<StallSignature>,
-    source: Source,
+    pub source: Source,
+    /// The dependency that its root waited for, if it mostly did that.
+    pub dependency: Option<TimedExchange>,
     root_time: Interval,
     distance: Distance,
     /// The thread that it waited for directly.
@@ -129,6 +132,7 @@ impl TracedUnit {
             excess,
             signature,
             root_time: root.time(),
+            dependency: critical_path::longest_awaited(&root.slices).next().cloned(),
             distance,
             awaited: root.edges.first().map(|edge| edge.actor.thread),
             on_the_way: holders.chain(lock).collect(),

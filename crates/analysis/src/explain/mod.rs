@@ -20,7 +20,8 @@
 //! context         adds the captured values and the hits around it
 //! ```
 //!
-//! `grouping` then merges the explanations of several recordings, and `text` puts them in words.
+//! `grouping` then merges the explanations of several recordings, `hops` follows a stall from one into another, and `text`
+//! puts them in words.
 
 mod aggregate;
 mod batches;
@@ -29,7 +30,9 @@ mod context;
 mod critical_path;
 mod events;
 pub mod grouping;
+pub mod hops;
 mod request;
+pub mod slow_requests;
 mod stall;
 pub mod text;
 
@@ -45,7 +48,7 @@ use tracing::debug;
 use builder::StallBuilder;
 use events::TracedUnit;
 
-use crate::index::exchanges::all_requests;
+use crate::index::exchanges::{TimedExchange, all_requests};
 use crate::index::functions::{FunctionInfo, FunctionTable};
 use crate::index::intervals::IntervalSet;
 use crate::index::recording::RecordingIndex;
@@ -57,8 +60,8 @@ use crate::units::{self, Focus, Search, blind_spots};
 
 pub use crate::timeline::slice::{Cause, Relation};
 pub use stall::{
-    CapturedCall, CausePart, HostLoss, OtherThread, Period, RequestIdentity, SourceFrame, Stall, StallOrigin,
-    StallSignature, StalledRequest, Task,
+    CapturedCall, CausePart, Hop, HostLoss, OtherThread, Period, PlacedHop, RequestIdentity, SourceFrame, Stall,
+    StallOrigin, StallSignature, StalledRequest, Task,
 };
 
 /// How many functions [`Explanation::slowest`] lists.
@@ -180,7 +183,9 @@ struct Findings {
 impl Findings {
     fn of(index: &RecordingIndex<'_>, focus: Focus<'_>) -> Self {
         let (began, search) = (Instant::now(), if let Focus::Search(search) = focus { Some(search) } else { None });
-        let slow = units::find(index, focus);
+        // A summary's exchanges are there only for other recordings to lead to.
+        let search = search.filter(|_| !index.is_summary());
+        let slow = if index.is_summary() { Vec::new() } else { units::find(index, focus) };
         let periods = search.map(|search| periods::find(index, search)).unwrap_or_default();
         debug!(
             "found {} slow units and {} slow periods in {}",
@@ -230,21 +235,34 @@ fn build_each(index: &RecordingIndex<'_>, heads: Vec<&Head>, mut visit: impl FnM
         index,
         heads,
         |head| &head.traced.unit,
-        |timelines, Head { traced, victims }| {
-            let stall = StallBuilder { timelines }.build(
-                &traced.unit,
-                &[&traced.unit],
-                StallSignature::clone(&traced.signature),
-            );
-            visit(Stall {
-                victims: *victims,
-                excess_ns: traced.excess,
-                lost_ns: traced.excess,
-                rank: traced.rank(),
-                ..stall
-            });
+        |timelines, Head { traced, victims }| visit(Stall { victims: *victims, ..stall_of(timelines, traced) }),
+    );
+}
+
+fn stall_of(timelines: Timelines<'_>, traced: &TracedUnit) -> Stall {
+    let signature = StallSignature::clone(&traced.signature);
+    Stall {
+        excess_ns: traced.excess,
+        lost_ns: traced.excess,
+        rank: traced.rank(),
+        source: Some(traced.source.clone()),
+        ..StallBuilder { timelines }.build(&traced.unit, &[&traced.unit], signature)
+    }
+}
+
+/// Explains each of these requests by itself, whether or not it is slow. The stalls are in the same order.
+pub fn explain_requests(index: &RecordingIndex<'_>, requests: Vec<TimedExchange>) -> Vec<Stall> {
+    let units = Vec::from_iter(requests.into_iter().map(|request| units::requests::unit(index, request)).enumerate());
+    let (mut stalls, mut signatures) = (BTreeMap::new(), HashMap::new());
+    batches::for_each(
+        index,
+        units,
+        |(_, unit)| unit,
+        |timelines, (position, unit)| {
+            stalls.insert(*position, stall_of(timelines, &TracedUnit::new(timelines, unit, &mut signatures)));
         },
     );
+    stalls.into_values().collect()
 }
 
 /// A period's stall is its middling unit, with the mean causes of the sampled ones. Those that are stalls beside that one

@@ -28,6 +28,7 @@ const SMALL_DIVISOR: u64 = 8;
 /// Of the dependencies within a request, this many of the longest are considered.
 const MAX_DEPENDENCIES: usize = 64;
 const SERVED_OTHERS: &str = "its thread served others meanwhile";
+const NO_SNAPSHOT: &str = "its flight recorder has kept no snapshot of it";
 const BEFORE_RECORDING: &str = "before the recording began";
 
 /// A time in which a thread neither waited for work nor turned to another connection.
@@ -53,6 +54,8 @@ pub(super) fn request_slices<'a>(timelines: Timelines<'a>, request: &'a TimedExc
     let work = SharedWork { timelines, reader, writer, time, request: Some(request) };
     let task = request.exchange.task.filter(|&task| timelines.knows_task(writer.pid, task, time));
     let mut slices = match (task, request.exchange.interleaving) {
+        // It has the exchanges, and nothing on what the threads did.
+        _ if timelines.index.is_summary() => return work.by_dependencies(request.time),
         (Some(_), _) | (None, Interleaving::Alone) => work.alone(Actor { thread: writer, task }),
         (None, _) => work.among_others(),
     };
@@ -123,13 +126,22 @@ impl<'a> SharedWork<'a> {
                 .iter()
                 .find(|one| has_half_of(one.time, slice.bounds))
                 .map(|one| self.awaiting(one, slice.bounds));
-            if let Some(TimeSlice { cause, resource, detail, edge, .. }) =
+            if let Some(TimeSlice { cause, resource, detail, edge, dependency, .. }) =
                 awaited.or_else(|| self.awaiting_client(slice.bounds))
             {
-                *slice = TimeSlice { cause, resource, detail, edge, ..slice.inferred() };
+                *slice = TimeSlice { cause, resource, detail, edge, dependency, ..slice.inferred() };
             }
         }
         slices
+    }
+
+    /// The waits for dependencies, and the rest of `time` as unknown.
+    fn by_dependencies(&self, time: Interval) -> Vec<TimeSlice<'a>> {
+        let dependencies = self.dependencies(time);
+        let unknown =
+            |time| TimeSlice { detail: Some(NO_SNAPSHOT), ..TimeSlice::new(Cause::Unknown, self.writer, time) };
+        let rest = without(time, &IntervalSet::of(dependencies.iter().map(|one| one.time))).into_iter().map(unknown);
+        rest.chain(dependencies.iter().map(|one| self.awaiting(one, one.time.intersection(time)))).collect()
     }
 
     fn among_others(&self) -> Vec<TimeSlice<'a>> {

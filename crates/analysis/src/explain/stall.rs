@@ -1,11 +1,15 @@
 //! A stall as the user gets it: in JSON, in words, in the view and in the exports.
 
+use std::sync::Arc;
+
 use serde::Serialize;
 use slowcall_format::base::interval::Interval;
 use slowcall_format::base::units::Nanos;
 use slowcall_format::{Call, CallEnd, Exchange, Origin, TaskId, ThreadId};
 
+use super::critical_path::Source;
 use crate::index::probe_events::{CapturedValues, Hit};
+use crate::joins::{ExchangeEnd, Run};
 use crate::marks::request_id::RequestId;
 use crate::timeline::slice::{Cause, Relation};
 
@@ -71,9 +75,20 @@ pub struct Stall {
     /// The median of that function's own calls, or zero.
     #[serde(skip)]
     pub call_typical: Nanos,
-    /// The calls within the stall that have a good part of its time, in the order in which they began.
+    /// The calls within the stall that have a good part of its time, with their names, in the order in which they began.
     #[serde(skip)]
-    pub long_calls: Vec<Call>,
+    pub long_calls: Vec<(Call, String)>,
+    #[serde(skip)]
+    pub run: Run,
+    /// The name of the thread's process.
+    #[serde(skip)]
+    pub service: String,
+    /// All that is known of `request`.
+    #[serde(skip)]
+    pub exchange: Option<ExchangeEnd>,
+    /// Where its critical path ends. None for a period.
+    #[serde(skip)]
+    pub(super) source: Option<Source>,
     /// The id with which the program has marked the request that the thread was serving. Only
     /// [`for_each_stall`](super::for_each_stall) fills it in.
     #[serde(skip)]
@@ -100,6 +115,22 @@ pub struct Stall {
 impl Stall {
     pub fn interval(&self) -> Interval {
         Interval::starting_at(self.start_ns, self.duration_ns)
+    }
+
+    /// All its hops, each followed by those of its own request.
+    pub fn hops(&self) -> Vec<PlacedHop<'_>> {
+        let mut all = Vec::new();
+        self.add_hops(None, &mut all);
+        all
+    }
+
+    fn add_hops<'a>(&'a self, parent: Option<usize>, all: &mut Vec<PlacedHop<'a>>) {
+        let began = parent.map_or(0, |parent| all[parent].arrived_after);
+        let placed = |time: Nanos| began.saturating_add(time.0.wrapping_sub(self.start_ns.0) as i64);
+        for hop in self.causes.iter().flat_map(|part| &part.hops) {
+            all.push(PlacedHop { hop, parent, sent_after: placed(hop.start_ns), arrived_after: placed(hop.arrival()) });
+            hop.stall.add_hops(Some(all.len() - 1), all);
+        }
     }
 }
 
@@ -190,6 +221,48 @@ pub struct CausePart {
     /// Those who did for less long, as the other holders in a convoy do.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub others: Vec<OtherThread>,
+    /// The requests in other recordings that it waited for, or that the last of its chain did. The longest wait is first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub hops: Vec<Hop>,
+    /// The dependencies that it waited for in that way, and that have not been joined.
+    #[serde(skip)]
+    pub dependencies: Vec<ExchangeEnd>,
+}
+
+/// A dependency, and the request that it was in another recording.
+#[derive(Debug, Serialize)]
+pub struct Hop {
+    pub peer: String,
+    /// The dependency's time, on the caller's clock.
+    pub start_ns: Nanos,
+    pub duration_ns: Nanos,
+    /// Whether it is only concluded that the two are the same.
+    pub inferred: bool,
+    pub service: String,
+    pub host: String,
+    pub file: String,
+    /// The request, on its own clock.
+    pub stall: Arc<Stall>,
+}
+
+impl Hop {
+    /// When the request began by the caller's clock, if it was as long on its way there as its reply on the way back.
+    pub fn arrival(&self) -> Nanos {
+        let on_the_way =
+            if self.stall.end == CallEnd::Open { Nanos(0) } else { self.duration_ns - self.stall.duration_ns };
+        self.start_ns + Nanos(on_the_way.0 / 2)
+    }
+}
+
+/// A hop, and where it lies within the stall that leads to it.
+pub struct PlacedHop<'a> {
+    pub hop: &'a Hop,
+    /// The position, in the same list, of the hop whose request made this one.
+    pub parent: Option<usize>,
+    /// How long after the stall's start the dependency began, and how long the request did. Both can be negative if another
+    /// thread had made it.
+    pub sent_after: i64,
+    pub arrived_after: i64,
 }
 
 impl CausePart {
@@ -220,6 +293,9 @@ pub struct OtherThread {
     pub resource: Option<String>,
     pub path: Vec<SourceFrame>,
     pub other: Option<Box<OtherThread>>,
+    /// Those of the last of its chain, until the part that waited for it takes them.
+    #[serde(skip)]
+    pub(super) dependencies: Vec<ExchangeEnd>,
 }
 
 /// A function on a path of calls, and the source line in it.

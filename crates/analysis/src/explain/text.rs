@@ -6,7 +6,7 @@ use slowcall_format::base::text::{Escaped, counted, grouped, percent};
 use slowcall_format::base::units::Nanos;
 use slowcall_format::{CallEnd, Summary, ThreadId};
 
-use super::{Cause, CausePart, Explanation, OtherThread, Relation, RequestIdentity, SourceFrame, Stall, context};
+use super::{Cause, CausePart, Explanation, Hop, OtherThread, Relation, RequestIdentity, SourceFrame, Stall, context};
 use crate::index::probe_events::Hit;
 use crate::thresholds::Usual;
 
@@ -149,12 +149,17 @@ impl Explanation {
 }
 
 impl RequestIdentity {
-    /// Such as "a GET from 10.0.0.7:51234".
-    pub fn phrase(&self) -> String {
+    /// Such as "a GET".
+    fn name(&self) -> String {
         let name = self.label.as_deref().unwrap_or("request");
         let article = if name.starts_with(['A', 'E', 'I', 'O', 'U']) && name != "USE" { "an" } else { "a" };
+        format!("{article} {name}")
+    }
+
+    /// Such as "a GET from 10.0.0.7:51234".
+    pub fn phrase(&self) -> String {
         let place = self.peer.as_ref().map_or_else(|| format!("to {}", self.listener), |peer| format!("from {peer}"));
-        format!("{article} {name} {place}")
+        format!("{} {place}", self.name())
     }
 
     /// The start of the text, which is safe to print to a terminal.
@@ -271,8 +276,24 @@ impl Stall {
         Some(took(&short_name(function), call.end, call.duration, self.call_typical))
     }
 
-    /// The chief cause and where it struck, and then what lay at the end of its chain. None if little is known.
+    /// The chief cause, followed through other threads and other services to its end. None if little is known.
     fn why(&self) -> Option<String> {
+        let why = self.why_here()?;
+        let Some(mut hop) = self.dominant_part().and_then(|part| part.hops.first()) else { return Some(why) };
+        let mut text = format!("{why}, served by {}", hop.service_name());
+        while let Some(next) = hop.next() {
+            hop = next;
+            text += &format!(", which waited for {}", hop.service_name());
+        }
+        Some(match (hop.has_most(), hop.stall.why()) {
+            (true, Some(why)) => format!("{text}, where {} was {why}", hop.request_name()),
+            (true, None) => text,
+            (false, _) => format!("{text}, which had it for only {}", hop.stall.duration_ns),
+        })
+    }
+
+    /// The chief cause and where it struck, and then what lay at the end of its chain in this recording.
+    fn why_here(&self) -> Option<String> {
         let part = self.dominant_part().filter(|part| part.cause != Cause::Unknown)?;
         let time: Nanos = self.causes.iter().filter(|other| other.cause == part.cause).map(|other| other.ns).sum();
         let share = if time.0 > self.duration_ns.0 / 2 { "mostly" } else { "for the longest part" };
@@ -292,7 +313,9 @@ impl Stall {
                 .filter(|_| part.other.is_none() || part.cause == Cause::Lock)
                 .map(|detail| format!(" ({detail})")),
         );
-        let chain = Vec::from_iter(part.wait_chain());
+        let mut chain = Vec::from_iter(part.wait_chain());
+        // The thread that the kernel has named is the one that the hop tells of.
+        chain.pop_if(|last| last.cause == Cause::Unknown && !part.hops.is_empty());
         let (Some(first), Some(last)) = (chain.first(), chain.last()) else { return Some(text) };
         let separator = if first.relation == Relation::Ahead { "" } else { "," };
         text += &format!("{separator} {} {}", first.relation.words(), first.who(self.thread_id));
@@ -309,6 +332,41 @@ impl Stall {
                 .map(|place| format!(" in {place}")),
         );
         Some(text)
+    }
+}
+
+impl Hop {
+    pub fn service_name(&self) -> &str {
+        if self.service.is_empty() { &self.peer } else { &self.service }
+    }
+
+    /// Such as "an UPDATE".
+    pub fn request_name(&self) -> String {
+        self.stall.request.as_ref().map(|request| request.identity.name()).unwrap_or_default()
+    }
+
+    /// Whether the request has most of the dependency's time. The rest was on the way, or before it was seen to arrive.
+    fn has_most(&self) -> bool {
+        self.stall.duration_ns.0 >= self.duration_ns.0 / 2 || self.stall.end == CallEnd::Open
+    }
+
+    /// The hop that its request mostly waited for by itself.
+    fn next(&self) -> Option<&Self> {
+        self.stall.dominant_part().filter(|part| part.cause == Cause::Network && self.has_most())?.hops.first()
+    }
+
+    /// Such as "in postgres (db.data), an UPDATE took 803 ms, not its usual 412 µs".
+    pub fn heading(&self) -> String {
+        let took = if self.stall.end == CallEnd::Open { "had no reply after" } else { "took" };
+        let Stall { duration_ns, typical_ns, .. } = *self.stall;
+        let usual = if typical_ns.0 > 0 { format!(", not its usual {typical_ns}") } else { String::new() };
+        let doubt = if self.inferred { "; that it is the same request is inferred" } else { "" };
+        format!(
+            "in {} ({}), {} {took} {duration_ns}{usual}{doubt}",
+            self.service_name(),
+            self.file,
+            self.request_name()
+        )
     }
 }
 

@@ -97,6 +97,17 @@ impl<'a> RecordingIndex<'a> {
         self.timeline.threads.get(&thread).map_or("", String::as_str)
     }
 
+    /// The name of the thread's process, or else its own.
+    pub fn process_name(&self, thread: ThreadId) -> &'a str {
+        let first = self.timeline.threads.get(&ThreadId { tid: thread.pid, ..thread });
+        first.map_or_else(|| self.thread_name(thread), String::as_str)
+    }
+
+    /// Whether the recording is a flight recorder's summary.
+    pub fn is_summary(&self) -> bool {
+        self.recording.start.is_summary()
+    }
+
     /// The longest wanted call among the kept calls that began on this thread at this time.
     pub fn call(&self, thread: ThreadId, start: Nanos, is_wanted: impl Fn(&Call) -> bool + Sync) -> Option<Call> {
         let matches = |call: &Call| (call.thread, call.start) == (thread, start) && is_wanted(call);

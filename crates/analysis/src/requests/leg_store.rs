@@ -6,10 +6,13 @@ use std::collections::{HashMap, HashSet, VecDeque};
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
+use slowcall_format::base::interval::Interval;
 use slowcall_format::base::units::Nanos;
-use slowcall_format::{Recording, ThreadId};
+use slowcall_format::{EventHeader, EventTag, Recording, ThreadId, Timeline};
 
 use crate::index::functions::FunctionTable;
+use crate::index::intervals::{HasInterval, IntervalIndex};
+use crate::joins::ExchangeEnd;
 use crate::marks::legs::{self, Leg, LegKind};
 
 /// The most legs that one request can have. An id with more is being used for many requests.
@@ -19,6 +22,8 @@ pub const MAX_LEGS: usize = 10_000;
 const NEIGHBOURS: usize = 500;
 /// Fewer are kept if they have more legs than this.
 const MAX_NEIGHBOUR_LEGS: usize = 100_000;
+/// An exchange is compared with this many legs of its time, and a leg keeps this many dependencies.
+const MAX_CONCURRENT: usize = 64;
 
 /// One run of the recorder. All its files have the same clock.
 pub struct RecorderRun {
@@ -41,9 +46,17 @@ pub struct StoredLeg {
     pub leg: Leg,
     pub run: usize,
     pub file: usize,
+    /// The request that its thread had read when a served leg began.
+    pub request: Option<ExchangeEnd>,
+    /// The dependencies that its process sent within its time.
+    pub dependencies: Vec<ExchangeEnd>,
 }
 
 impl StoredLeg {
+    fn new(leg: Leg, run: usize, file: usize) -> Self {
+        Self { leg, run, file, request: None, dependencies: Vec::new() }
+    }
+
     /// The run and the pid, which together identify the leg's process.
     pub fn process(&self) -> (usize, u32) {
         (self.run, self.leg.first_thread.pid)
@@ -84,7 +97,7 @@ impl LegStore {
                 *epoch = epoch_at(leg.time.start).or(*epoch);
                 thread_names
                     .extend(timeline.threads.get(&leg.first_thread).map(|name| (leg.first_thread, name.clone())));
-                before.drain(..).for_each(|leg| self.keep(StoredLeg { leg, run, file }));
+                before.drain(..).for_each(|leg| self.keep(StoredLeg::new(leg, run, file)));
                 (weight_before, room_after) = (0, MAX_NEIGHBOUR_LEGS);
             } else if room_after > 0 {
                 room_after = room_after.saturating_sub(weight(&leg));
@@ -96,8 +109,39 @@ impl LegStore {
                 }
                 return;
             }
-            self.keep(StoredLeg { leg, run, file });
+            self.keep(StoredLeg::new(leg, run, file));
         });
+        self.add_exchanges(file, recording, &timeline);
+    }
+
+    /// Gives the legs of the latest file their exchanges.
+    fn add_exchanges(&mut self, file: usize, recording: &Recording, timeline: &Timeline) {
+        let mut legs = Vec::from_iter(self.requests.values_mut().flatten().filter(|entry| entry.file == file));
+        let times = IntervalIndex::new(legs.iter().map(|entry| entry.leg.time).zip(0..));
+        for tag in [EventTag::Request, EventTag::Dependency]
+            .into_iter()
+            .filter(|_| times.touching(Interval::ALL).next().is_some())
+        {
+            let is_wanted =
+                |event: EventHeader<'_>| event.tag == tag && times.touching(event.interval()).next().is_some();
+            for end in ExchangeEnd::all_in(recording, timeline, is_wanted) {
+                let (thread, time) = (end.timed.thread, end.timed.served());
+                for &(_, position) in times.touching(end.timed.time).take(MAX_CONCURRENT) {
+                    let StoredLeg { leg, request, dependencies, .. }: &mut StoredLeg = legs[position];
+                    let has = |outer: Interval, moment| {
+                        thread.pid == leg.first_thread.pid && (outer.start..=outer.end).contains(&moment)
+                    };
+                    // An event loop can have several requests. It marks the one that it has read last, or its thread is another.
+                    let merit = |end: &ExchangeEnd| (end.timed.thread == leg.first_thread, end.timed.served().start);
+                    if tag == EventTag::Dependency {
+                        let is_kept = has(leg.time, end.timed.time.start) && dependencies.len() < MAX_CONCURRENT;
+                        dependencies.extend(is_kept.then(|| end.clone()));
+                    } else if has(time, leg.time.start) && request.as_ref().is_none_or(|it| merit(it) < merit(&end)) {
+                        *request = Some(end.clone());
+                    }
+                }
+            }
+        }
     }
 
     fn keep(&mut self, new: StoredLeg) {

@@ -1,7 +1,8 @@
 //! Finds which of a request's legs lies within which, and the critical path through them.
 //!
-//! A subrequest's parent is the leg that its process was serving at the time. A served leg's parent is a subrequest
-//! with the same id in another process. Several subrequests can have one id, so this takes two steps:
+//! A subrequest's parent is the leg that its process was serving at the time. A served leg's parent is the leg with the
+//! same id that sent its request, which a [join](crate::joins) of their exchanges shows. Requests can also come by ways that have no
+//! exchanges, such as a message queue. The parent is then a subrequest with the same id. Several can have one id, so
 //! [`ParentCandidates`] narrows them down by their lengths, which is enough to align the clocks, and then picks one by
 //! the aligned times.
 //!
@@ -17,11 +18,35 @@ use std::collections::HashMap;
 
 use super::clock_sync::{Alignment, LegTimes, NestedPair, RunLinks, Time};
 use super::leg_store::StoredLeg;
+use crate::joins::{DependencyIndex, Fit};
 use crate::marks::legs::LegKind;
 
 fn times_of(entry: &StoredLeg) -> LegTimes {
     let time = entry.leg.time;
     LegTimes { run: entry.run, start: time.start.0.into(), end: (!entry.leg.is_open).then_some(time.end.0.into()) }
+}
+
+/// For each served leg, the leg that sent its request, and how well their exchanges fit. Of the legs within which that was sent,
+/// it is the subrequest that has most nearly the same time.
+fn senders(entries: &[StoredLeg]) -> Vec<Option<(usize, Fit)>> {
+    let all =
+        entries.iter().zip(0..).flat_map(|(entry, index)| entry.dependencies.iter().map(move |it| (index, it.clone())));
+    let (owners, dependencies): (Vec<usize>, Vec<_>) = all.unzip();
+    let index = DependencyIndex::new(&dependencies);
+    let sender = |served: &StoredLeg| {
+        let fitting = index.fitting(served.request.as_ref().filter(|_| served.leg.kind == LegKind::Request)?);
+        let ranked = fitting.filter_map(|(position, fit)| {
+            let (owner, sent) = (&entries[owners[position]], dependencies[position].timed.time);
+            let is_subrequest = owner.leg.kind == LegKind::Subrequest;
+            let may_have_sent =
+                owner.process() != served.process() && (!is_subrequest || owner.leg.id.hop() == served.leg.id.hop());
+            let distance =
+                (sent.start - owner.leg.time.start).0.saturating_add(sent.end.0.abs_diff(owner.leg.time.end.0));
+            may_have_sent.then_some((fit, !is_subrequest, distance, owners[position]))
+        });
+        ranked.min().map(|(fit, .., owner)| (owner, fit))
+    };
+    entries.iter().map(sender).collect()
 }
 
 /// What is known of the parents of a request's legs before any clocks are aligned. Legs are indices into `entries`.
@@ -33,6 +58,8 @@ pub struct ParentCandidates<'a> {
     owners: Vec<Option<usize>>,
     /// For each subrequest, the leg that must have served it, since that leg is too long for any other subrequest.
     servers: Vec<Option<usize>>,
+    senders: Vec<Option<(usize, Fit)>>,
+    has_joins: bool,
     /// The served legs, the longest first.
     served: Vec<usize>,
     /// The longest leg of either kind.
@@ -61,7 +88,13 @@ impl<'a> ParentCandidates<'a> {
         let longest = (0..entries.len()).max_by_key(|&index| entries[index].leg.duration()).unwrap_or(0);
         let mut served = Vec::from_iter(served.into_values().flatten());
         served.sort_by_key(|&index| (Reverse(entries[index].leg.duration()), index));
-        let mut candidates = Self { entries, subrequests, owners, servers: vec![None; entries.len()], served, longest };
+        let (senders, mut servers) = (senders(entries), vec![None; entries.len()]);
+        senders
+            .iter()
+            .zip(0..)
+            .for_each(|(sender, index)| sender.iter().for_each(|&(it, _)| servers[it] = Some(index)));
+        let has_joins = senders.iter().any(Option::is_some);
+        let mut candidates = Self { entries, subrequests, owners, servers, senders, has_joins, served, longest };
         for &index in &candidates.served {
             if let [only] = candidates.callers(index)[..] {
                 candidates.servers[only].get_or_insert(index);
@@ -83,6 +116,11 @@ impl<'a> ParentCandidates<'a> {
         let leg = &self.entries[index].leg;
         let all =
             self.subrequests.get(leg.id.hop()).filter(|_| leg.kind == LegKind::Request).map_or(&[][..], Vec::as_slice);
+        // A subrequest that is marked says more than a join that is inferred and finds none.
+        let is_telling = |&(sender, fit): &(usize, Fit)| !fit.is_inferred() || all.is_empty() || all.contains(&sender);
+        if let Some((sender, _)) = self.senders[index].filter(is_telling) {
+            return vec![sender];
+        }
         let passes_on = all.iter().any(|&other| self.owners[other] == Some(index));
         let others = || all.iter().copied().filter(|&other| self.owners[other] != Some(index));
         let fits = |&other: &usize| self.entries[other].leg.duration() >= leg.duration();
@@ -91,11 +129,11 @@ impl<'a> ParentCandidates<'a> {
         if free.is_empty() { others().filter(|other| !passes_on || fits(other)).collect() } else { free }
     }
 
-    /// The parent of a served leg if no subrequest is marked: the longest leg, if another process served that.
+    /// The parent of a served leg if no subrequest is marked and the request has no join: the longest leg, if another process served that.
     fn presumed_caller(&self, index: usize) -> Option<usize> {
         let (entry, longest) = (&self.entries[index], &self.entries[self.longest]);
         let are_served = entry.leg.kind == LegKind::Request && longest.leg.kind == LegKind::Request;
-        (are_served && entry.process() != longest.process()).then_some(self.longest)
+        (are_served && !self.has_joins && entry.process() != longest.process()).then_some(self.longest)
     }
 
     /// The pairs of legs that the clocks are aligned by. If a leg may have served several subrequests, it is paired
@@ -152,8 +190,9 @@ impl<'a> ParentCandidates<'a> {
                     && misfit(other) == 0
             });
             if let Some(parent) = callers.into_iter().chain(presumed).find(makes_no_cycle) {
-                (is_served[parent], nodes[index].parent, nodes[index].is_inferred) =
-                    (true, Some(parent), presumed.is_some());
+                let is_unmarked = self.entries[parent].leg.kind == LegKind::Request;
+                let is_inferred = is_unmarked && self.senders[index].is_none_or(|(_, fit)| fit.is_inferred());
+                (is_served[parent], nodes[index].parent, nodes[index].is_inferred) = (true, Some(parent), is_inferred);
             }
         }
 
@@ -182,7 +221,7 @@ pub struct LegNode {
     pub parent: Option<usize>,
     /// In the order of their starts.
     pub children: Vec<usize>,
-    /// Whether the parent was inferred from the legs' lengths.
+    /// Whether neither a marked subrequest nor a sure join shows the parent.
     pub is_inferred: bool,
 }
 
@@ -224,12 +263,19 @@ impl LegTree {
     }
 
     /// Cuts the time of `root` into steps, each with the leg that the request was waiting for. Going backwards from the
-    /// end, that is always the child that ended last. A child that outlasts a served leg was not waited for.
+    /// end, that is always the child that ended last. A child that outlasts a served leg was not waited for, unless its
+    /// reply came within that and only its mark was late.
     pub fn critical_path(&self, root: usize, entries: &[StoredLeg]) -> Vec<CriticalStep> {
         let by_end = |index: usize| {
             let mut children = self.nodes[index].children.clone();
             let is_awaited = |&child: &usize| {
-                entries[index].leg.kind == LegKind::Subrequest || self.nodes[child].end <= self.nodes[index].end
+                let StoredLeg { leg, request, .. } = &entries[child];
+                let after_reply = request
+                    .as_ref()
+                    .filter(|_| leg.kind == LegKind::Request)
+                    .map_or(0, |it| (leg.time.end - it.timed.time.end).0);
+                entries[index].leg.kind == LegKind::Subrequest
+                    || self.nodes[child].end - Time::from(after_reply) <= self.nodes[index].end
             };
             children.retain(is_awaited);
             children.sort_by_key(|&child| self.nodes[child].end);

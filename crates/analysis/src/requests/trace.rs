@@ -57,7 +57,7 @@ pub struct TracedLeg {
     pub open: bool,
     /// Whether it is a subrequest that no recording shows being served.
     pub gap: bool,
-    /// Whether its parent was inferred from the legs' lengths.
+    /// Whether its parent is only inferred.
     pub inferred: bool,
     #[serde(skip)]
     pub depth: usize,
@@ -221,7 +221,7 @@ impl<'a> AlignedRequests<'a> {
         // The reference clock is that of the longest leg, which is not the root if it outlasted its caller.
         let base = self.clocks[entries[root].run].offset;
         let traced_leg = |&(index, depth): &(usize, usize)| {
-            let (StoredLeg { leg, run, file }, node) = (&entries[index], &tree.nodes[index]);
+            let (StoredLeg { leg, run, file, .. }, node) = (&entries[index], &tree.nodes[index]);
             TracedLeg {
                 kind: leg.kind,
                 id: leg.id.text().into(),

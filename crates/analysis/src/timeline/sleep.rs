@@ -162,6 +162,7 @@ impl<'a> Timelines<'a> {
             slice.is_inferred |= slice.cause != Cause::Network;
             (slice.cause, slice.resource) = (Cause::Network, Some(&*dependency.exchange.server));
         }
+        slice.dependency = dependency.filter(|_| slice.cause == Cause::Network);
         let state = wait.transport.max(dependency.and_then(|dependency| self.transport_state(dependency)));
         slice.detail = state.map(|state| detail::transport_words(state, wait.time.duration()));
         slice.edge = slice.edge.or_else(|| self.server_of(slice.thread, slice.resource?, wait.time));

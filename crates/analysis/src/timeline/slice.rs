@@ -6,6 +6,7 @@ use slowcall_format::base::units::Nanos;
 use slowcall_format::{StackFrame, TaskId, ThreadId, WaitObject};
 
 use super::thread_state::StateSegment;
+use crate::index::exchanges::TimedExchange;
 use crate::index::recording::RecordingIndex;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
@@ -122,6 +123,8 @@ pub struct TimeSlice<'a> {
     pub resource: Option<&'a str>,
     pub detail: Option<&'a str>,
     pub edge: Option<Edge<'a>>,
+    /// The dependency whose reply the thread waited for.
+    pub dependency: Option<&'a TimedExchange>,
     pub is_inferred: bool,
     /// Whether the thread was asleep, waiting for work.
     pub is_idle: bool,
@@ -142,6 +145,7 @@ impl TimeSlice<'_> {
             resource: None,
             detail: None,
             edge: None,
+            dependency: None,
             is_inferred: false,
             is_idle: false,
         }

@@ -68,6 +68,7 @@ impl<'a> Timelines<'a> {
         let peer = &*dependency.exchange.server;
         TimeSlice {
             resource: Some(peer),
+            dependency: Some(dependency),
             detail: self.transport_state(dependency).map(|state| transport_words(state, dependency.time.duration())),
             edge: self.server_of(dependency.thread, peer, dependency.time),
             ..slice

@@ -14,7 +14,7 @@
 pub mod blind_spots;
 mod calls;
 pub(crate) mod periods;
-mod requests;
+pub(crate) mod requests;
 mod turns;
 
 use std::cmp::Reverse;

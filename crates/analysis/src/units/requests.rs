@@ -9,14 +9,14 @@ use crate::index::recording::RecordingIndex;
 use crate::thresholds::LONG_REQUEST;
 
 /// The request as a unit, whether or not it is slow.
-pub(super) fn unit(index: &RecordingIndex<'_>, request: TimedExchange) -> Unit {
+pub(crate) fn unit(index: &RecordingIndex<'_>, request: TimedExchange) -> Unit {
     let population = index.event_index.requests.population(&request.exchange);
     let (typical, population) = population.map(|like| (like.usual.median, like.count)).unwrap_or_default();
     Unit { typical, population, ..Unit::new(UnitKind::Request(request.clone()), request.last_thread(), request.time) }
 }
 
 /// The slow requests, and the one that fired a rule.
-pub(super) fn find(index: &RecordingIndex<'_>, search: Search<'_>, outlier: Option<&Outlier>) -> Vec<Unit> {
+pub(crate) fn find(index: &RecordingIndex<'_>, search: Search<'_>, outlier: Option<&Outlier>) -> Vec<Unit> {
     let requests = &index.event_index.requests;
     let slow = requests.touching(Interval::ALL).filter_map(|request| {
         let is_requested = outlier.is_some_and(|one| {

@@ -11,8 +11,8 @@ use crate::{TaskId, ThreadId};
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Exchange {
     pub socket: Socket,
-    /// How many bytes the client had sent on the connection before this request. None if the connection is older than
-    /// the recording. With the socket's addresses, it identifies the request in a recording of the other end.
+    /// How many bytes the client had sent on the connection by the end of this request, if that is known. With the
+    /// socket, it identifies the request in a recording of the other end.
     pub offset: Option<u64>,
     /// The address of the server's side: the program's listener for a request, and the peer for a dependency.
     pub server: Arc<str>,
@@ -30,6 +30,15 @@ pub struct Exchange {
     /// The task that served or sent the request, if the program's runtime has tasks.
     pub task: Option<TaskId>,
     pub interleaving: Interleaving,
+    pub traceparent: Option<TraceParent>,
+}
+
+/// The ids in the W3C `traceparent` header of an HTTP request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TraceParent {
+    pub trace_id: [u8; 16],
+    /// The caller's span.
+    pub parent_id: [u8; 8],
 }
 
 /// The first fields of an [`Exchange`], in its order.
@@ -53,6 +62,9 @@ pub struct Socket {
     /// The addresses of this end and of the other, if they were looked up. A Unix socket has none.
     pub local: Option<SocketAddr>,
     pub remote: Option<SocketAddr>,
+    /// TCP's sequence numbers of the client's first byte and of the server's, if BPF saw them. Both ends have the same
+    /// two, whatever NAT does to the addresses.
+    pub first_sequences: Option<[u32; 2]>,
 }
 
 /// Whether the thread that read a request served other connections before the reply.

@@ -16,7 +16,7 @@ use crate::model::StackFrame;
 use crate::{FunctionId, ModuleId, TaskId, ThreadId, Value};
 
 pub use encoding::{EventHeader, EventTag};
-pub use exchange::{BorrowedExchange, Exchange, Interleaving, Socket, TransportState};
+pub use exchange::{BorrowedExchange, Exchange, Interleaving, Socket, TraceParent, TransportState};
 pub use task::{RuntimeActivity, RuntimeCause, TaskWait, TaskWaker};
 
 /// Something that happened to a thread in an interval of time.

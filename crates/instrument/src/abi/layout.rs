@@ -377,6 +377,7 @@ pub mod wait_record {
     /// | Function | Payload |
     /// |---|---|
     /// | a read | a `u32` with its [`label`](crate::abi::label), a `u32` with the hash of a prepared statement's name, and a `u32` with the length of its text |
+    /// | a read, if the result is [`TRACEPARENT`] | the header's trace id and parent id |
     /// | `connect` | the start of its `sockaddr`, or zeros |
     /// | any that is no `SocketOp` | the tags of the callers' frames, each a `u32`, the innermost first |
     pub const PAYLOAD: i32 = 32;
@@ -399,4 +400,6 @@ pub mod wait_record {
     pub const CLOSES: u64 = 1 << 63;
     /// Added to the descriptor of a read that takes no bytes from the stream, as with `MSG_PEEK`.
     pub const NO_TRANSFER: u32 = 1 << 31;
+    /// The result in a further record of a read, which comes first, and has the ids of a `traceparent` header in its bytes.
+    pub const TRACEPARENT: i32 = i32::MIN;
 }

@@ -175,6 +175,11 @@ pub struct FileIdentity {
 }
 
 impl FileIdentity {
+    /// Whether the other file may be a copy of this one, as when a container is started anew from the same image.
+    pub fn resembles(&self, other: &Self) -> bool {
+        Self { device: other.device, inode: other.inode, ..*self } == *other
+    }
+
     pub fn of(file: &File) -> std::io::Result<Self> {
         let metadata = file.metadata()?;
         Ok(Self {

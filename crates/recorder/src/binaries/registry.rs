@@ -97,6 +97,22 @@ impl Binary {
         ElfFile::new(file).or_log(format_args!("read a file of {} again", self.name))
     }
 
+    /// Whether another file of the same size has the same bytes.
+    pub fn has_bytes_of(&self, other: &File) -> std::io::Result<bool> {
+        const BLOCK: u64 = 1 << 18;
+        let (size, mut blocks) = (self.file.metadata()?.len(), [Vec::new(), Vec::new()]);
+        for offset in (0..size).step_by(BLOCK as usize) {
+            for (file, block) in [&self.file, other].into_iter().zip(&mut blocks) {
+                block.resize(BLOCK.min(size - offset) as usize, 0);
+                file.read_exact_at(block, offset)?;
+            }
+            if blocks[0] != blocks[1] {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
     /// The tables are read at the first call, which can be slow.
     pub fn unwind_info(&self) -> Option<&UnwindInfo> {
         self.unwind_info.get_or_init(|| Some(UnwindInfo::read(self.elf()?, self.debug().as_ref()))).as_ref()
@@ -164,6 +180,8 @@ pub struct BinaryRegistry {
     selection: Selection,
     search: DebugSearch,
     known: HashMap<FileIdentity, LoadResult>,
+    /// The latest copy of each binary's file. It is held open, so that no other file can get its identity.
+    copies: HashMap<ModuleId, (FileIdentity, File)>,
     /// Indexed by module id.
     pub binaries: Vec<Arc<Binary>>,
     /// How many function ids have been given out.
@@ -180,6 +198,7 @@ impl BinaryRegistry {
             selection,
             search,
             known: HashMap::new(),
+            copies: HashMap::new(),
             binaries: Vec::new(),
             function_count: 0,
             kernel_symbols: None,
@@ -214,6 +233,27 @@ impl BinaryRegistry {
         }
         let (selection, search) = (self.selection.clone(), self.search.clone());
         Lookup::New(PlanJob { identity, file, root: root.into(), path: path.into(), selection, search }.into())
+    }
+
+    /// The binaries of which the job's file may be a copy.
+    pub fn resembling(&self, job: &PlanJob) -> Vec<Arc<Binary>> {
+        let at_path = self.binaries.iter().filter(|binary| binary.path == job.path);
+        let identity = |binary: &Binary| FileIdentity::of(&binary.file).or_log("identify a module's file");
+        // A file that has been rewritten since it was planned has an identity that is not known as its own.
+        let is_as_planned =
+            |binary: &Binary, identity| matches!(self.known.get(&identity), Some(Ok(it)) if it.id == binary.id);
+        at_path
+            .filter(|it| identity(it).is_some_and(|own| own.resembles(&job.identity) && is_as_planned(it, own)))
+            .cloned()
+            .collect()
+    }
+
+    /// Takes the job's file for this binary, whose bytes it has. So restarts add no binary, descriptor or function id.
+    pub fn add_copy(&mut self, binary: &Arc<Binary>, job: PlanJob) {
+        self.known.insert(job.identity, Ok(Arc::clone(binary)));
+        if let Some((earlier, _)) = self.copies.insert(binary.id, (job.identity, job.file)) {
+            self.known.remove(&earlier);
+        }
     }
 
     /// Adds a binary that has been planned, and gives its functions their ids.

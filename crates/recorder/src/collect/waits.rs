@@ -254,6 +254,7 @@ impl WaitCollector {
                 Some(op) => SocketAction::of(op, &record),
                 None => (kind == Some(WaitArgument::Closed)).then_some(SocketAction::Close),
             };
+            let kind = kind.filter(|_| !matches!(action, Some(SocketAction::TraceParent(_))));
             let key = DescriptorKey { image: image.id, pid: thread.pid, inner_pid: record.owner.pid(), descriptor };
             socket_calls.extend(action.map(|action| SocketCall {
                 key,

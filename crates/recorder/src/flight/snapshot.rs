@@ -9,11 +9,12 @@ use std::time::Duration;
 use slowcall_format::base::interval::Interval;
 use slowcall_format::base::text::counted;
 use slowcall_format::base::units::{Bytes, Nanos};
-use slowcall_format::{Call, CallEnd, Outlier, SnapshotInfo, SnapshotReason, Start};
+use slowcall_format::{Call, CallEnd, Outlier, SnapshotInfo, SnapshotReason, Start, ThreadId};
 use slowcall_instrument::abi::geometry::MAX_RING_BYTES;
 use slowcall_instrument::abi::layout::record;
 use tracing::debug;
 
+use crate::output::slow_exchanges::is_slow_exchange;
 use crate::output::writer::RecordingWriter;
 use crate::tracer::Tracer;
 
@@ -73,10 +74,16 @@ pub fn take(tracer: &mut Tracer, request: &SnapshotRequest) -> io::Result<Snapsh
     let mut writer =
         RecordingWriter::new(Vec::new(), &Start { flight: Some(flight.clone()), ..output.start().clone() })?;
     if let Some(history) = output.history() {
-        let events = || history.events_since(since).chain(&latest_events).filter(|_| has_calls);
-        events().for_each(|event| writer.push_event(registry, event));
-        let threads: HashSet<_> =
-            calls.iter().map(|call| call.thread).chain(events().map(|event| event.thread)).collect();
+        let events: Vec<_> = match has_calls {
+            true => history.events_since(since).chain(&latest_events).collect(),
+            // The latest exchange of an idle connection is not known to be over.
+            false => history.slow_exchanges().chain(latest_events.iter().filter(|it| is_slow_exchange(it))).collect(),
+        };
+        events.iter().for_each(|event| writer.push_event(registry, event));
+        let threads = calls.iter().map(|call| call.thread).chain(events.iter().map(|event| event.thread));
+        // A process is named by its first thread.
+        let threads =
+            HashSet::<_>::from_iter(threads.flat_map(|thread| [thread, ThreadId { tid: thread.pid, ..thread }]));
         writer.context = history.context_since(since, &latest_events, |thread| threads.contains(&thread));
         history.skips.iter().for_each(|(&function, &skip)| writer.skip(registry, function, skip));
     }

@@ -76,6 +76,20 @@ pub enum SocketFact {
     Queued(Nanos),
     /// A `connect` was to this address.
     Peer(SocketAddr),
+    /// A read has left its TCP socket in this state.
+    Stream(StreamState),
+}
+
+#[derive(Clone, Copy)]
+pub struct StreamState {
+    /// The socket's own address, and the peer's.
+    pub ends: [SocketAddr; 2],
+    /// The sequence numbers from which TCP counts the bytes in each direction. A client counts its own SYN as a byte.
+    pub first_received: u32,
+    pub first_acked: u32,
+    /// None if some bytes were still unread, since the call may then have gone on to read more.
+    pub bytes_read: Option<u64>,
+    pub bytes_written: u64,
 }
 
 /// A copy of the top of a thread's user-space stack, with the registers from which to unwind it.
@@ -182,6 +196,13 @@ impl KernelCollector {
         if self.sources.watch(pid, &self.tasks) {
             self.restart_coverage();
         }
+    }
+
+    /// Collects the events of these processes in place of those so far, so that nothing stays open for one that has ended.
+    pub fn watch_only(&mut self, pids: &[u32]) {
+        self.tasks.forget_processes();
+        self.sources.close_thread_events();
+        pids.iter().for_each(|&pid| self.watch(pid));
     }
 
     /// Leaves the time up to now uncovered, after perf events were opened. A thread that was off-CPU at that moment

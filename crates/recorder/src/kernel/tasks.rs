@@ -33,6 +33,10 @@ impl TracedTasks {
         self.watched.extend(start_time(pid).map(|start_time| WatchedProcess { pid, start_time }));
     }
 
+    pub fn forget_processes(&mut self) {
+        self.watched.clear();
+    }
+
     pub fn set_threads(&mut self, threads: Vec<ThreadId>) {
         self.threads = threads;
     }

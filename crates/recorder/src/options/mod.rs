@@ -14,10 +14,12 @@ use slowcall_instrument::elf::debug::DebugSearch;
 use selection::Selection;
 
 use crate::clock::ClockChoice;
+use crate::workload::Workload;
 
 pub enum TraceTarget {
     Command(Vec<OsString>),
     Process(u32),
+    Workload(Workload),
 }
 
 /// Whether each CPU or each thread has a ring of calls.

@@ -4,4 +4,5 @@ pub mod file;
 pub mod limited_file;
 pub mod sink;
 pub mod size_limit;
+pub mod slow_exchanges;
 pub mod writer;

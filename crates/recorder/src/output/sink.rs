@@ -7,6 +7,7 @@ use slowcall_format::{Call, ClockPoint, Context, Event, EventKind, FunctionId, P
 use slowcall_instrument::plan::Skip;
 
 use super::limited_file::LimitedFile;
+use super::slow_exchanges::SlowExchanges;
 use super::writer::RecordingWriter;
 use crate::binaries::registry::BinaryRegistry;
 
@@ -40,6 +41,7 @@ pub struct History {
     event_bytes: usize,
     /// No snapshot will need the events that ended before this.
     pub needed_from: Nanos,
+    slow_exchanges: SlowExchanges,
     names: VecDeque<slowcall_format::ThreadName>,
     task_names: VecDeque<TaskName>,
     pauses: VecDeque<Pause>,
@@ -133,11 +135,17 @@ impl History {
         }
         self.covered_until.extend(matches!(event.kind, EventKind::Covered(_)).then(|| event.ended()));
         self.event_bytes += heap_size(&event);
+        self.slow_exchanges.add(&event);
         self.events.push_back(event);
     }
 
     pub fn events_since(&self, since: Nanos) -> impl Iterator<Item = &Event> {
         self.events.iter().filter(move |event| event.ended() >= since)
+    }
+
+    /// The slowest requests and dependencies of the whole run.
+    pub fn slow_exchanges(&self) -> impl Iterator<Item = &Event> {
+        self.slow_exchanges.events()
     }
 
     fn absorb_new_context(&mut self) {

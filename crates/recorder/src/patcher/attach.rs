@@ -31,6 +31,7 @@ use crate::process::{PauseInterval, Process, ProcessControl, explain_denial, mod
 use crate::sys::procfs;
 use crate::sys::ptrace::{Tracee, on_tracer_thread};
 use crate::tracer::backlog::SHORT_LIFE;
+use crate::workload::Workload;
 
 /// A Go program's stubs have only one possible address, so those of an earlier recorder must be unmapped first. On a busy
 /// machine, a thread that was preempted in one can take a while to leave it.
@@ -57,17 +58,19 @@ fn group_by_lineage(processes: Vec<Arc<Process>>) -> Vec<LineageGroup> {
 
 pub struct Attacher<'a> {
     context: PatcherContext<'a>,
-    first_pid: u32,
+    first_pid: Option<u32>,
+    /// If there is one, no process outside it is attached to.
+    workload: Option<&'a Workload>,
     /// Whether there are rules or probe specs, and no process has been checked against them yet.
     has_unchecked_rules: bool,
     failures: AttachFailures<'a>,
 }
 
 impl<'a> Attacher<'a> {
-    pub fn new(context: PatcherContext<'a>, first_pid: u32) -> Self {
+    pub fn new(context: PatcherContext<'a>, first_pid: Option<u32>, workload: Option<&'a Workload>) -> Self {
         let selection = &context.options().selection;
         let has_unchecked_rules = !selection.rules.is_empty() || selection.probe_specs.all().next().is_some();
-        Self { context, first_pid, has_unchecked_rules, failures: AttachFailures::new(context) }
+        Self { context, first_pid, workload, has_unchecked_rules, failures: AttachFailures::new(context) }
     }
 
     /// Lets the launched command go on to its `exec`, and patches it there.
@@ -143,18 +146,22 @@ impl<'a> Attacher<'a> {
     pub fn follow(&mut self, instrumenter: &mut Instrumenter<'_>, mut pids: Vec<u32>) {
         self.failures.forget_ended();
         let (mut seen, mut untraced, mut visited) = (HashSet::new(), Vec::new(), 0);
-        let given = pids.len();
+        let (given, members) = (pids.len(), self.workload.map(Workload::members));
         while let Some(&pid) = pids.get(visited).filter(|_| !self.context.is_stopping()) {
             visited += 1;
             // A traced descendant may have many children, and they report their own `exec` at a gate.
             if !seen.insert(pid) || (visited > given && self.context.is_tracing(pid)) {
                 continue;
             }
+            if members.as_ref().is_some_and(|members| !members.contains(&pid)) {
+                trace!("skipping process {pid}: it is not in the workload");
+                continue;
+            }
             let Some(age) = procfs::age(pid).filter(|_| pid != std::process::id()) else {
                 trace!("skipping process {pid}: it has ended, or is the recorder");
                 continue;
             };
-            if age < SHORT_LIFE && pid != self.first_pid {
+            if age < SHORT_LIFE && Some(pid) != self.first_pid {
                 trace!("putting off process {pid}: it has only just started");
                 self.context.follow_later(pid, SHORT_LIFE);
                 continue;
@@ -316,7 +323,8 @@ impl<'a> Attacher<'a> {
     /// only a later module can meet.
     fn check_rules(&self, process: &Process, loaded: &[ProcessModule]) -> Result<()> {
         let has_children = self.context.options().children && !procfs::children(process.pid).is_empty();
-        let may_load_more = has_children || loaded.iter().any(|module| module.binary.can_load_code);
+        let may_load_more =
+            has_children || self.workload.is_some() || loaded.iter().any(|module| module.binary.can_load_code);
         let tracer = &mut *self.context.lock();
         for warning in tracer.triggers.async_fn_warnings(&tracer.registry) {
             tracer.warnings.warn_once(warning);

@@ -29,6 +29,7 @@ mod memory_budget;
 mod modules;
 mod new_process;
 mod patches;
+mod restarts;
 mod update;
 
 use std::io::PipeWriter;
@@ -41,10 +42,12 @@ use parking_lot::Mutex;
 use attach::Attacher;
 use context::PatcherContext;
 use instrument::Instrumenter;
+use restarts::RestartWatcher;
 
 use crate::options::Options;
 use crate::tracer::Tracer;
 use crate::tracer::backlog::{NextJob, PatchJob};
+use crate::workload::Workload;
 
 /// How often an idle patcher checks for images that have ended.
 const IDLE_PERIOD: Duration = Duration::from_secs(1);
@@ -59,12 +62,16 @@ pub enum FirstProcess {
     Running {
         pid: u32,
     },
+    /// Whichever are in the workload.
+    AnyMember,
 }
 
 impl FirstProcess {
-    pub fn pid(&self) -> u32 {
-        let (Self::Launched { pid, .. } | Self::Running { pid }) = *self;
-        pid
+    pub fn pid(&self) -> Option<u32> {
+        match *self {
+            Self::Launched { pid, .. } | Self::Running { pid } => Some(pid),
+            Self::AnyMember => None,
+        }
     }
 }
 
@@ -77,6 +84,8 @@ pub struct Patcher<'a> {
     context: PatcherContext<'a>,
     attacher: Attacher<'a>,
     instrumenter: Instrumenter<'a>,
+    /// None unless a workload is traced.
+    restarts: Option<RestartWatcher<'a>>,
 }
 
 impl<'a> Patcher<'a> {
@@ -85,9 +94,15 @@ impl<'a> Patcher<'a> {
         options: &'a Options,
         is_stopping: &'a AtomicBool,
         first: &FirstProcess,
+        workload: Option<&'a Workload>,
     ) -> Self {
         let context = PatcherContext::new(tracer, options, is_stopping, matches!(first, FirstProcess::Launched { .. }));
-        Self { context, attacher: Attacher::new(context, first.pid()), instrumenter: Instrumenter::new(context) }
+        Self {
+            context,
+            attacher: Attacher::new(context, first.pid(), workload),
+            instrumenter: Instrumenter::new(context),
+            restarts: workload.map(RestartWatcher::new),
+        }
     }
 
     /// Patches the first process, and those that it has started. A launched command that can't be traced is killed
@@ -96,13 +111,30 @@ impl<'a> Patcher<'a> {
         match first {
             FirstProcess::Launched { pid, barrier } => self.attacher.launch(&mut self.instrumenter, pid, barrier),
             FirstProcess::Running { pid } => self.attacher.attach_first(&mut self.instrumenter, pid),
+            FirstProcess::AnyMember => {
+                self.attach_new_members(true);
+                Ok(())
+            }
+        }
+    }
+
+    /// `are_first` says that they may have been waiting since long before the recording.
+    fn attach_new_members(&mut self, are_first: bool) {
+        let fresh = self.restarts.as_mut().map(|restarts| restarts.poll(self.context)).unwrap_or_default();
+        if are_first {
+            fresh.iter().for_each(|&pid| self.context.lock().collectors.note_sleeping_threads(pid));
+        }
+        if !fresh.is_empty() {
+            self.attacher.follow(&mut self.instrumenter, fresh);
         }
     }
 
     /// Works until the recorder stops. Whoever sets `is_stopping` must unpark this thread.
     pub fn run(mut self) {
         self.context.lock().backlog.set_worker(std::thread::current());
+        let longest_sleep = if self.restarts.is_some() { restarts::POLL_PERIOD } else { IDLE_PERIOD };
         while !self.context.is_stopping() {
+            self.attach_new_members(false);
             let next = {
                 let mut tracer = self.context.lock();
                 self.instrumenter.retain_images(|id| tracer.targets.image(id).is_some());
@@ -110,8 +142,8 @@ impl<'a> Patcher<'a> {
             };
             match next {
                 NextJob::Ready(job) => self.work_on(job),
-                NextJob::DueIn(time) => std::thread::park_timeout(time),
-                NextJob::None => std::thread::park_timeout(IDLE_PERIOD),
+                NextJob::DueIn(time) => std::thread::park_timeout(time.min(longest_sleep)),
+                NextJob::None => std::thread::park_timeout(longest_sleep),
             }
         }
     }

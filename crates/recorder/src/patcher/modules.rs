@@ -28,6 +28,12 @@ fn load(context: PatcherContext<'_>, file: File, root: &Path, path: &Path) -> Re
         Lookup::Known(result) => return Ok(result),
         Lookup::New(job) => job,
     };
+    let resembling = context.lock().registry.resembling(&job);
+    let is_original = |binary: &Arc<Binary>| binary.has_bytes_of(&job.file).or_log("compare two files") == Some(true);
+    if let Some(original) = resembling.into_iter().find(is_original) {
+        context.lock().registry.add_copy(&original, *job);
+        return Ok(Ok(original));
+    }
     let outcome = job.plan(|| context.is_stopping())?;
     let mut tracer = context.lock();
     let result = tracer.registry.add(outcome);

@@ -87,11 +87,14 @@ pub struct EventLoop {
     has_just_switched: bool,
     /// How many decisions in a row a burst has brought forward, to no effect.
     early_decisions: u32,
+    /// Whether the loop goes on when no process is left.
+    awaits_restarts: bool,
 }
 
 impl EventLoop {
-    pub fn new(options: &Options) -> Self {
+    pub fn new(options: &Options, awaits_restarts: bool) -> Self {
         Self {
+            awaits_restarts,
             sweep: Periodic::after(FIRST_SWEEP),
             govern: Periodic::after(SECOND / 20),
             flush: Periodic::after(Duration::ZERO),
@@ -199,7 +202,7 @@ impl EventLoop {
                 if is_stop_requested || (child.is_some() && !tracer.options().children) {
                     return StopReason::CommandEnded;
                 }
-                if self.undrained_rounds == 0 && !tracer.is_any_left() {
+                if !self.awaits_restarts && self.undrained_rounds == 0 && !tracer.is_any_left() {
                     return StopReason::NothingLeft;
                 }
                 if child.is_some() && !has_outlived_command && !tracer.targets.live_processes().is_empty() {

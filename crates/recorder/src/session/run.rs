@@ -37,6 +37,7 @@ use crate::process::{Process, host, modules};
 use crate::sys::procfs;
 use crate::sys::signals::Signals;
 use crate::tracer::Tracer;
+use crate::workload::Workload;
 
 /// How often the event loop does its urgent work while the first processes are being patched.
 const STARTUP_ROUND: Duration = Duration::from_millis(5);
@@ -56,6 +57,7 @@ pub fn record(options: Options, target: &TraceTarget, on_start: impl FnOnce(Reco
         TraceTarget::Process(pid) => {
             check_process(*pid).and_then(|pid| plan_ahead(pid, &mut registry, &signals)).map(|()| None)
         }
+        TraceTarget::Workload(_) => Ok(None),
     })?;
     let resolved = resolved?;
 
@@ -71,30 +73,32 @@ pub fn record(options: Options, target: &TraceTarget, on_start: impl FnOnce(Reco
         tracer.learn_binaries();
         let (first, child) = first_process(target, resolved.as_ref(), &signals)?;
         set_own_limits();
-        watch_in_kernel(&mut tracer, first.pid(), child.is_none());
+        first.pid().into_iter().for_each(|pid| watch_in_kernel(&mut tracer, pid, child.is_none()));
         Ok((Mutex::new(tracer), first, child))
     });
     let (tracer, first, mut child) = prepared.inspect_err(|_| output_mode.roll_back())?;
 
-    let subject = match (&first, &resolved) {
-        (FirstProcess::Launched { .. }, Some(resolved)) => resolved.path.display().to_string(),
-        _ => format!("process {}", first.pid()),
+    let workload = if let TraceTarget::Workload(workload) = target { Some(workload) } else { None };
+    let subject = match (&resolved, first.pid()) {
+        (Some(resolved), _) => resolved.path.display().to_string(),
+        (None, Some(pid)) => format!("process {pid}"),
+        (None, None) => "the service".into(),
     };
     let (is_stopping, (send_first_result, first_result)) = (AtomicBool::new(false), channel());
     let result = std::thread::scope(|scope| {
-        let mut patcher = Patcher::new(&tracer, &options, &is_stopping, &first);
+        let mut patcher = Patcher::new(&tracer, &options, &is_stopping, &first, workload);
         let work = move || {
             send_first_result.send(patcher.begin(first)).or_log("report that the first process is patched");
             patcher.run();
         };
         let thread = std::thread::Builder::new().name("patcher".into()).spawn_scoped(scope, work)?;
         let _guard = PatcherGuard { is_stopping: &is_stopping, thread: thread.thread().clone() };
-        let mut event_loop = EventLoop::new(&options);
+        let mut event_loop = EventLoop::new(&options, workload.is_some());
         let result = await_startup(&tracer, &mut event_loop, &first_result, &signals, child.as_ref(), &is_stopping);
         check_startup(result, child.as_mut(), &subject)?;
         if !is_stopping.load(Relaxed) {
             debug!("the first process is patched, {} after the recorder's start", Nanos::now() - began);
-            announce_start(&mut tracer.lock(), child.is_none());
+            announce_start(&mut tracer.lock(), child.is_none(), workload);
             on_start(live);
             let reason = event_loop.run(&tracer, &mut output_mode, requests, child.as_mut(), &signals);
             debug!("stopping, because {reason}");
@@ -169,6 +173,7 @@ fn first_process(
             Ok((FirstProcess::Launched { pid: child.pid, barrier: child.take_barrier() }, Some(child)))
         }
         (TraceTarget::Process(pid), _) => Ok((FirstProcess::Running { pid: check_process(*pid)? }, None)),
+        (TraceTarget::Workload(_), _) => Ok((FirstProcess::AnyMember, None)),
         (TraceTarget::Command(_), None) => bail!("there is no command to run"),
     }
 }
@@ -209,14 +214,15 @@ fn check_startup(result: Result<()>, child: Option<&mut Child>, subject: &str) -
 }
 
 /// Starts the collectors, and tells the user what is traced and what isn't.
-fn announce_start(tracer: &mut Tracer, is_attach: bool) {
+fn announce_start(tracer: &mut Tracer, is_attach: bool, workload: Option<&Workload>) {
     tracer.begin();
     if is_attach {
         let until = if tracer.options().duration.is_some() { "" } else { "; Ctrl-C stops" };
-        info!("tracing {}{until}", counted(tracer.targets.live_processes().len() as u64, "process"));
+        let later = workload.map(|workload| format!(" in {workload}, and whatever starts there")).unwrap_or_default();
+        info!("tracing {}{later}{until}", counted(tracer.targets.live_processes().len() as u64, "process"));
     }
     tracer.collectors.warn_of_shortfalls();
-    for message in tracer.registry.unmatched_patterns() {
+    for message in tracer.registry.unmatched_patterns().into_iter().filter(|_| !tracer.registry.binaries.is_empty()) {
         warn!("{message} (so far; one that is loaded later still counts)");
     }
 }

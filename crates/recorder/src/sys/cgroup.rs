@@ -95,6 +95,31 @@ fn cgroup_with(controller: &str, membership: &str) -> Option<ProcessCGroup> {
     v1.or_else(|| all.iter().find(|cgroup| cgroup.controllers.is_empty())).cloned()
 }
 
+/// Whether the folder is that of the host's root cgroup. Only that has `release_agent` in version 1, and only that lacks
+/// `cgroup.events` in version 2.
+pub fn is_root(folder: &Path) -> bool {
+    let has = |file: &str| folder.join(file).exists();
+    has("release_agent") || (has("cgroup.controllers") && !has("cgroup.events"))
+}
+
+/// Whether the recorder is in a cgroup namespace other than the host's.
+pub fn has_own_namespace() -> bool {
+    procfs::namespace(Path::new("/proc/self"), "cgroup").is_some_and(|id| id != INITIAL_CGROUP_NAMESPACE)
+}
+
+/// Where the recorder has the hierarchies mounted in which systemd and the container runtimes keep services apart.
+pub fn service_roots() -> Vec<PathBuf> {
+    let mountinfo = procfs::try_text("/proc/self/mountinfo").unwrap_or_default();
+    let mut named = mounts(&mountinfo, Some("name"));
+    named.retain(|mount| mount.point.ends_with("systemd"));
+    mounts(&mountinfo, None).into_iter().chain(named).map(|mount| mount.point).collect()
+}
+
+/// The cgroup, in such a hierarchy, of the process whose folder in `/proc` is `dir`.
+pub fn service_path(dir: &Path) -> Option<PathBuf> {
+    Some(cgroup_with("name=systemd", &procfs::try_text(dir.join("cgroup"))?)?.pathname.into())
+}
+
 /// Finds the cgroup that holds `pid`, when only the end of its path is known. From `top`, the path goes through
 /// `unknown` levels of any name and then through `down`. Returns that path, relative to `top`.
 fn search(top: &Path, unknown: usize, down: &Path, pid: u32) -> Option<PathBuf> {
@@ -135,10 +160,7 @@ impl CgroupMount {
         let group =
             |(below, name): (&Path, &Path)| Cgroup { folder: top.join(below), name: name.to_string_lossy().into() };
         let groups: Vec<Cgroup> = below.ancestors().zip(name.ancestors()).map(group).collect();
-        // Only the root cgroup has `release_agent` in version 1, and only the root lacks `cgroup.events` in version 2.
-        let has = |file: &str| top.join(file).exists();
-        let is_whole = has("release_agent") || (has("cgroup.controllers") && !has("cgroup.events"));
-        groups.first()?.folder.exists().then_some(CgroupChain { groups, is_complete: is_whole })
+        groups.first()?.folder.exists().then_some(CgroupChain { groups, is_complete: is_root(&top) })
     }
 }
 
@@ -165,8 +187,7 @@ impl CgroupChain {
                 }
             }
         }
-        best.is_complete =
-            path == "/" && procfs::namespace(own, "cgroup").is_none_or(|id| id == INITIAL_CGROUP_NAMESPACE);
+        best.is_complete = path == "/" && !has_own_namespace();
         best
     }
 }

@@ -41,7 +41,7 @@ pub fn try_text(path: impl AsRef<Path>) -> Option<String> {
 }
 
 /// The entries of a folder that may well be missing. A failure is logged.
-pub(super) fn entries(dir: &Path) -> impl Iterator<Item = fs::DirEntry> {
+pub fn entries(dir: &Path) -> impl Iterator<Item = fs::DirEntry> {
     let listing = fs::read_dir(dir).or_trace(format_args!("list {}", dir.display()));
     listing.into_iter().flatten().filter_map(|entry| entry.or_trace(format_args!("list all of {}", dir.display())))
 }

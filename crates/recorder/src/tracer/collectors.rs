@@ -107,6 +107,16 @@ impl Collectors {
         self.kernel_mut().into_iter().for_each(|kernel| kernel.watch(pid));
     }
 
+    /// Has the kernel report the events of these processes, in place of those so far.
+    pub fn watch_only(&mut self, pids: &[u32]) {
+        self.kernel_mut().into_iter().for_each(|kernel| kernel.watch_only(pids));
+    }
+
+    /// Has every exchange recorded, so that the marks of requests can be joined by their connections.
+    pub(super) fn list_all_exchanges(&mut self) {
+        self.sched.iter_mut().for_each(|sched| sched.requests.list_all());
+    }
+
     /// Notes which threads of a running process are asleep, before the attach wakes them.
     pub fn note_sleeping_threads(&mut self, pid: u32) {
         self.sched.iter_mut().for_each(|sched| sched.sleeping.get_or_insert_default().note(pid));

@@ -63,6 +63,7 @@ use crate::shm::stacks::UntimedReason;
 use crate::sys::priority::{give_way, giving_way};
 use crate::sys::procfs;
 
+const REQUEST_MARKS: [&str; 2] = ["slowcall:request__begin", "slowcall:subrequest__begin"];
 /// A binary with more code than this has its unwind tables read in advance.
 const LARGE_CODE: u64 = 16 << 20;
 /// A running recorder warns of its overhead only after this long, when its start no longer weighs.
@@ -145,6 +146,9 @@ impl Tracer {
         let known = std::mem::replace(&mut self.known_binaries, self.registry.binaries.len());
         let fresh = &self.registry.binaries[known..];
         fresh.iter().for_each(|binary| self.triggers.watch_functions_of(binary));
+        if fresh.iter().flat_map(|binary| &binary.actions.tracepoints).any(|name| REQUEST_MARKS.contains(&&**name)) {
+            self.collectors.list_all_exchanges();
+        }
         // Reading a large binary's unwind tables at its first sample would keep the event loop from the rings.
         for binary in fresh.iter().filter(|binary| self.collectors.is_enabled() && binary.code_size() > LARGE_CODE) {
             let binary = Arc::clone(binary);

@@ -7,4 +7,5 @@ mod footprint;
 mod interruptions;
 mod options;
 mod pauses;
+mod restarts;
 mod surroundings;

@@ -170,3 +170,34 @@ fn a_slow_request_fires_a_rule_and_heads_its_stall_and_a_quiet_gap_does_neither(
     assert!(chief_part(stall)["cause"] == "sleep" && path_of(chief_part(stall)).contains(&"back_off"), "{shown}");
     assert!(shown.starts_with(&format!("A GET from {client} took ")), "{shown}");
 }
+
+#[test]
+fn only_the_ids_of_a_well_formed_traceparent_are_kept() {
+    const VALUE: &str = "00-0123456789abcdef0123456789abcdef-fedcba9876543210-01";
+    let line = "GET / HTTP/1.1\r\n";
+    let mut cases = vec![
+        (format!("{line}traceparent: {VALUE}\r\n\r\n"), true),
+        (format!("{line}Host: a\r\nTraceParent:\t {VALUE}\r\n\r\n"), true),
+        (format!("{line}TRACEPARENT:{}", &VALUE[..53]), true),
+        (format!("{line}traceparent: {}", &VALUE[..52]), false),
+        (format!("{line}x-traceparent: {VALUE}\r\n\r\n"), false),
+        (format!("{line}\r\ntraceparent: {VALUE}\r\n"), false),
+        (format!("SET key\r\ntraceparent: {VALUE}\r\n\r\n"), false),
+    ];
+    let mut random = fastrand::Rng::with_seed(1);
+    cases.extend((0..40).map(|_| {
+        let (at, wrong) = (random.usize(2..53), random.choice(['/', ':', '`', 'g', 'A', ' ']).unwrap());
+        (format!("{line}traceparent: {}{wrong}{}\r\n\r\n", &VALUE[..at], &VALUE[at + 1..]), false)
+    }));
+    let work = Work::new();
+    // Each thread's first request is listed, however short it is.
+    let mut echo = record(&work, "", "fork");
+    for (request, _) in &cases {
+        let mut connection = echo.connect();
+        ask(&mut connection, request);
+        hang_up(connection);
+    }
+    assert_eq!(echo.running.finish().0, 0);
+    let expected = cases.iter().map(|&(_, is_kept)| is_kept.then(|| VALUE[3..52].to_owned()));
+    assert_eq!(work.traceparents(), Vec::from_iter(expected));
+}

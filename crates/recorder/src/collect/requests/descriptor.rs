@@ -4,20 +4,17 @@ use std::sync::Arc;
 
 use slowcall_format::base::units::Nanos;
 
-use super::exchanges::{Connection, ExchangeOutput, TransferWithText};
+use super::exchanges::{Connection, DetailedTransfer, ExchangeOutput, SLOW_EXCHANGE};
 use super::pairing::Side;
 use super::socket_call::DescriptorKey;
 use super::totals::UNKNOWN;
 use crate::image::Image;
 
-/// An exchange is slow once it has taken this long. Only then is more found out about its connection.
-pub const SLOW_EXCHANGE: Nanos = Nanos(20_000_000);
-
 pub enum DescriptorState {
     /// `side` is known if the `connect` was seen.
     Unresolved {
         side: Option<Side>,
-        transfers: Vec<TransferWithText>,
+        transfers: Vec<DetailedTransfer>,
     },
     Connection(Box<Connection>),
     Listener(Arc<str>),

@@ -6,21 +6,27 @@ use std::sync::Arc;
 use foldhash::HashSet;
 use slowcall_format::base::interval::Interval;
 use slowcall_format::base::units::Nanos;
-use slowcall_format::{Call, CallEnd, CallStats, Event, EventKind, Exchange, FunctionId, Socket, ThreadId};
+use slowcall_format::{
+    Call, CallEnd, CallStats, Event, EventKind, Exchange, FunctionId, Socket, ThreadId, TraceParent,
+};
 
 use super::pairing::{PairedExchange, Pairing, Progress, Side, Transfer};
+use super::socket_call::ReadDetails;
+use super::stream_origin::StreamOrigin;
 use super::text::RequestText;
 use super::totals::ExchangeTotals;
+use crate::kernel::StreamState;
 
 /// A shorter exchange is only counted.
 const MIN_LISTED: Nanos = Nanos(200_000);
 /// A shorter one gets no text.
 const MIN_WITH_TEXT: Nanos = Nanos(1_000_000);
+/// An exchange is slow once it has taken this long. Only then is more found out about its connection.
+pub const SLOW_EXCHANGE: Nanos = Nanos(20_000_000);
 
-/// A transfer, and the first bytes of a read if `--request-text` has asked for them.
-pub struct TransferWithText {
+pub struct DetailedTransfer {
     pub transfer: Transfer,
-    pub text: Box<[u8]>,
+    pub details: Option<Box<ReadDetails>>,
 }
 
 pub struct Connection {
@@ -39,7 +45,10 @@ pub struct Connection {
     pub is_shared: bool,
     /// The turn of that thread in which it was last read from.
     pub last_turn: Option<u32>,
+    origin: StreamOrigin,
+    /// These two are of the current request.
     text: Option<Box<RequestText>>,
+    traceparent: Option<TraceParent>,
     /// The row of the totals that its last exchange went to.
     last_row: Option<usize>,
 }
@@ -51,8 +60,40 @@ impl Connection {
     }
 
     pub fn set_ends(&mut self, ends: Option<[SocketAddr; 2]>) {
-        (self.socket.local, self.socket.remote) = ends.map(|[local, remote]| (local, remote)).unzip();
+        if let Some([local, remote]) = ends {
+            (self.socket.local, self.socket.remote) = (Some(local), Some(remote));
+        }
         self.has_sought_ends = true;
+    }
+
+    /// Takes what BPF saw in a read, which brought `asked` bytes of a request that the pairing has yet to count.
+    fn learn(&mut self, stream: StreamState, void_before: Nanos, asked: u32) {
+        self.set_ends(Some(stream.ends));
+        let (firsts, sent) = match self.pairing.side() {
+            Side::Server => ([stream.first_received, stream.first_acked], stream.bytes_read),
+            Side::Client => {
+                ([stream.first_acked.wrapping_add(1), stream.first_received], stream.bytes_written.checked_sub(1))
+            }
+        };
+        self.socket.first_sequences = Some(firsts);
+        let uncounted = sent.and_then(|sent| sent.checked_sub(self.pairing.asked() + u64::from(asked)));
+        if let Some(bytes) = uncounted.filter(|_| !self.pairing.is_whole()) {
+            self.origin.propose(bytes, void_before);
+        }
+    }
+
+    fn has_request_details(&self) -> bool {
+        self.text.is_some() || self.traceparent.is_some()
+    }
+
+    /// Takes what a server's read tells of the current request.
+    fn add_to_request(&mut self, details: Option<&ReadDetails>) {
+        let is_first = self.pairing.current().is_none_or(PairedExchange::has_just_begun);
+        self.traceparent = self.traceparent.filter(|_| !is_first).or(details.and_then(|it| it.traceparent));
+        let (text, is_whole) = (details.map_or(&[][..], |details| &details.text), self.pairing.is_whole());
+        if !text.is_empty() || self.text.is_some() {
+            self.text.get_or_insert_with(|| RequestText::new(is_whole).into()).add(text, is_first);
+        }
     }
 
     /// Notes which thread has the connection.
@@ -65,7 +106,7 @@ impl Connection {
         let text = self.text.as_ref().filter(|_| time.duration() >= MIN_WITH_TEXT).and_then(|text| text.decode());
         Box::new(Exchange {
             socket: self.socket,
-            offset: paired.offset,
+            offset: self.origin.bytes().map(|uncounted| uncounted + paired.asked_by_end),
             server: Arc::clone(&self.server),
             label: paired.verb.map(Into::into),
             text: text.map(Into::into),
@@ -74,6 +115,7 @@ impl Connection {
             ended_by: paired.ended_by(),
             task: paired.task(),
             interleaving: paired.interleaving(progress),
+            traceparent: self.traceparent,
         })
     }
 
@@ -95,6 +137,8 @@ pub struct ExchangeOutput {
     /// The threads that have had an event since the last sweep. A thread's first exchange gets one however short it is,
     /// so that a reader knows which threads serve requests.
     pub listed_threads: HashSet<(ThreadId, Side)>,
+    /// Whether even the shortest exchange gets an event.
+    pub lists_all: bool,
     /// The limit of the rules on requests, and the requests that have gone over it.
     pub limit: Option<Nanos>,
     pub alarms: Vec<Call>,
@@ -120,14 +164,16 @@ impl ExchangeOutput {
         Box::new(Connection {
             socket: Socket { connection: self.connections, ..Socket::default() },
             server: self.totals.server(server),
-            has_sought_ends: side == Side::Client,
+            has_sought_ends: false,
             inspected_at: Nanos(0),
             pairing: Pairing::new(side, opened.is_some()),
             last_activity: opened.unwrap_or_default(),
             last_thread: None,
             is_shared: false,
             last_turn: None,
+            origin: if opened.is_some() { StreamOrigin::WHOLE } else { StreamOrigin::default() },
             text: None,
+            traceparent: None,
             last_row: None,
         })
     }
@@ -149,7 +195,11 @@ impl ExchangeOutput {
     }
 
     #[inline]
-    pub fn transfer(&mut self, connection: &mut Connection, TransferWithText { mut transfer, text }: TransferWithText) {
+    pub fn transfer(
+        &mut self,
+        connection: &mut Connection,
+        DetailedTransfer { mut transfer, details }: DetailedTransfer,
+    ) {
         // Bytes that came while the connection's last exchange went on, as with pipelining, count from the end of that.
         if connection.pairing.current().is_some() {
             transfer.queued = transfer.queued.min(transfer.moment() - connection.last_activity);
@@ -159,12 +209,16 @@ impl ExchangeOutput {
         let is_server = connection.pairing.side() == Side::Server;
         let limit = self.limit.filter(|_| is_server);
         let before = limit.and_then(|_| answered(&connection.pairing)).map(|exchange| exchange.time().duration());
+        if transfer.read.is_some() {
+            connection.origin.see_read(transfer.time.start);
+        }
+        if let Some((stream, void_before)) = details.as_ref().and_then(|details| details.stream) {
+            connection.learn(stream, void_before, if is_server { transfer.bytes } else { 0 });
+        }
         let over = connection.pairing.add(transfer);
         self.add(connection, over);
-        if is_server && transfer.read.is_some() && (!text.is_empty() || connection.text.is_some()) {
-            let is_first = connection.pairing.current().is_none_or(PairedExchange::has_just_begun);
-            let is_whole = connection.pairing.is_whole();
-            connection.text.get_or_insert_with(|| RequestText::new(is_whole).into()).add(&text, is_first);
+        if is_server && transfer.read.is_some() && (details.is_some() || connection.has_request_details()) {
+            connection.add_to_request(details.as_deref());
         }
         // A long reply raises a further alarm each time that it has grown by a power of two.
         if let Some((limit, exchange)) = limit.and_then(|limit| Some((limit, answered(&connection.pairing)?))) {
@@ -177,6 +231,17 @@ impl ExchangeOutput {
         }
     }
 
+    /// The event for a dependency that has long had no reply, from a peer that has answered before and on a connection where
+    /// every ask has had one. It is not counted, since nothing proves that a reply is owed.
+    pub fn unanswered_dependency(&self, connection: &Connection, now: Nanos) -> Option<Event> {
+        let pairing = &connection.pairing;
+        let exchange = pairing.current().filter(|_| pairing.side() == Side::Client && pairing.is_regular())?;
+        let is_awaited = exchange.ended_by().is_none()
+            && now - exchange.last_moment() >= SLOW_EXCHANGE
+            && self.totals.like(Side::Client, &connection.server, exchange).is_some();
+        is_awaited.then(|| self.event(connection, exchange, now, None))
+    }
+
     /// Ends the connection's current exchange.
     pub fn finish(&mut self, connection: &mut Connection) {
         let over = connection.pairing.finish();
@@ -185,6 +250,7 @@ impl ExchangeOutput {
 
     /// The thread has closed the connection.
     pub fn close(&mut self, connection: &mut Connection, thread: ThreadId, time: Nanos, progress: Progress) {
+        self.events.extend(self.unanswered_dependency(connection, time));
         let was_unanswered = connection.pairing.current().is_some_and(PairedExchange::awaits_reply);
         let last = connection.pairing.close(thread, time, progress);
         let is_over_limit = |last: &PairedExchange| self.limit.is_some_and(|limit| last.time().duration() > limit);
@@ -199,7 +265,7 @@ impl ExchangeOutput {
         let Some(exchange) = &over else { return };
         let side = connection.pairing.side();
         let is_threads_first = self.listed_threads.insert((exchange.thread(), side));
-        if is_threads_first || exchange.time().duration() >= MIN_LISTED {
+        if is_threads_first || self.lists_all || exchange.time().duration() >= MIN_LISTED {
             self.events.push(self.event(connection, exchange, exchange.time().end, None));
         }
         connection.last_row = Some(self.totals.count(side, &connection.server, exchange, connection.last_row));

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use slowcall_format::base::units::Nanos;
 
-use super::exchanges::TransferWithText;
+use super::exchanges::DetailedTransfer;
 use super::socket_call::DescriptorKey;
 use crate::image::ImageId;
 
@@ -36,7 +36,7 @@ struct Unclaimed {
 pub struct ClosedEarly {
     pub key: DescriptorKey,
     pub first_seen: Nanos,
-    pub transfers: Vec<TransferWithText>,
+    pub transfers: Vec<DetailedTransfer>,
 }
 
 #[derive(Default)]

@@ -32,7 +32,7 @@ impl KernelNotes {
             let Some(notes) = is_concerned.then(|| self.0.get_mut(&(*thread, key.descriptor))).flatten() else {
                 continue;
             };
-            let is_for_read = |note: &SocketNote| matches!(note.fact, SocketFact::Queued(_));
+            let is_for_read = |note: &SocketNote| !matches!(note.fact, SocketFact::Peer(_));
             let is_read = matches!(action, SocketAction::Transfer { .. });
             let is_due = |note: &SocketNote| {
                 note.time <= time.end + if is_for_read(note) == is_read { CLOCK_ERROR } else { Nanos(0) }
@@ -42,6 +42,9 @@ impl KernelNotes {
                 match (&mut *action, note.fact) {
                     _ if note.time + CLOCK_ERROR < time.start => {}
                     (SocketAction::Transfer { queued, .. }, SocketFact::Queued(age)) => *queued = age,
+                    (SocketAction::Transfer { details, .. }, SocketFact::Stream(stream)) => {
+                        details.get_or_insert_default().stream = Some((stream, note.time + CLOCK_ERROR));
+                    }
                     (SocketAction::Connect { peer }, SocketFact::Peer(address)) => *peer = Some(address.to_string()),
                     _ => {}
                 }

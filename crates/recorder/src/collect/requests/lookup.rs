@@ -10,8 +10,8 @@ use slowcall_format::base::units::Nanos;
 use slowcall_format::{Event, EventKind, ThreadId};
 
 use super::RequestCollector;
-use super::descriptor::{Descriptor, DescriptorState, SLOW_EXCHANGE, live_image};
-use super::exchanges::Connection;
+use super::descriptor::{Descriptor, DescriptorState, live_image};
+use super::exchanges::{Connection, SLOW_EXCHANGE};
 use super::pairing::Side;
 use super::socket_call::DescriptorKey;
 use super::totals::UNKNOWN;
@@ -90,7 +90,7 @@ impl RequestCollector {
             let DescriptorState::Connection(connection) = &mut descriptor.state else { continue };
             let Some(&exchange) = connection.pairing.current() else { continue };
             let (side, time) = (connection.pairing.side(), exchange.time_by(now));
-            if !connection.has_sought_ends && time.duration() >= SLOW_EXCHANGE {
+            if !connection.has_sought_ends && (time.duration() >= SLOW_EXCHANGE || self.output.lists_all) {
                 connection.has_sought_ends = true;
                 self.to_look_up.push(key);
             }
@@ -199,6 +199,9 @@ impl RequestCollector {
         match (&mut *state, role) {
             (DescriptorState::Connection(connection), Some(SocketRole::Accepted { ends, .. })) => {
                 connection.set_ends(*ends)
+            }
+            (DescriptorState::Connection(connection), Some(&SocketRole::Opened { ends })) => {
+                connection.set_ends(Some(ends))
             }
             (DescriptorState::Unresolved { side, transfers }, role) => {
                 let opened = side.map(|_| *first_seen);

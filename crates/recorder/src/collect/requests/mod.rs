@@ -20,6 +20,7 @@ mod lookup;
 mod pairing;
 pub mod socket_call;
 mod statements;
+mod stream_origin;
 mod text;
 mod threads;
 mod totals;
@@ -30,10 +31,10 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 use slowcall_format::base::units::Nanos;
-use slowcall_format::{Call, CallEnd, CallStats, Event, Summary, ThreadId};
+use slowcall_format::{Call, CallEnd, CallStats, Event, Summary, ThreadId, TraceParent};
 
 use descriptor::{Descriptor, DescriptorState, live_image};
-use exchanges::{Connection, ExchangeOutput, TransferWithText, as_call};
+use exchanges::{Connection, DetailedTransfer, ExchangeOutput, as_call};
 use forked::{ClosedEarly, ForkedConnections};
 use kernel_notes::KernelNotes;
 use pairing::{PairedExchange, Progress, Side, Transfer};
@@ -80,6 +81,8 @@ pub struct RequestCollector {
     pub has_unix_listener: bool,
     forked: ForkedConnections,
     notes: KernelNotes,
+    /// The headers that wait for the records of their reads, by each read's thread and start.
+    traceparents: HashMap<(ThreadId, Nanos), TraceParent>,
     transport: TransportInspector,
     /// How many records each image had lost in the last round.
     lost: HashMap<ImageId, u64>,
@@ -98,7 +101,7 @@ pub struct RequestCollector {
 fn transfer_on(
     connection: &mut Connection,
     serving: &mut ServingThread,
-    mut transfer: TransferWithText,
+    mut transfer: DetailedTransfer,
     output: &mut ExchangeOutput,
 ) {
     let Transfer { thread, time, read, .. } = transfer.transfer;
@@ -126,6 +129,7 @@ impl RequestCollector {
             has_unix_listener: false,
             forked: ForkedConnections::default(),
             notes: KernelNotes::default(),
+            traceparents: HashMap::default(),
             transport: TransportInspector::default(),
             lost: HashMap::default(),
             table_time: TimeAllowance::new(TABLE_SHARE, TABLE_BURST),
@@ -135,6 +139,11 @@ impl RequestCollector {
             output: ExchangeOutput::default(),
             calls_seen: 0,
         }
+    }
+
+    /// Gives every exchange an event from now on, however short it is, since the program marks its requests.
+    pub fn list_all(&mut self) {
+        self.output.lists_all = true;
     }
 
     /// Takes a round's calls, and appends the events of the exchanges that are over. `limit` is that of the rules on
@@ -174,9 +183,15 @@ impl RequestCollector {
     fn add_call(&mut self, call: SocketCall, images: &[Image]) {
         let (moment, SocketCall { key, thread, task, time, action }) = (call.moment(), call);
         match action {
-            SocketAction::Transfer { bytes, read, text, queued } => {
+            SocketAction::TraceParent(ids) => drop(self.traceparents.insert((thread, time.start), ids)),
+            SocketAction::Transfer { bytes, read, mut details, queued } => {
+                if !self.traceparents.is_empty()
+                    && let Some(ids) = self.traceparents.remove(&(thread, time.start))
+                {
+                    details.get_or_insert_default().traceparent = Some(ids);
+                }
                 let transfer = Transfer { thread, task, time, bytes, read, queued, progress: Progress::default() };
-                self.add_transfer(key, TransferWithText { transfer, text }, images);
+                self.add_transfer(key, DetailedTransfer { transfer, details }, images);
             }
             SocketAction::Accept { descriptor } => {
                 let listener = self.listener(key, moment, images);
@@ -275,7 +290,7 @@ impl RequestCollector {
     /// Takes a transfer as it comes from the probes. Nearly all are by a busy thread on a known connection, and those
     /// take one lookup of each.
     #[inline]
-    fn add_transfer(&mut self, key: DescriptorKey, transfer: TransferWithText, images: &[Image]) {
+    fn add_transfer(&mut self, key: DescriptorKey, transfer: DetailedTransfer, images: &[Image]) {
         let (thread, moment) = (transfer.transfer.thread, transfer.transfer.moment());
         if let Some(serving) = self.threads.get_mut(&thread)
             && serving.latest.is_some_and(|(_, latest)| moment - latest < MIN_PAUSE_AFTER_REQUEST)
@@ -292,7 +307,7 @@ impl RequestCollector {
         self.transfer(key, transfer, images);
     }
 
-    fn transfer(&mut self, key: DescriptorKey, mut transfer: TransferWithText, images: &[Image]) {
+    fn transfer(&mut self, key: DescriptorKey, mut transfer: DetailedTransfer, images: &[Image]) {
         let (serving, moment) = (self.threads.entry(transfer.transfer.thread).or_default(), transfer.transfer.moment());
         (serving.latest, transfer.transfer.progress) = (Some((key, moment)), serving.progress);
         match self.descriptors.get_mut(&key).map(|descriptor| &mut descriptor.state) {
@@ -354,6 +369,7 @@ impl RequestCollector {
         self.forked.sweep(now, |id, pid| images.iter().any(|image| image.id == id && image.fork_group.is_member(pid)));
         self.waiting_transfers = 0;
         self.output.listed_threads.clear();
+        self.traceparents.clear();
         for descriptor in self.descriptors.values_mut() {
             match &mut descriptor.state {
                 DescriptorState::Connection(connection) => {
@@ -385,11 +401,15 @@ impl RequestCollector {
         let ongoing = self.ongoing().map(move |(connection, exchange)| {
             self.output.event(connection, exchange, now, self.progress(exchange.thread()))
         });
+        let awaited = self.descriptors.values().filter_map(move |descriptor| {
+            let DescriptorState::Connection(connection) = &descriptor.state else { return None };
+            self.output.unanswered_dependency(connection, now)
+        });
         let of_threads = self
             .threads
             .iter()
             .map(move |(&thread, serving)| [self.last_served(thread, now), serving.service_gap(thread, now)]);
-        ongoing.chain(of_threads.flatten().flatten())
+        ongoing.chain(awaited).chain(of_threads.flatten().flatten())
     }
 
     /// The requests that are still owed a reply, as open calls.

@@ -95,8 +95,8 @@ pub struct PairedExchange {
     replies: u32,
     asked_bytes: u32,
     pub replied_bytes: u32,
-    /// How many bytes had been asked on the connection before, if it is followed from its start.
-    pub offset: Option<u64>,
+    /// [`Pairing::asked`] as of its last ask.
+    pub asked_by_end: u64,
     /// Whether the request was read before the attach, and is known to be owed a reply.
     is_inherited: bool,
     framing: u32,
@@ -199,8 +199,8 @@ pub struct Pairing {
     /// The verb of each prepared statement, by the hash of its name.
     statements: HashMap<u32, Option<&'static str>>,
     mysql_statements: MysqlStatements<Option<&'static str>>,
-    /// How many bytes have been asked, if the connection is followed from its start.
-    asked: Option<u64>,
+    is_whole: bool,
+    asked: u64,
 }
 
 impl Pairing {
@@ -215,17 +215,28 @@ impl Pairing {
             is_stream: false,
             statements: HashMap::default(),
             mysql_statements: MysqlStatements::new(is_whole),
-            asked: is_whole.then_some(0),
+            is_whole,
+            asked: 0,
         }
     }
 
     pub fn is_whole(&self) -> bool {
-        self.asked.is_some()
+        self.is_whole
+    }
+
+    /// How many bytes have been asked since the connection was first followed.
+    pub fn asked(&self) -> u64 {
+        self.asked
+    }
+
+    /// Whether there has been no push, and no ask without a reply.
+    pub fn is_regular(&self) -> bool {
+        self.irregular == 0
     }
 
     /// Whether the connection is followed from its start, and nothing has passed on it.
     pub fn is_unused(&self) -> bool {
-        self.asked == Some(0) && self.irregular == 0
+        self.is_whole && self.asked == 0 && self.is_regular()
     }
 
     /// Begins with a request that the thread has read before the attach.
@@ -270,11 +281,11 @@ impl Pairing {
         let is_headless = label & framing::HEADLESS != 0;
         let label = if is_headless && !follows_header { framing::OTHER } else { label & !framing::HEADLESS };
         let (mut framing, mut verb) = (label & 0xff, self.verb(label, statement));
-        let offset = self.asked;
-        self.asked = offset.map(|asked| asked + u64::from(ask.bytes));
+        self.asked += u64::from(ask.bytes);
         if let Some(unanswered) = self.current.as_mut().filter(|exchange| exchange.replies == 0) {
             if ask.moment() - unanswered.last.time.end <= MAX_ASK_GAP {
                 unanswered.add(ask);
+                unanswered.asked_by_end = self.asked;
                 // The label of a read can take in a single byte that was read before it.
                 if (is_headless && follows_header) || (unanswered.asked_bytes == 1 && verb.is_some()) {
                     (unanswered.framing, unanswered.verb) = (framing, verb);
@@ -297,7 +308,7 @@ impl Pairing {
             replies: 0,
             asked_bytes: ask.bytes,
             replied_bytes: 0,
-            offset,
+            asked_by_end: self.asked,
             is_inherited: false,
             framing,
             verb,

@@ -4,12 +4,13 @@ use std::net::{IpAddr, SocketAddr};
 
 use slowcall_format::base::interval::Interval;
 use slowcall_format::base::units::Nanos;
-use slowcall_format::{TaskId, ThreadId};
-use slowcall_instrument::abi::layout::wait_record::{NO_TRANSFER, PAYLOAD_SIZE};
+use slowcall_format::{TaskId, ThreadId, TraceParent};
+use slowcall_instrument::abi::layout::wait_record::{NO_TRANSFER, PAYLOAD_SIZE, TRACEPARENT};
 use slowcall_instrument::plan::SocketOp;
 
 use super::pairing::ReadLabel;
 use crate::image::ImageId;
+use crate::kernel::StreamState;
 use crate::shm::wait_records::WaitRecord;
 
 /// A process that has called `exec` is in another image, and its descriptors may be others.
@@ -30,16 +31,27 @@ pub struct SocketCall {
     pub action: SocketAction,
 }
 
+/// What is known of only some reads.
+#[derive(Default)]
+pub struct ReadDetails {
+    /// The first bytes, with `--request-text`.
+    pub text: Box<[u8]>,
+    pub traceparent: Option<TraceParent>,
+    /// What BPF saw of the socket. If the socket's next read began before the time here, it may be of that one instead.
+    pub stream: Option<(StreamState, Nanos)>,
+}
+
 pub enum SocketAction {
     /// `read` is None for a write.
     Transfer {
         bytes: u32,
         read: Option<ReadLabel>,
-        /// The first bytes of a read, with `--request-text`.
-        text: Box<[u8]>,
+        details: Option<Box<ReadDetails>>,
         /// For at least how long the bytes of a read had lain in the socket.
         queued: Nanos,
     },
+    /// The read that began at the same time has brought this header.
+    TraceParent(TraceParent),
     /// The key is that of the listener.
     Accept {
         descriptor: u32,
@@ -65,11 +77,19 @@ impl SocketAction {
         Some(match op {
             SocketOp::Accept => Self::Accept { descriptor: result.try_into().ok()? },
             SocketOp::Connect => Self::Connect { peer: address(bytemuck::cast(record.payload)) },
-            SocketOp::Write => Self::Transfer { bytes: bytes?, read: None, text: Box::default(), queued: Nanos(0) },
+            SocketOp::Write => Self::Transfer { bytes: bytes?, read: None, details: None, queued: Nanos(0) },
+            _ if result == TRACEPARENT => {
+                let [a, b, c, d, e, f] = record.payload;
+                Self::TraceParent(TraceParent {
+                    trace_id: bytemuck::cast([a, b, c, d]),
+                    parent_id: bytemuck::cast([e, f]),
+                })
+            }
             SocketOp::Read | SocketOp::Recv | SocketOp::Readv | SocketOp::Recvmsg => Self::Transfer {
                 bytes: bytes?,
                 read: Some(ReadLabel { label, statement }),
-                text: record.text.into(),
+                details: (!record.text.is_empty())
+                    .then(|| ReadDetails { text: record.text.into(), ..ReadDetails::default() }.into()),
                 queued: Nanos(0),
             },
             SocketOp::Poll => Self::Poll { ready: result.try_into().ok()? },

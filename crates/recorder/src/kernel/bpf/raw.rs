@@ -48,6 +48,21 @@ pub const EVENT_BLOCK_IO: u32 = 2;
 pub const EVENT_TCP_READ: u32 = 3;
 pub const EVENT_UNIX_READ: u32 = 4;
 pub const EVENT_CONNECT: u32 = 5;
+pub const EVENT_STREAM: u32 = 6;
+
+/// `struct stream`, which takes the place of an event's `kernel_stack`.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct RawStream {
+    pub bytes_received: u64,
+    pub bytes_written: u64,
+    pub first_received: u32,
+    pub first_acked: u32,
+    pub local_address: [u8; 16],
+    pub local_port: u16,
+    pub has_unread: u16,
+    padding: u32,
+}
 
 /// `struct event`.
 #[repr(C)]

@@ -1,6 +1,7 @@
 // Measures the off-CPU time and the block I/O of the traced threads, from the scheduler's and the block layer's
 // tracepoints. Of any other task, it records only that it woke a traced thread or ran in its place. From the network's
-// tracepoints it learns how long the bytes that a traced thread reads have lain in their socket.
+// tracepoints it learns how long the bytes that a traced thread reads have lain in their socket, and which connection
+// that is.
 //
 // Each traced thread has a `struct thread`, which the tracepoints fill in as the thread goes through a wait. Every wait
 // goes into the histograms. A long wait also becomes an event in the ring, and short waits are reported as sums.
@@ -67,10 +68,16 @@ struct file { struct inode *f_inode; void *private_data; struct path f_path; };
 struct fdtable { u32 max_fds; struct file **fd; };
 struct files_struct { struct fdtable *fdt; };
 struct in6_addr { int unused; };
-struct sock_common { u32 skc_daddr; u16 skc_dport, skc_family; u8 skc_state; struct in6_addr skc_v6_daddr; };
+struct sock_common {
+    u32 skc_daddr, skc_rcv_saddr, skc_hash;
+    u16 skc_dport, skc_num, skc_family;
+    u8 skc_state;
+    struct in6_addr skc_v6_daddr, skc_v6_rcv_saddr;
+};
 struct sk_buff_head { u32 qlen; };
 struct sock { struct sock_common __sk_common; struct sk_buff_head sk_receive_queue; };
 struct inet_connection_sock { struct { u32 lrcvtime; } icsk_ack; };
+struct tcp_sock { u64 bytes_received, bytes_acked; u32 rcv_nxt, copied_seq, snd_una, write_seq; };
 struct unix_sock { void *addr; };
 struct socket { struct sock *sk; };
 struct bio { struct bio *bi_next; void *bi_private; };
@@ -96,7 +103,7 @@ struct task_struct {
 #pragma clang attribute pop
 
 // The kernel's constants. THREAD_SIZE and the numbers of the system calls are those of x86-64.
-enum { HASH = 1, PERCPU_ARRAY = 6, LRU_HASH = 9, RINGBUF = 27, NO_WAKEUP = 1, UNREAD_BYTES = 0 };
+enum { HASH = 1, ARRAY = 2, PERCPU_ARRAY = 6, LRU_HASH = 9, RINGBUF = 27, NO_WAKEUP = 1, UNREAD_BYTES = 0 };
 enum { TASK_UNINTERRUPTIBLE = 2, TASK_DEAD = 0x80, PF_KTHREAD = 0x200000, THREAD_SIZE = 16384 };
 enum { AF_UNIX = 1, AF_INET = 2, AF_INET6 = 10, TCP_ESTABLISHED = 1, TCP_SYN_SENT = 2 };
 enum { S_IFMT = 0170000, S_IFSOCK = 0140000, SYS_FUTEX = 202, SYS_EPOLL_WAIT = 232 };
@@ -116,6 +123,9 @@ const volatile u64 ring_bytes = 0;
 #define MAX_MERGED_BIOS 1024
 // Bytes that have lain in a Unix socket for less than this get no event.
 #define MIN_UNIX_QUEUE_TIME 1000000
+// A busy connection is described anew after two to the power of this many jiffies, since the recorder can miss an event.
+#define DESCRIPTION_PERIOD_BITS 7
+#define DESCRIBED_CONNECTIONS 4096
 // A task's id is looked for in this many levels of nested PID namespaces, counting the initial one.
 #define MAX_PID_LEVELS 8
 
@@ -136,21 +146,31 @@ struct thread {
     struct task ran_instead;  // the task that had the CPU while this thread was in the run queue
 };
 
-enum { EVENT_OFF_CPU, EVENT_SHORT_WAITS, EVENT_BLOCK_IO, EVENT_TCP_READ, EVENT_UNIX_READ, EVENT_CONNECT };
+enum { EVENT_OFF_CPU, EVENT_SHORT_WAITS, EVENT_BLOCK_IO, EVENT_TCP_READ, EVENT_UNIX_READ, EVENT_CONNECT, EVENT_STREAM };
+// A TCP socket as a read leaves it. The sequence numbers are those from which `bytes_received` and `bytes_acked` count.
+struct stream {
+    u64 bytes_received, bytes_written;
+    u32 first_received, first_acked;
+    u8 local_address[16];
+    u16 local_port, has_unread;
+};
 struct event {
     u32 kind;
     u32 inode_mode;        // of the descriptor in the system call's first argument, or zero if there is none
     u64 time;              // when the wait, the period or the block I/O ended
     struct thread thread;  // a block I/O sets only the ids, and `off_at` to the time of its submission
-    // The other fields are set for a sleep. The last three kinds set the ids and the descriptor in `arguments[0]`. A
+    // The other fields are set for a sleep. The last four kinds set the ids and the descriptor in `arguments[0]`. A
     // connect also sets the peer, and a read `arguments[1]` to the bytes' age: in jiffies for TCP, else in nanoseconds.
-    // Its `arguments[2]` says whether the other end has hung up.
+    // Its `arguments[2]` says whether the other end has hung up. EVENT_STREAM sets the peer and `stream`.
     u64 syscall, arguments[3], inode;
     u16 address_family;  // zero unless the descriptor is a socket
     u16 peer_port;       // in network byte order
     u8 peer_address[16];
     char file_name[44];    // the last part of the path
-    u64 kernel_stack[16];  // ended by a zero, unless it is full
+    union {
+        u64 kernel_stack[16];  // ended by a zero, unless it is full
+        struct stream stream;
+    };
 };
 
 // The first three are in the order of `KernelLatency` in Rust.
@@ -173,6 +193,8 @@ MAP(bios, HASH, u64, struct pending_bio, 16384);
 MAP(unix_names, LRU_HASH, u64, u32, 1024);
 // Since when each socket of such a name has had unread bytes, by the socket's address.
 MAP(unread_since, LRU_HASH, u64, u64, 16384);
+// By the hash of a TCP connection that they have read from: that hash, and when it was last described.
+MAP(described, ARRAY, u32, u64, DESCRIBED_CONNECTIONS);
 MAP(histograms, PERCPU_ARRAY, u32, struct histogram, HISTOGRAMS);
 struct { int (*type)[RINGBUF]; int (*max_entries)[4096]; } events SEC(".maps");  // resized to `ring_bytes`
 
@@ -510,10 +532,10 @@ SEC("tp_btf/block_bio_complete") int block_bio_complete(u64 *arguments) {
 }
 
 // Begins an event about the descriptor in the current system call. Returns null if the task isn't traced. Such events
-// only add detail, so they leave half of the ring to the scheduler's.
+// only add detail, so they leave half of the ring to the scheduler's, and EVENT_STREAM leaves even more.
 INLINE struct event *reserve_socket_event(u32 kind) {
     u32 pid = current_pid();
-    if (!is_traced(pid) || ring_query(&events, UNREAD_BYTES) > ring_bytes / 2) return 0;
+    if (!is_traced(pid) || ring_query(&events, UNREAD_BYTES) > ring_bytes / (kind == EVENT_STREAM ? 4 : 2)) return 0;
     struct event *event = reserve_event(kind, ktime_ns());
     if (!event) return 0;
     event->thread.pid = pid;
@@ -530,13 +552,42 @@ INLINE void report_read(u32 kind, u64 age, int has_hung_up) {
     ring_submit(event, NO_WAKEUP);
 }
 
+// Tells which connection a read is on, and where in its stream. In each period it does so for the first read, and for the
+// first that leaves no byte unread. The socket is locked, so its counters agree.
+INLINE void describe_stream(struct sock *sock, u64 now) {
+    u32 hash = sock->__sk_common.skc_hash, index = hash % DESCRIBED_CONNECTIONS;
+    u64 *last = map_lookup(&described, &index), mark = (u64)hash << 32 | (u32)(now >> DESCRIPTION_PERIOD_BITS << 1);
+    if (!last || *last == mark || !is_traced(current_pid())) return;
+    struct tcp_sock *tcp = (void *)sock;
+    u32 next = READ(tcp->rcv_nxt), has_unread = READ(tcp->copied_seq) != next;
+    struct event *event = *last == (mark | has_unread) ? 0 : reserve_socket_event(EVENT_STREAM);
+    if (!event) return;
+    *last = mark | has_unread;
+    struct stream *stream = &event->stream;
+    u64 acked = READ(tcp->bytes_acked);
+    u32 unacked = READ(tcp->snd_una);
+    stream->bytes_received = READ(tcp->bytes_received);
+    stream->bytes_written = acked + (u32)(READ(tcp->write_seq) - unacked);
+    stream->first_received = next - stream->bytes_received;
+    stream->first_acked = unacked - acked;
+    stream->has_unread = has_unread;
+    stream->local_port = READ(sock->__sk_common.skc_num);
+    describe_peer(event, sock);
+    if (event->address_family == AF_INET) read_kernel(stream->local_address, 4, &sock->__sk_common.skc_rcv_saddr);
+    if (event->address_family == AF_INET6 && EXISTS(sock->__sk_common.skc_v6_rcv_saddr))
+        read_kernel(stream->local_address, 16, &sock->__sk_common.skc_v6_rcv_saddr);
+    ring_submit(event, NO_WAKEUP);
+}
+
 // Runs as a read copies bytes from a TCP socket. TCP notes the jiffy in which data last came, so the usual read costs
 // one comparison here, and nothing has to run when the data comes. An age of one jiffy can be no time at all.
 SEC("tp_btf/tcp_rcv_space_adjust") int tcp_rcv_space_adjust(u64 *arguments) {
     struct inet_connection_sock *sock = (void *)arguments[0];
-    u32 age = (u32)jiffies() - READ(sock->icsk_ack.lrcvtime);
+    u64 now = jiffies();
+    u32 age = (u32)now - READ(sock->icsk_ack.lrcvtime);
     if ((int)age > 1)
         report_read(EVENT_TCP_READ, age, READ(((struct sock *)sock)->__sk_common.skc_state) != TCP_ESTABLISHED);
+    describe_stream((void *)sock, now);
     return 0;
 }
 

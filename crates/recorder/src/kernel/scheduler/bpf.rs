@@ -14,12 +14,12 @@ use slowcall_format::{CallStats, Event, EventKind, NamedThread, OffCpu, ThreadId
 
 use super::{DrainContext, SchedSource, Visibility};
 use crate::kernel::bpf::SchedProgram;
-use crate::kernel::bpf::raw::{self, RawEvent, RawTask, RawThread};
+use crate::kernel::bpf::raw::{self, RawEvent, RawStream, RawTask, RawThread};
 use crate::kernel::perf::budget::PerfBudget;
 use crate::kernel::shortfall::{BpfFailure, PerfFailure};
 use crate::kernel::symbols::KernelSymbolizer;
 use crate::kernel::wait_objects::{self, WaitTarget};
-use crate::kernel::{EventBatch, KernelClock, KernelSettings, SocketFact, SocketNote};
+use crate::kernel::{EventBatch, KernelClock, KernelSettings, SocketFact, SocketNote, StreamState};
 use crate::sys::priority::give_way;
 
 /// When the map of bios has overflowed, the bios that are older than this are evicted. Some stay there otherwise, since
@@ -57,13 +57,27 @@ fn task(raw: &RawTask) -> Option<NamedThread> {
 
 /// The address that the event's socket is connected to, if it is an internet socket.
 fn peer(raw: &RawEvent) -> Option<SocketAddr> {
-    let (port, [a, b, c, d, ..]) = (u16::from_be_bytes(raw.peer_port), raw.peer_address);
-    let address: IpAddr = match i32::from(raw.address_family) {
+    socket_address(raw.address_family, raw.peer_address, u16::from_be_bytes(raw.peer_port))
+}
+
+fn socket_address(family: u16, bytes @ [a, b, c, d, ..]: [u8; 16], port: u16) -> Option<SocketAddr> {
+    let address: IpAddr = match i32::from(family) {
         libc::AF_INET => [a, b, c, d].into(),
-        libc::AF_INET6 => raw.peer_address.into(),
+        libc::AF_INET6 => bytes.into(),
         _ => return None,
     };
     (port != 0).then(|| SocketAddr::new(address.to_canonical(), port))
+}
+
+fn stream(raw: &RawEvent) -> Option<StreamState> {
+    let stream: &RawStream = bytemuck::from_bytes(&bytemuck::bytes_of(&raw.kernel_stack)[..size_of::<RawStream>()]);
+    Some(StreamState {
+        ends: [socket_address(raw.address_family, stream.local_address, stream.local_port)?, peer(raw)?],
+        first_received: stream.first_received,
+        first_acked: stream.first_acked,
+        bytes_read: Some(stream.bytes_received).filter(|_| stream.has_unread == 0),
+        bytes_written: stream.bytes_written,
+    })
 }
 
 /// What a sleeping thread's system call was waiting for.
@@ -189,6 +203,7 @@ impl BpfSource {
                         .map(SocketFact::Queued),
                     raw::EVENT_UNIX_READ => Some(SocketFact::Queued(Nanos(age))),
                     raw::EVENT_CONNECT => peer(raw).map(SocketFact::Peer),
+                    raw::EVENT_STREAM => stream(raw).map(SocketFact::Stream),
                     _ => None,
                 };
                 let note = |fact| SocketNote { thread: thread.id(), descriptor: descriptor as u32, time: end, fact };

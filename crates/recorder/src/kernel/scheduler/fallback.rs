@@ -232,6 +232,15 @@ impl EventSources {
         !self.has_bpf()
     }
 
+    /// Closes the perf events of single threads, with all that have been inherited from those. With BPF there are none.
+    pub fn close_thread_events(&mut self) {
+        if let Some(perf) = self.chain.perf_mut() {
+            perf.close();
+            self.sampler.events_mut().into_iter().for_each(PerfEventSet::close);
+            self.chain.forget_all();
+        }
+    }
+
     /// To be called when the threads in `tasks` have changed.
     pub fn update_threads(&mut self, tasks: &TracedTasks, is_alive: &dyn Fn(ThreadId) -> bool) {
         self.chain.iter_mut().for_each(|source| source.forget_ended(is_alive));

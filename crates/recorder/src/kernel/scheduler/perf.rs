@@ -40,6 +40,10 @@ impl PerfSource {
         }
     }
 
+    pub fn close(&mut self) {
+        self.events.iter_mut().for_each(PerfEventSet::close);
+    }
+
     pub fn events(&self) -> Option<&PerfEventSet> {
         self.events.as_ref()
     }
@@ -53,7 +57,7 @@ impl PerfSource {
     /// Closes the events of all threads. When the suspension ends, each process must be watched again.
     pub fn set_suspended(&mut self, is_suspended: bool) {
         self.is_suspended = is_suspended;
-        self.events.iter_mut().for_each(PerfEventSet::close);
+        self.close();
     }
 
     fn add(&mut self, switches: Vec<ContextSwitch>, events: &mut Vec<Event>) {

@@ -14,7 +14,8 @@ use crate::abi::layout::{header, wait_record};
 use crate::arch::x86_64::probe::emitter::{Emitted, Emitter};
 use crate::arch::x86_64::probe::hooks::labels::emit_labelling;
 use crate::arch::x86_64::probe::hooks::socket_calls::{PLAIN_FLAGS, end_quiet, load_quiet_key};
-use crate::arch::x86_64::probe::hooks::wait_records::{claim_record, claim_slot_after_text, field};
+use crate::arch::x86_64::probe::hooks::traceparent::{self, SEARCH_SAVES};
+use crate::arch::x86_64::probe::hooks::wait_records::{claim_record, claim_slot, claim_slot_after_text, field};
 use crate::plan::GoHook;
 
 /// The bytes of stack that a hook can take.
@@ -148,6 +149,7 @@ fn write_record(e: &mut Emitter<'_>, go: GoLayout, verbs: CodeLabel, skip: CodeL
     e.asm.dec(r8)?;
     e.asm.inc(r11)?;
     e.place(is_whole)?;
+    record_traceparent(e, go)?;
     if e.settings.copies_text {
         e.asm.mov(r9d, wait_record::MAX_TEXT)?;
         e.asm.cmp(r11d, r9d)?;
@@ -187,4 +189,24 @@ fn write_record(e: &mut Emitter<'_>, go: GoLayout, verbs: CodeLabel, skip: CodeL
     e.asm.jb(next_byte)?;
     e.place(publishing)?;
     publish(e, go, r15d)
+}
+
+/// Writes a record of the `traceparent` in the `r11` bytes at `r8`, if they have one. It leaves `r9` zero.
+fn record_traceparent(e: &mut Emitter<'_>, go: GoLayout) -> Emitted {
+    let [absent, done] = e.labels();
+    e.asm.mov(r9d, r11d)?;
+    traceparent::require_method(e, done)?;
+    e.asm.mov(ecx, r10d)?;
+    e.push_all(SEARCH_SAVES)?;
+    traceparent::emit_search(e, absent)?;
+    claim_record(e, absent, claim_slot)?;
+    e.asm.mov(qword_ptr(field(e, wait_record::START)), r13)?;
+    e.asm.mov(qword_ptr(field(e, wait_record::DURATION)), 0)?;
+    e.asm.mov(dword_ptr(field(e, wait_record::ARGUMENT)), ecx)?;
+    traceparent::store_ids(e)?;
+    publish(e, go, r15d)?;
+    e.place(absent)?;
+    e.pop_all(SEARCH_SAVES)?;
+    e.place(done)?;
+    e.asm.xor(r9d, r9d)
 }

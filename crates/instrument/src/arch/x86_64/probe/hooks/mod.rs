@@ -7,6 +7,7 @@ mod guards;
 pub(super) mod labels;
 pub(super) mod socket_calls;
 mod thread_flags;
+pub(super) mod traceparent;
 pub(super) mod wait_records;
 
 use iced_x86::IcedError;

@@ -18,6 +18,7 @@ use iced_x86::code_asm::*;
 use slowcall_format::base::address::PAGE;
 
 use super::labels::emit_labelling;
+use super::traceparent::{self, SEARCH_SAVES};
 use super::wait_records::{
     Claim, MIN_DESCRIPTOR_WAIT, begin_record, claim_slot, claim_slot_after_text, field, publish_record,
 };
@@ -103,6 +104,21 @@ fn record(
     e.place(skip)?;
     e.pop_all(extra)?;
     e.asm.jmp(e.leave_exit)
+}
+
+/// Writes a record of the `traceparent` in the `r9d` bytes at `r8`, if they have one. `ecx` is the call's frame.
+fn record_traceparent(e: &mut Emitter<'_>) -> Emitted {
+    let [absent, done] = e.labels();
+    traceparent::require_method(e, done)?;
+    e.push_all(SEARCH_SAVES)?;
+    traceparent::emit_search(e, absent)?;
+    e.asm.xor(edi, edi)?;
+    begin_record(e, absent, claim_slot)?;
+    traceparent::store_ids(e)?;
+    publish_record(e, &[EXIT_SAVES, BUFFER_SAVES, SEARCH_SAVES].concat())?;
+    e.place(absent)?;
+    e.pop_all(SEARCH_SAVES)?;
+    e.place(done).map(drop)
 }
 
 impl SocketRecorder {
@@ -247,6 +263,7 @@ impl SocketRecorder {
         e.push_all(BUFFER_SAVES)?;
         e.asm.mov(r8, rsi)?;
         e.asm.mov(r9d, edi)?;
+        record_traceparent(e)?;
         load_min_duration(e, BUFFER_SAVES)?;
         if !e.settings.copies_text {
             return record(e, BUFFER_SAVES, claim_slot, |e| emit_labelling(e, verbs));

@@ -1,5 +1,7 @@
 //! Web services on each runtime, from `tests/services` and `tests/go`, with the incidents that they can have and what an answer must say.
 
+pub mod chain;
+
 use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::sync::atomic::AtomicBool;
@@ -121,7 +123,7 @@ impl HttpClient {
 
 pub struct Service {
     running: Running,
-    port: u16,
+    pub port: u16,
 }
 
 impl Service {

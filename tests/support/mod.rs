@@ -117,7 +117,8 @@ impl Work {
         let lock = Flock::lock(File::open(source("Cargo.toml")).unwrap(), how).unwrap();
         let slowcall = guest_disk().map_or(SLOWCALL.into(), |disk| disk.join("slowcall").display().to_string());
         let parent = guest_disk().unwrap_or(parent);
-        let folder = tempfile::Builder::new().prefix("slowcall-test-").tempdir_in(parent).unwrap();
+        let mut folder = tempfile::Builder::new().prefix("slowcall-test-").tempdir_in(parent).unwrap();
+        folder.disable_cleanup(std::env::var_os("SLOWCALL_TEST_KEEP").is_some());
         std::fs::set_permissions(folder.path(), std::fs::Permissions::from_mode(0o777)).unwrap();
         // A copy that another user can run. `cp` makes it, so that no fork of ours has it open for writing.
         let deadline = Deadline::for_this_test(folder.path().into());

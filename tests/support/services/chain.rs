@@ -32,7 +32,7 @@ pub const INCIDENTS: [Incident; 3] = [
             "waiting for its client",
         ],
     ),
-    ("sleep", &["gunicorn, which waited for postgres, where a SELECT was", "pg_sleep"]),
+    ("sleep", &["gunicorn, which waited for postgres, where a SELECT was mostly sleeping in pg_sleep"]),
     ("compute", &["served by gunicorn, where a GET was mostly running in price_every_basket"]),
 ];
 
@@ -83,7 +83,9 @@ impl<'a> Chain<'a> {
                 "table ip nat {{ chain to {{ type nat hook output priority -100; tcp dport 80 dnat to 10.0.{network}.2:7000; }}; \
                  chain from {{ type nat hook postrouting priority 100; tcp dport 7000 snat to 10.0.{network}.9:2000-9000; }}; }}"
             );
-            work.ok(&format!("{client} nft '{rules}'"));
+            if has_nat {
+                work.ok(&format!("{client} nft '{rules}'"));
+            }
         }
         let peer = |network| if has_nat { format!("10.0.{network}.80:80") } else { format!("10.0.{network}.2:7000") };
         let folders = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|kind| format!("{kind}_temp_path .;"));

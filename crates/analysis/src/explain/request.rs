@@ -147,8 +147,13 @@ impl<'a> SharedWork<'a> {
     fn among_others(&self) -> Vec<TimeSlice<'a>> {
         let (timelines, mut slices, mut middle) = (self.timelines, Vec::new(), self.time);
         // Back from the reply, for as long as the thread was at work. Between its stretches it served others briefly.
-        let mut between = Nanos(0);
-        for Stretch { time, is_own } in self.stretches(self.writer).into_iter().rev() {
+        let (mut between, stretches) = (Nanos(0), self.stretches(self.writer));
+        // A thread that was mostly free would have gone on as soon as the last dependency had ended.
+        let was_free = stretches.iter().map(|stretch| stretch.time.duration().0).sum::<u64>() < middle.duration().0 / 2;
+        let awaited_until = self.dependencies(middle).iter().map(|one| one.time.end).max().filter(|_| was_free);
+        let since = awaited_until.unwrap_or_default().min(middle.end);
+        for Stretch { time, is_own } in stretches.into_iter().rev() {
+            let time = Interval::new(time.start.max(since), time.end.max(since));
             between += middle.end - time.end;
             if !self.is_small(between) {
                 break;

@@ -9,6 +9,7 @@ use slowcall_format::{CallEnd, Summary, ThreadId};
 use super::{Cause, CausePart, Explanation, Hop, OtherThread, Relation, RequestIdentity, SourceFrame, Stall, context};
 use crate::index::probe_events::Hit;
 use crate::thresholds::Usual;
+use crate::timeline::name_hints::has_word;
 
 /// Where the sources of the languages' own libraries, and of Rust's crates, lie.
 const LIBRARY_ROOTS: [&str; 6] =
@@ -455,9 +456,13 @@ fn own_frame(path: &[SourceFrame]) -> Option<&SourceFrame> {
     own().rfind(|frame| !frame.is_library).or_else(|| own().next_back())
 }
 
-/// The short name of that frame's function.
+/// The short name of that frame's function, or of its caller if the name only says that it waits.
 fn place(path: &[SourceFrame]) -> Option<String> {
-    own_frame(path).map(|frame| short_name(&frame.function))
+    let own = own_frame(path)?;
+    let mut outwards = path.iter().rev().skip_while(|&frame| !std::ptr::eq(frame, own));
+    let caller = outwards.find(|frame| !has_word(&frame.function, &["wait"]));
+    let is_telling = |caller: &&SourceFrame| own.origin.is_native() && !caller.function.contains("+0x");
+    Some(short_name(&caller.filter(is_telling).unwrap_or(own).function))
 }
 
 /// The `file:line` of that frame.

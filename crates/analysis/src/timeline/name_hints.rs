@@ -2,6 +2,7 @@
 //! labels a slice, and marks it as inferred. It changes no time, no edge and no stall.
 
 use slowcall_format::WaitObject;
+use slowcall_format::base::wait::WaitKind;
 
 use super::Timelines;
 use super::slice::{Cause, Edge, Relation, TimeSlice};
@@ -25,7 +26,7 @@ const WRITE_LOCK_NAMES: [&str; 2] = ["wrlock", "write_contended"];
 
 /// Whether a function's name has one of these words, as `LockAcquire` has "lock" and `clock` hasn't. Template
 /// arguments and parameters don't count.
-fn has_word(name: &str, words: &[&str]) -> bool {
+pub(crate) fn has_word(name: &str, words: &[&str]) -> bool {
     let name = name.split(['<', '(']).next().filter(|stem| !stem.is_empty()).unwrap_or(name).as_bytes();
     let is_same_word = |a: &u8, b: &u8| a.is_ascii_alphabetic() && b.is_ascii_lowercase();
     name.chunk_by(is_same_word).any(|part| words.iter().any(|word| part.eq_ignore_ascii_case(word.as_bytes())))
@@ -68,6 +69,12 @@ impl<'a> Timelines<'a> {
                     ..edge
                 });
                 TimeSlice { cause: Cause::Lock, detail, edge, ..slice.inferred() }
+            }
+            None if slice.edge.is_none()
+                && names.iter().any(|name| has_word(name, &["sleep"]))
+                && kind == Some(WaitKind::Poll) =>
+            {
+                TimeSlice { cause: Cause::Sleep, ..slice.inferred() }
             }
             None => slice,
         }

@@ -17,6 +17,8 @@ use crate::sys::procfs;
 const TCP_LISTEN: &str = "0A";
 /// `__SO_ACCEPTCON`, as the table of Unix sockets shows the flags.
 const UNIX_LISTENS: &str = "00010000";
+/// A server opens its listeners early, so they have lower numbers than this.
+const MAX_LISTENER_DESCRIPTOR: u32 = 256;
 
 /// What a socket is to the program that has it.
 #[derive(Debug, PartialEq)]
@@ -74,9 +76,9 @@ fn parse_address(text: &str) -> Option<SocketAddr> {
     Some(SocketAddr::new(address.ok()?.to_canonical(), u16::from_str_radix(port, 16).ok()?))
 }
 
-/// The roles of the sockets with these inodes. One that has no role, or no address to show it by, is left out: a socket
-/// pair, or the client's end of a Unix socket.
-pub fn roles(pid: u32, inodes: &HashSet<u64>) -> HashMap<u64, SocketRole> {
+/// The roles of the sockets with these inodes, as far as the namespace has them. Some have no role, or no address to show it
+/// by: a socket pair, or the client's end of a Unix socket.
+pub fn roles(pid: u32, inodes: &HashSet<u64>) -> HashMap<u64, Option<SocketRole>> {
     // Reading a table of TCP sockets takes long even if it is empty, so no more are read than it takes.
     let mut found = unix_roles(pid, inodes);
     // Those tables also have each socket in TIME_WAIT, of which a busy host has thousands. `sock_diag` leaves them out.
@@ -87,7 +89,23 @@ pub fn roles(pid: u32, inodes: &HashSet<u64>) -> HashMap<u64, SocketRole> {
             found.extend(internet_roles(in_table(pid, table), inodes));
         }
     }
-    found.into_iter().filter_map(|(inode, role)| Some((inode, role?))).collect()
+    found
+}
+
+pub fn is_unix(pid: u32, descriptor: u32) -> bool {
+    let (link, mut protocol) = (procfs::process_dir(pid).join(format!("fd/{descriptor}")), [0; 32]);
+    rustix::fs::getxattr(link, "system.sockprotoname", &mut protocol).is_ok() && protocol.starts_with(b"UNIX")
+}
+
+/// The paths on which the process listens, going by its first descriptors.
+pub fn unix_listeners(pid: u32) -> Vec<String> {
+    let inodes =
+        (0..MAX_LISTENER_DESCRIPTOR).filter_map(|descriptor| super::wait_objects::socket_inode(pid, descriptor));
+    let paths = unix_roles(pid, &inodes.collect()).into_values().filter_map(|role| match role {
+        Some(SocketRole::Listener { address }) => Some(address),
+        _ => None,
+    });
+    paths.collect()
 }
 
 fn internet_roles(
@@ -147,7 +165,7 @@ mod tests {
 
     fn role(socket: impl AsFd) -> Option<SocketRole> {
         let inode = rustix::fs::fstat(&socket).unwrap().st_ino;
-        roles(std::process::id(), &[inode].into()).remove(&inode)
+        roles(std::process::id(), &[inode].into()).remove(&inode).flatten()
     }
 
     #[test]

@@ -235,7 +235,7 @@ impl ExchangeOutput {
     /// every ask has had one. It is not counted, since nothing proves that a reply is owed.
     pub fn unanswered_dependency(&self, connection: &Connection, now: Nanos) -> Option<Event> {
         let pairing = &connection.pairing;
-        let exchange = pairing.current().filter(|_| pairing.side() == Side::Client && pairing.is_regular())?;
+        let exchange = pairing.current().filter(|_| pairing.side() == Side::Client && pairing.is_always_answered())?;
         let is_awaited = exchange.ended_by().is_none()
             && now - exchange.last_moment() >= SLOW_EXCHANGE
             && self.totals.like(Side::Client, &connection.server, exchange).is_some();

@@ -56,7 +56,7 @@ impl RequestCollector {
             _ => None,
         });
         let address = known.unwrap_or_else(|| {
-            match inode.and_then(|inode| self.read_tables(key.pid, &[inode].into()).remove(&inode)) {
+            match inode.and_then(|inode| self.read_tables(key.pid, &[inode].into()).remove(&inode)?) {
                 Some(SocketRole::Listener { address }) => address.into(),
                 _ => UNKNOWN.into(),
             }
@@ -67,7 +67,7 @@ impl RequestCollector {
         address
     }
 
-    fn read_tables(&mut self, pid: u32, inodes: &HashSet<u64>) -> std::collections::HashMap<u64, SocketRole> {
+    fn read_tables(&mut self, pid: u32, inodes: &HashSet<u64>) -> std::collections::HashMap<u64, Option<SocketRole>> {
         self.table_time.spend(|| sockets::roles(pid, inodes))
     }
 
@@ -160,8 +160,22 @@ impl RequestCollector {
             namespaces.entry(pid).or_insert_with(|| procfs::process_dir(pid).join("ns/net").read_link().ok()).clone()
         };
         sockets.retain(|(key, _)| key.pid == first.pid || namespace_of(key.pid) == namespace_of(first.pid));
-        let roles = self.read_tables(first.pid, &sockets.iter().map(|&(_, inode)| inode).collect());
-        sockets.iter().for_each(|&(key, inode)| self.resolve(key, roles.get(&inode)));
+        let mut roles = self.read_tables(first.pid, &sockets.iter().map(|&(_, inode)| inode).collect());
+        let mut listeners = HashMap::default();
+        for &(key, inode) in &sockets {
+            let role = roles.entry(inode).or_insert_with(|| {
+                // Both ends of a Unix socket are in the client's namespace, so one that the tables lack has been accepted.
+                sockets::is_unix(key.pid, key.descriptor).then_some(())?;
+                let find = || self.table_time.spend(|| sockets::unix_listeners(key.pid));
+                let listener = match &listeners.entry(key.pid).or_insert_with(find)[..] {
+                    [] => return None,
+                    [only] => only.clone(),
+                    _ => UNKNOWN.into(),
+                };
+                Some(SocketRole::Accepted { listener, ends: None })
+            });
+            self.resolve(key, role.as_ref());
+        }
         let resolved: HashSet<DescriptorKey> = sockets.into_iter().map(|(key, _)| key).collect();
         self.to_look_up.retain(|key| !resolved.contains(key));
     }

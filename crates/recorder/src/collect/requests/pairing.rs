@@ -192,6 +192,7 @@ pub struct Pairing {
     /// How many exchanges have had a reply, and how many pushes and unanswered asks there have been.
     regular: u32,
     irregular: u32,
+    has_unanswered: bool,
     /// After an HTTP request, an ask without a verb is of another protocol, such as WebSocket.
     has_been_http: bool,
     /// Whether a verb has turned the connection into a stream.
@@ -211,6 +212,7 @@ impl Pairing {
             current: None,
             regular: 0,
             irregular: 0,
+            has_unanswered: false,
             has_been_http: false,
             is_stream: false,
             statements: HashMap::default(),
@@ -229,14 +231,14 @@ impl Pairing {
         self.asked
     }
 
-    /// Whether there has been no push, and no ask without a reply.
-    pub fn is_regular(&self) -> bool {
-        self.irregular == 0
+    /// Whether each earlier ask has had a reply.
+    pub fn is_always_answered(&self) -> bool {
+        !self.has_unanswered
     }
 
     /// Whether the connection is followed from its start, and nothing has passed on it.
     pub fn is_unused(&self) -> bool {
-        self.is_whole && self.asked == 0 && self.is_regular()
+        self.is_whole && self.asked == 0 && self.irregular == 0
     }
 
     /// Begins with a request that the thread has read before the attach.
@@ -297,7 +299,7 @@ impl Pairing {
             if verb.is_none() && unanswered.verb.is_some() {
                 (framing, verb) = (unanswered.framing, unanswered.verb);
             }
-            self.irregular = self.irregular.saturating_add(1);
+            (self.irregular, self.has_unanswered) = (self.irregular.saturating_add(1), true);
         }
         let over = self.finish();
         self.is_stream = framing != framing::OTHER && verb.is_some_and(|verb| STREAM_VERBS.contains(&verb));

@@ -17,6 +17,12 @@ const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
 const EVICTION_GRACE: Duration = Duration::from_millis(250);
 const RETRY_DELAY: Duration = Duration::from_millis(10);
 
+/// The cryptography of slowcall's own HTTPS clients.
+#[allow(deprecated, reason = "it lacks post-quantum keys, but the other provider takes minutes to build")]
+pub fn crypto_provider() -> Arc<rustls::crypto::CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
+}
+
 pub struct HttpRequest<'a> {
     /// The path, without the query.
     pub path: &'a str,

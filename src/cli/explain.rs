@@ -1,24 +1,25 @@
 //! `slowcall explain`: finds and explains the stalls in some recordings.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use slowcall_analysis::explain::grouping::Grouping;
-use slowcall_analysis::explain::{self, Explanation};
+use slowcall_analysis::explain::{self, Explanation, Stall};
 use slowcall_analysis::index::functions::{FunctionInfo, FunctionKey, FunctionTable};
 use slowcall_analysis::index::recording::RecordingIndex;
 use slowcall_analysis::units::{Focus, Search};
 use slowcall_format::base::interval::Interval;
+use slowcall_format::base::log::LogError;
 use slowcall_format::base::pattern::Pattern;
 use slowcall_format::base::units::Nanos;
-use slowcall_format::{Call, ThreadId};
+use slowcall_format::{Call, Recording, ThreadId};
 use slowcall_instrument::elf::debug::DebugSearch;
 use slowcall_recorder::shortfall;
 
 use super::common::moment::Moment;
-use super::common::{explain_text, recordings};
+use super::common::{explain_text, recordings, symbolize};
 use super::{DEFAULT_RECORDING, print, print_json};
 
 /// Find the requests and calls that ran far longer than usual, and say why
@@ -51,10 +52,11 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments, debug: &DebugSearch) -> Result<()> {
     let (mut grouping, mut called) = (Grouping::default(), BTreeSet::new());
     let mut is_any_selected = arguments.function.is_none();
-    let (mut has_thread, mut has_moment) = (false, false);
+    let (mut has_thread, mut has_moment, mut modules) = (false, false, BTreeMap::new());
     let hosts = recordings::Hosts::among(recordings::files(&arguments.files).iter().flatten());
     let complete = recordings::each(&arguments.files, debug, |file, recording, previous| {
         let functions = FunctionTable::new(recording);
+        modules.extend(recording.modules.values().map(|module| (module.name.clone(), module.clone())));
         let is_selected = |info: &FunctionInfo| {
             info.stats.calls() > 0
                 && arguments.function.as_ref().is_none_or(|pattern| pattern.matches(&info.name, &info.module))
@@ -106,7 +108,21 @@ pub fn run(arguments: &Arguments, debug: &DebugSearch) -> Result<()> {
         false if is_narrowed && explanation.stalls.is_empty() => {
             print(|out| explain_text::write_none_chosen(out, &explanation))
         }
-        false => print(|out| explain_text::write(out, &explanation)),
+        false => {
+            let stalls = explanation.stalls.iter().take(1).flat_map(|first| {
+                std::iter::once(first).chain(first.hops().into_iter().map(|placed| &*placed.hop.stall))
+            });
+            let parts = stalls.filter_map(Stall::dominant_part);
+            let shown = parts.flat_map(|part| part.wait_chain().flat_map(|other| &other.path).chain(&part.path));
+            let retired = (arguments.function.is_some() && explanation.has_retired && !explanation.stalls.is_empty())
+                .then(|| explain_text::RETIRED.into());
+            let notes = retired.into_iter().chain(symbolize::advice_on_names(shown, modules.values()));
+            let notes = Vec::from_iter(notes);
+            print(|out| {
+                explain_text::write(out, &explanation)?;
+                notes.iter().try_for_each(|note| writeln!(out, "{note}"))
+            })
+        }
     }
 }
 
@@ -119,4 +135,15 @@ pub fn one_call(file: &Path, call: &Call, debug: &DebugSearch) -> Result<String>
         write!(text, "\nCalls are missing: {}.", shortfall(flight).unwrap_or_default())?;
     }
     Ok(String::from_utf8_lossy(&text).into())
+}
+
+/// The first sentence of the answer for a recording, or for a flight recorder's worst snapshot. It warns of nothing, and asks no
+/// server for names.
+pub fn first_sentence(path: &Path) -> Option<String> {
+    let outlier = |file: &PathBuf| Some(Recording::read_start(file)?.flight?.outlier?.duration_ns);
+    let file = recordings::files(&[path.into()]).into_iter().flatten().max_by_key(outlier)?;
+    let recording = Recording::open(&file).or_log("open the new recording")?;
+    let explanation = explain::explain(&recording, &FunctionTable::new(&recording), Focus::EVERYWHERE);
+    let without_stall = || explanation.healthy_requests().or_else(|| explanation.blind_spots.is_empty().then(|| "No stall.".into()));
+    explanation.stalls.first().map(Stall::headline).or_else(without_stall)
 }

@@ -14,6 +14,7 @@ mod record;
 mod report;
 mod request;
 mod snapshot;
+mod threads;
 mod top;
 mod view;
 
@@ -24,6 +25,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 use slowcall_instrument::elf::debug::DebugSearch;
+use slowcall_recorder::sys::terminal::status;
 
 const DEFAULT_RECORDING: &str = "slowcall.data";
 
@@ -45,6 +47,7 @@ struct Arguments {
 enum Command {
     Record(Box<record::Arguments>),
     Explain(explain::Arguments),
+    Threads(threads::Arguments),
     Report(report::Arguments),
     Calls(calls::Arguments),
     Request(request::Arguments),
@@ -60,6 +63,19 @@ enum Command {
     Generate(generate::Arguments),
 }
 
+impl Command {
+    /// What a terminal shows until the command has its result.
+    fn activity(&self) -> Option<&'static str> {
+        match self {
+            Self::Explain(_) | Self::Report(_) | Self::Calls(_) | Self::Request(_) | Self::View(_) => Some("reading"),
+            Self::Export(_) => Some("exporting"),
+            Self::Functions(_) => Some("reading the functions"),
+            Self::Threads(_) => Some("looking at the threads"),
+            _ => None,
+        }
+    }
+}
+
 fn parse_folder(text: &str) -> Result<PathBuf, String> {
     std::fs::read_dir(text).map(|_| text.into()).map_err(|error| error.to_string())
 }
@@ -68,6 +84,7 @@ type Out = BufWriter<StdoutLock<'static>>;
 
 /// Runs `print` on standard output. A reader that closes the pipe early, as `head` does, is no error.
 fn print(print: impl FnOnce(&mut Out) -> io::Result<()>) -> Result<()> {
+    status::clear();
     let mut out = BufWriter::with_capacity(1 << 16, io::stdout().lock());
     match print(&mut out).and_then(|()| out.flush()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
@@ -85,9 +102,11 @@ pub fn main() -> ExitCode {
     let Arguments { command, debug_dir, verbose } = Arguments::parse();
     common::logging::start(verbose);
     let debug = DebugSearch { folders: debug_dir };
+    let _status = command.activity().map(status::show);
     let result = match command {
         Command::Record(arguments) => record::run(*arguments, debug),
         Command::Explain(arguments) => explain::run(&arguments, &debug).map(|()| 0),
+        Command::Threads(arguments) => threads::run(&arguments, &debug).map(|()| 0),
         Command::Report(arguments) => report::run(&arguments, &debug).map(|()| 0),
         Command::Calls(arguments) => calls::run(&arguments, &debug).map(|()| 0),
         Command::Request(arguments) => request::run(&arguments, &debug).map(|()| 0),
@@ -102,6 +121,7 @@ pub fn main() -> ExitCode {
         Command::Generate(arguments) => generate::run(&arguments).map(|()| 0),
         Command::Demo(arguments) => demo::run(arguments, debug).map(|()| 0),
     };
+    status::clear();
     ExitCode::from(result.unwrap_or_else(|error| {
         tracing::error!("{error:#}");
         1

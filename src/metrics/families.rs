@@ -47,7 +47,7 @@ fn encode_histogram(mut encoder: MetricEncoder<'_>, stats: &CallStats) -> fmt::R
 
 impl Families {
     pub fn new(stats: LiveStats, exported: &mut ExportedFunctions) -> Self {
-        let LiveStats { mut functions, summary, retired, snapshots, failed_snapshots } = stats;
+        let LiveStats { mut functions, summary, retired, snapshots, failed_snapshots, .. } = stats;
         let named = functions.len();
         // If there are too many functions, those that were never called must not take up the room.
         functions.retain(|figure| {

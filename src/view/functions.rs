@@ -1,15 +1,22 @@
 //! The answers about functions and requests: their histograms and heat maps.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
+use slowcall_analysis::explain::RequestIdentity;
+use slowcall_analysis::explain::text::short_name;
 use slowcall_analysis::index::functions::FunctionKey;
 use slowcall_analysis::views::heatmap::{BUCKETS_PER_ROW, COLUMNS, CellPosition, Heatmap};
 use slowcall_format::base::histogram::bounds;
-use slowcall_format::{Call, CallStats, ExchangeStats};
+use slowcall_format::base::units::Nanos;
+use slowcall_format::{Call, CallStats, ExchangeStats, FunctionId};
 
 use super::query::CallKey;
 use super::{IndexedFile, plain};
+
+/// How many of the functions that were skipped for one reason are named.
+const SKIPPED_SHOWN: usize = 200;
 
 /// The functions that have calls, the one with the most time first.
 pub fn called(indexed: &IndexedFile<'_>) -> Vec<FunctionKey> {
@@ -35,11 +42,31 @@ fn with_latencies(mut row: Value, stats: &CallStats) -> Value {
     row
 }
 
-pub fn function_json(indexed: &IndexedFile<'_>, key: FunctionKey) -> Value {
+/// The functions that could not be traced, by the reason, the commonest first.
+pub fn skipped_json(indexed: &IndexedFile<'_>) -> Vec<Value> {
+    let mut by_reason = BTreeMap::<_, Vec<_>>::new();
+    for info in indexed.index.functions.iter().filter(|info| info.stats.calls() == 0) {
+        info.skipped.iter().for_each(|reason| by_reason.entry(reason).or_default().push(&info.name));
+    }
+    let mut reasons = Vec::from_iter(by_reason);
+    reasons.sort_by_key(|(_, names)| Reverse(names.len()));
+    let row = |(reason, names): (&String, Vec<&String>)| {
+        let shown = Vec::from_iter(names.iter().take(SKIPPED_SHOWN).map(|name| plain(&short_name(name))));
+        json!({"reason": plain(reason), "count": names.len(), "names": shown})
+    };
+    reasons.into_iter().map(row).collect()
+}
+
+/// `open` is the time of its longest call that had not ended.
+pub fn function_json(indexed: &IndexedFile<'_>, key: FunctionKey, open: Option<Nanos>) -> Value {
     let info = &indexed.index.functions[key];
+    let until = info.stats.until_ns.filter(|_| info.stats.retired);
     let row = json!({
         "row": key.0,
         "name": plain(&info.name),
+        "short": plain(&short_name(&info.name)),
+        "open": open,
+        "retiredAt": until.map(|until| indexed.relative(indexed.index.recording.start.time_ns + until)),
         "module": plain(&info.module),
         "source": info.file.as_ref().zip(info.line).map(|(file, line)| format!("{}:{line}", plain(file))),
         "isSpan": info.is_span,
@@ -70,7 +97,9 @@ pub fn heatmap_json(indexed: &IndexedFile<'_>, heatmap: &Heatmap) -> Value {
 }
 
 pub fn call_json(indexed: &IndexedFile<'_>, call: &Call) -> Value {
+    let request = (call.function == FunctionId::REQUEST).then(|| indexed.index.request(call.thread, call.start));
     json!({
+        "what": request.flatten().map(|request| plain(&RequestIdentity::of(&request.exchange).phrase())),
         "key": CallKey::of(call).to_string(),
         "thread": indexed.thread_json(call.thread),
         "start": indexed.relative(call.start),

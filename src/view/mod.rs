@@ -9,6 +9,7 @@ mod stalls;
 pub mod standalone;
 mod timeline;
 
+use std::collections::HashMap;
 use std::sync::OnceLock;
 
 use serde_json::{Value, json};
@@ -137,7 +138,17 @@ impl<'a> IndexedFile<'a> {
         let warnings = recording.warnings().into_iter().map(|warning| format!("{name} {warning}"));
         let warnings = warnings.chain(shortfall.iter().map(|shortfall| format!("{name}: {shortfall}")));
         let warnings = warnings.chain(recording.summary.shortfalls.iter().cloned());
+        let mut open = HashMap::new();
+        for call in self.index.open_calls() {
+            let longest: &mut Nanos = open.entry(self.index.functions.key(call.function)).or_default();
+            *longest = call.duration.max(*longest);
+        }
+        let row = |key| functions::function_json(self, key, open.get(&key).copied());
+        let flight = recording.start.flight.as_ref();
         json!({
+            "run": flight.map(|flight| flight.taken_ns - recording.start.time_ns),
+            "hasOutlier": flight.is_some_and(|flight| flight.outlier.is_some()),
+            "skipped": functions::skipped_json(self),
             "host": plain(&recording.start.host),
             "when": timeline.unix_ns(self.origin).map(local_time),
             "length": self.relative(self.index.recorded_time().end),
@@ -146,7 +157,7 @@ impl<'a> IndexedFile<'a> {
             "doubt": self.blind_spot_warning.as_deref().map(plain),
             "hasCalls": timeline.call_chunks() > 0,
             "warnings": Vec::from_iter(warnings.map(|warning| plain(&warning))),
-            "functions": Vec::from_iter(functions::called(self).into_iter().take(max_functions).map(|key| functions::function_json(self, key))),
+            "functions": Vec::from_iter(functions::called(self).into_iter().take(max_functions).map(row)),
             "requests": functions::exchanges_json(&recording.summary.requests),
             "dependencies": functions::exchanges_json(&recording.summary.dependencies),
             "stalls": Vec::from_iter(self.stalls.iter().take(stalls::MAX_SHOWN).map(|stall| stalls::stall_json(self, stall))),
@@ -155,9 +166,17 @@ impl<'a> IndexedFile<'a> {
     }
 }
 
+/// Room for the snapshots that a flight recorder writes while the view is served.
+pub struct LaterFiles<'a> {
+    pub slots: &'a [OnceLock<OpenedFile>],
+    /// Fills further slots, in order.
+    pub look: &'a (dyn Fn() + Sync),
+}
+
 pub struct View<'a> {
     title: String,
-    files: &'a [OpenedFile],
+    first_files: &'a [OpenedFile],
+    later_files: Option<LaterFiles<'a>>,
     indexed: Vec<OnceLock<IndexedFile<'a>>>,
     warnings: Vec<String>,
     follower: Option<HopFollower<'a>>,
@@ -168,7 +187,8 @@ impl<'a> View<'a> {
     pub fn new(title: &str, files: &'a [OpenedFile], warnings: Vec<String>) -> Self {
         Self {
             title: title.into(),
-            files,
+            first_files: files,
+            later_files: None,
             indexed: files.iter().map(|_| OnceLock::new()).collect(),
             warnings,
             follower: None,
@@ -180,12 +200,24 @@ impl<'a> View<'a> {
         Self { follower, ..self }
     }
 
+    /// Has each load of the page look for new files.
+    pub fn watching(mut self, later: LaterFiles<'a>) -> Self {
+        self.indexed.extend(later.slots.iter().map(|_| OnceLock::new()));
+        Self { later_files: Some(later), ..self }
+    }
+
+    fn files(&self) -> Vec<&'a OpenedFile> {
+        let later = self.later_files.iter().flat_map(|later| later.slots).map_while(OnceLock::get);
+        self.first_files.iter().chain(later).collect()
+    }
+
     /// The indices of the files: those with the slowest outlier first, and among the rest the latest snapshot first. Of whole
     /// recordings, the one whose worst stall leads through the most others is first.
     fn worst_first(&self) -> Vec<usize> {
-        let mut order: Vec<usize> = (0..self.files.len()).rev().collect();
+        let files = self.files();
+        let mut order: Vec<usize> = (0..files.len()).rev().collect();
         order.sort_by_key(|&index| {
-            let flight = self.files[index].recording.start.flight.as_ref();
+            let flight = files[index].recording.start.flight.as_ref();
             let worst =
                 (flight.is_none() && self.follower.is_some()).then(|| self.indexed(index).stalls.first()).flatten();
             let of_snapshot = flight.map(|flight| {
@@ -198,27 +230,37 @@ impl<'a> View<'a> {
 
     /// The list of files, which the page has from the start.
     fn file_list(&self) -> Value {
+        self.later_files.iter().for_each(|later| (later.look)());
         json!({
             "title": plain(&self.title),
-            "files": Vec::from_iter(self.files.iter().map(OpenedFile::listing)),
+            "files": Vec::from_iter(self.files().into_iter().map(OpenedFile::listing)),
             "first": self.worst_first()[0],
             "notes": Vec::from_iter(self.warnings.iter().map(|warning| plain(warning))),
         })
     }
 
     fn indexed(&self, file: usize) -> &IndexedFile<'a> {
-        self.indexed[file].get_or_init(|| IndexedFile::new(&self.files[file], self.follower.as_ref()))
+        self.indexed[file].get_or_init(|| IndexedFile::new(self.files()[file], self.follower.as_ref()))
+    }
+
+    /// Explains one request, whether or not it is slow, and follows it into the other files.
+    fn explain_request(&self, indexed: &IndexedFile<'_>, key: CallKey) -> Option<Stall> {
+        let mut stalls = explain::explain_requests(&indexed.index, vec![indexed.index.request(key.thread, key.start)?]);
+        self.follower.iter().for_each(|follower| follower.follow(&mut stalls));
+        stalls.pop()
     }
 
     /// Answers a query in JSON. None if there is no such file, function or call.
     fn answer(&self, file: usize, query: &Query) -> Option<String> {
-        let indexed = (file < self.files.len()).then(|| self.indexed(file))?;
+        let indexed = (file < self.files().len()).then(|| self.indexed(file))?;
         Some(match *query {
             Query::Summary => indexed.summary(usize::MAX).to_string(),
             Query::Heatmap(function) => {
                 indexed.index.functions.get(function)?;
                 functions::heatmap_json(indexed, heatmap::build(&indexed.index, &[function]).first()?).to_string()
             }
+            Query::RequestHeatmap => functions::heatmap_json(indexed, &heatmap::of_requests(&indexed.index)).to_string(),
+            Query::Request(key) => stalls::stall_json(indexed, &self.explain_request(indexed, key)?).to_string(),
             Query::Call(key) => {
                 stalls::stall_json(indexed, &stalls::explain_call(indexed, &indexed.find(key)?)?).to_string()
             }

@@ -4,17 +4,19 @@ use std::io;
 
 /// The page's script is these modules joined, so each must come after the modules that it imports. An import must take
 /// one line, and no two modules may define the same name.
-const MODULES: [&str; 12] = [
+const MODULES: [&str; 14] = [
     include_str!("page/text.js"),
     include_str!("page/dom.js"),
     include_str!("page/source.js"),
     include_str!("page/route.js"),
+    include_str!("page/place.js"),
     include_str!("page/charts.js"),
     include_str!("page/paint.js"),
     include_str!("page/timeline.js"),
     include_str!("page/contrast.js"),
     include_str!("page/hops.js"),
     include_str!("page/stall.js"),
+    include_str!("page/heat.js"),
     include_str!("page/functions.js"),
     include_str!("page/main.js"),
 ];

@@ -36,6 +36,8 @@ pub struct TimelineQuery {
 pub enum Query {
     Summary,
     Heatmap(FunctionKey),
+    RequestHeatmap,
+    Request(CallKey),
     Call(CallKey),
     CallDiff(CallKey),
     Timeline(TimelineQuery),
@@ -62,6 +64,8 @@ pub fn parse(path: &str) -> Option<(usize, Query)> {
     let query = match parts[1..] {
         ["summary"] => Query::Summary,
         ["heat", row] => Query::Heatmap(FunctionKey(row.parse().ok()?)),
+        ["requests"] => Query::RequestHeatmap,
+        ["request", id, start, depth] => Query::Request(key(id, start, depth)?),
         ["call", id, start, depth] => Query::Call(key(id, start, depth)?),
         ["contrast", id, start, depth] => Query::CallDiff(key(id, start, depth)?),
         ["timeline", from, to, columns, threads, ref first @ ..] => Query::Timeline(TimelineQuery {

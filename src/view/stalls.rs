@@ -13,8 +13,8 @@ use super::{IndexedFile, plain};
 
 pub const MAX_SHOWN: usize = 100;
 
-fn names(path: &[SourceFrame]) -> Vec<(String, String)> {
-    path.iter().map(|frame| (plain(&frame.function), plain(&frame.module))).collect()
+fn names(path: &[SourceFrame]) -> Vec<[String; 3]> {
+    path.iter().map(|it| [&it.function, &it.module, &text::short_name(&it.function)].map(|text| plain(text))).collect()
 }
 
 /// The stall's own thread, and then the threads that its causes lead to.
@@ -29,9 +29,12 @@ pub fn involved_threads(stall: &Stall) -> Vec<ThreadId> {
     threads
 }
 
-fn part_json(part: &CausePart) -> Value {
+fn part_json(part: &CausePart, waiter: ThreadId) -> Value {
     let others = part.wait_chain().chain(&part.others).map(|other| {
         json!({
+            "who": plain(&other.who(waiter)),
+            "isTask": other.task.is_some(),
+            "time": other.ns,
             "verb": other.relation.words(),
             "thread": {"pid": other.thread_id.pid, "tid": other.thread_id.tid, "name": plain(&other.thread)},
             "cause": other.cause,
@@ -69,7 +72,7 @@ fn hop_json(&PlacedHop { hop, parent, sent_after, arrived_after }: &PlacedHop<'_
         "duration": stall.duration_ns,
         "cause": stall.cause,
         "circumstances": stall.circumstances(),
-        "parts": Vec::from_iter(stall.causes.iter().map(part_json)),
+        "parts": Vec::from_iter(stall.causes.iter().map(|part| part_json(part, stall.thread_id))),
     })
 }
 
@@ -91,7 +94,7 @@ pub fn stall_json(indexed: &IndexedFile<'_>, stall: &Stall) -> Value {
         "service": plain(&stall.service),
         "cause": stall.cause,
         "hops": Vec::from_iter(stall.hops().iter().map(hop_json)),
-        "parts": Vec::from_iter(stall.causes.iter().map(part_json)),
+        "parts": Vec::from_iter(stall.causes.iter().map(|part| part_json(part, stall.thread_id))),
     })
 }
 
@@ -110,6 +113,7 @@ pub fn diff_json(indexed: &IndexedFile<'_>, call: &Call) -> Value {
         json!({
             "row": line.function.0,
             "name": plain(&functions[line.function].name),
+            "short": plain(&text::short_name(&functions[line.function].name)),
             "depth": line.depth,
             "slow": times(line.slow),
             "typical": times(line.typical),
@@ -120,6 +124,7 @@ pub fn diff_json(indexed: &IndexedFile<'_>, call: &Call) -> Value {
         "typical": diff.typical.map(|typical| call_json(indexed, &typical)),
         "median": functions.of(call).typical(),
         "lines": Vec::from_iter(lines),
+        "paused": diff.paused,
         "leftOut": diff.left_out,
     })
 }

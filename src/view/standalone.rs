@@ -108,6 +108,17 @@ impl Answers {
         is_there
     }
 
+    /// Adds the heat map of the requests, and the slowest of them.
+    fn add_requests(&mut self, view: &View<'_>, file: usize, indexed: &IndexedFile<'_>) {
+        let heat = heatmap::of_requests(&indexed.index);
+        self.add(format!("{file}/requests"), &functions::heatmap_json(indexed, &heat).to_string());
+        for key in heat.slowest.iter().map(CallKey::of) {
+            if let Some(stall) = view.explain_request(indexed, key).filter(|it| self.add_stall(file, indexed, it)) {
+                self.add(format!("{file}/request/{key}"), &stalls::stall_json(indexed, &stall).to_string());
+            }
+        }
+    }
+
     /// Adds heat maps and slowest calls, for the functions with stalls first. Returns how many heat maps fitted.
     fn add_functions(&mut self, file: usize, indexed: &IndexedFile<'_>) -> usize {
         let mut called = functions::called(indexed);
@@ -148,6 +159,7 @@ pub fn standalone(view: &View<'_>) -> io::Result<(String, String)> {
             .take_while(|stall| answers.add_stall(file, indexed, stall))
             .count();
         stalls += indexed.stalls.len() - shown;
+        answers.add_requests(view, file, indexed);
         files.push((file, indexed));
     }
     files.iter().for_each(|&(file, indexed)| {
@@ -159,12 +171,12 @@ pub fn standalone(view: &View<'_>) -> io::Result<(String, String)> {
     let lacks =
         |count: usize, before: &str, noun| (count > 0).then(|| format!("{before}{}", counted(count as u64, noun)));
     let left_out = [
-        lacks(view.files.len() - files.len(), "", "snapshot"),
+        lacks(view.files().len() - files.len(), "", "snapshot"),
         lacks(stalls, "the timeline of ", "lesser stall"),
         lacks(unlisted, "", "lesser function"),
         lacks(functions, "the heat map of ", "function"),
         (answers.is_exact.len() < files.len()).then(|| "the finest detail of the timeline".into()),
-        Some("the explanation of most calls that are not stalls".into()),
+        Some("the explanation of most calls and requests that are not stalls".into()),
     ];
     let left_out = Vec::from_iter(left_out.into_iter().flatten()).join("; ");
     let words = format!("such a file holds at most {}, and this one leaves out {left_out}", MAX_SIZE.exact());

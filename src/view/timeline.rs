@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use rayon::prelude::*;
 use serde::Serialize;
 use serde_json::{Value, json};
+use slowcall_analysis::explain::text::short_name;
 use slowcall_analysis::index::functions::FunctionKey;
 use slowcall_analysis::index::probe_events::{self, CapturedValues, Hit};
 use slowcall_analysis::views::level_of_detail::{Bar, Bars};
@@ -23,7 +24,7 @@ const MAX_EVENT_CHUNKS: usize = 12;
 /// Samples are drawn no closer than this many columns.
 const SAMPLE_SPACING: u64 = 3;
 /// How many of the innermost functions of a sample's stack are sent.
-const INNERMOST: usize = 8;
+const INNERMOST: usize = 16;
 const HIT_KIND: &str = "hit";
 
 #[derive(Serialize)]
@@ -97,6 +98,8 @@ struct DrawnState {
     label: &'static str,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     is_rough: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    is_mixed: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     resource: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -122,7 +125,7 @@ pub fn picture_json(indexed: &IndexedFile<'_>, query: &TimelineQuery) -> String 
     }
     let mut names = BTreeMap::new();
     for bar in tracks.iter().flat_map(|track| &track.lanes).flat_map(|(_, lane)| lane) {
-        names.entry(bar.function.0).or_insert_with(|| plain(&index.functions[bar.function].name));
+        names.entry(bar.function.0).or_insert_with(|| plain(&short_name(&index.functions[bar.function].name)));
     }
     let picture = Picture {
         from: query.from,
@@ -179,7 +182,7 @@ fn track(indexed: &IndexedFile<'_>, thread: ThreadId, bars: &Bars, window: Optio
             SampleMode::Faulting | SampleMode::Fault => "page_faults",
             SampleMode::Asleep => "asleep",
         },
-        stack: sample.names.into_iter().take(INNERMOST).map(plain).collect(),
+        stack: sample.names.into_iter().take(INNERMOST).map(|name| plain(&short_name(name))).collect(),
     });
     let states = window.into_iter().flat_map(|window| window.states(thread));
     DrawnTrack {
@@ -223,6 +226,7 @@ fn drawn_state(indexed: &IndexedFile<'_>, state: &StateInterval) -> DrawnState {
         },
         label: state.kind.label(),
         is_rough: state.is_approximate,
+        is_mixed: state.is_mixed,
         resource: state.resource.as_deref().map(plain),
         other: state.other.as_ref().map(|other| {
             let ThreadId { pid, tid } = other.thread;

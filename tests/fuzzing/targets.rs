@@ -162,7 +162,7 @@ pub fn planner(input: &[u8]) {
     if let (None, Some(trail)) =
         DebugSearch::default().find_with_locator(&file, "/".as_ref(), "/nowhere/program".as_ref())
     {
-        parameters::read(&file, &trail, &addresses().map(|address| (address, address.0 % 32 == 0)).collect());
+        parameters::read(&file, &trail, &addresses().map(|address| (address, address.0 % 32 == 0)).collect(), &["order->customer.name"]);
     }
     results::functions_keeping_result(&file, &contents.segments, &addresses().collect());
 

@@ -12,7 +12,7 @@
 //! | only the connection | inferred, from the times or else the durations |
 //! | only the port or the path | inferred, if the request lies within the dependency by the wall clocks |
 //!
-//! Whatever both ends know must agree.
+//! Whatever both ends know must agree. The sure joins also show how far the wall clocks differ, which the others then allow for.
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
@@ -90,7 +90,7 @@ impl Fit {
 enum JoinKey {
     Sequences([u32; 2], Option<u64>),
     /// The client's address, and then the server's.
-    Addresses([SocketAddr; 2]),
+    Addresses([SocketAddr; 2], Option<u64>),
     Port(u16),
     Path(Arc<str>),
 }
@@ -148,10 +148,16 @@ impl ExchangeEnd {
 
     fn keys(&self, is_request: bool) -> impl Iterator<Item = JoinKey> {
         let (socket, offset) = (&self.timed.exchange.socket, self.timed.exchange.offset);
-        let by_sequences =
-            [offset.map(Some), Some(None)].map(|it| Some(JoinKey::Sequences(socket.first_sequences?, it?)));
-        let others = [addresses(socket, is_request).map(JoinKey::Addresses), Some(self.server_key())];
-        by_sequences.into_iter().chain(others).flatten()
+        let offsets = [offset.map(Some), Some(None)];
+        let by_sequences = offsets.map(|it| Some(JoinKey::Sequences(socket.first_sequences?, it?)));
+        let by_addresses = offsets.map(|it| Some(JoinKey::Addresses(addresses(socket, is_request)?, it?)));
+        by_sequences.into_iter().chain(by_addresses).flatten().chain([self.server_key()])
+    }
+
+    /// By how much this request's wall clock is ahead of that of the dependency which it is the other end of.
+    pub fn skew(&self, dependency: &Self) -> i64 {
+        let on_the_way = dependency.timed.time.duration() - self.timed.time.duration();
+        self.unix_ns.saturating_sub(dependency.unix_ns).saturating_sub_unsigned(on_the_way.0 / 2)
     }
 
     /// Whether this request lies within the dependency, by the wall clocks. One that had no reply yet need only begin there.

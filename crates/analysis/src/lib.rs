@@ -8,6 +8,7 @@ pub mod joins;
 pub mod marks;
 pub mod requests;
 pub mod stats;
+pub mod stuck;
 pub mod thresholds;
 mod timeline;
 pub mod units;

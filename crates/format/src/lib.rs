@@ -12,6 +12,7 @@ mod events;
 pub mod folder;
 mod model;
 mod reader;
+pub mod survey;
 mod values;
 mod writer;
 

@@ -20,14 +20,48 @@ pub enum OperandSource {
     },
     /// A global or static variable of the module.
     Static(FileAddress),
+    Field(FieldPath),
     /// Somewhere that a probe can't read, such as a vector register.
     Unknown,
+}
+
+/// How to get from a register to a field: add an offset and read the pointer there, and so on. The last read gives the value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FieldPath {
+    pub base: Register,
+    offsets: [i32; Self::MAX_READS],
+    count: u8,
+    pub ending: FieldEnding,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FieldEnding {
+    Value,
+    /// An array of characters, whose address is the value.
+    Array,
+    /// A pointer to a text whose length lies this far from the pointer, and has this many bytes.
+    Counted { distance: i32, size: u8 },
+}
+
+impl FieldPath {
+    pub const MAX_READS: usize = 5;
+
+    /// None if there are too many offsets.
+    pub fn new(base: Register, all: &[i32], ending: FieldEnding) -> Option<Self> {
+        let mut offsets = [0; Self::MAX_READS];
+        offsets.get_mut(..all.len())?.copy_from_slice(all);
+        Some(Self { base, offsets, count: all.len() as u8, ending })
+    }
+
+    pub fn offsets(&self) -> &[i32] {
+        &self.offsets[..self.count.into()]
+    }
 }
 
 impl OperandSource {
     /// Whether a probe can fail to read the value.
     pub fn is_fallible(self) -> bool {
-        matches!(self, Self::Memory { .. } | Self::Static(_) | Self::Unknown)
+        matches!(self, Self::Memory { .. } | Self::Static(_) | Self::Field(_) | Self::Unknown)
     }
 }
 
@@ -38,6 +72,9 @@ pub enum OperandType {
     Signed(u8),
     /// An unsigned integer of this many bytes.
     Unsigned(u8),
+    /// An integer of unknown size. A negative `int` leaves the upper half of its register zero, and so looks like a number near
+    /// 2^32. It is taken for negative if it is very near, or if the function is seen to read only the lower half.
+    Untyped { is_read_as_int: bool },
     Pointer,
     /// A pointer to a string, which ends at a NUL byte unless the register `length` has its length.
     Text {

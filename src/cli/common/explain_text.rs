@@ -17,7 +17,8 @@ use slowcall_format::base::units::Nanos;
 const SCREEN: usize = 50;
 /// At most this many stalls are told in full. Further ones get a line each, for which this many lines are kept free.
 const STALLS_SHOWN: usize = 3;
-const LINES_FOR_OTHERS: usize = 8;
+const LINES_FOR_OTHERS: usize = 10;
+const OTHER_STALLS_SHOWN: usize = 5;
 /// The most parts of a stall that get lines of their own.
 const PARTS_SHOWN: usize = 5;
 /// About how many lines their details get.
@@ -35,6 +36,8 @@ const PATH_WIDTH: usize = 72;
 const INNERMOST: usize = 4;
 /// As wide as the column of the parts' times.
 const INDENT: &str = "           ";
+
+pub const RETIRED: &str = "A function that was retired, to keep the cost of tracing down, was timed only until then; `record --only` or `--when` keeps one traced.";
 
 pub fn write(out: &mut impl Write, explanation: &Explanation) -> io::Result<()> {
     let mut text = Vec::new();
@@ -77,7 +80,7 @@ fn write_no_stall(out: &mut impl Write, explanation: &Explanation) -> io::Result
         )?;
     }
     if explanation.has_retired {
-        writeln!(out, "A retired function was timed only until then; `record --only` or `--when` keeps one traced.")?;
+        writeln!(out, "{RETIRED}")?;
     }
     if !explanation.slowest.is_empty() {
         writeln!(out, "\n{:>9} {:>9}  function", "slowest", "typical")?;
@@ -120,7 +123,7 @@ fn write_stalls(out: &mut Vec<u8>, explanation: &Explanation) -> io::Result<()> 
     if !others.is_empty() || !explanation.unlisted.is_empty() {
         writeln!(out)?;
     }
-    let (listed, rest) = others.split_at(others.len().min(LINES_FOR_OTHERS - 3));
+    let (listed, rest) = others.split_at(others.len().min(OTHER_STALLS_SHOWN));
     for stall in listed {
         let times = stall
             .period
@@ -224,7 +227,7 @@ fn folded_parts(stall: &Stall) -> Vec<FoldedPart<'_>> {
     parts
 }
 
-fn folded(path: &[SourceFrame]) -> Vec<String> {
+pub fn folded(path: &[SourceFrame]) -> Vec<String> {
     text::folded_path(path.iter().map(|frame| &frame.function))
 }
 
@@ -245,7 +248,7 @@ pub fn write_context(out: &mut impl Write, stall: &Stall, has_other_stalls: bool
         write!(out, ", the worst of {} alike", grouped(stall.count))?;
     }
     if has_other_stalls {
-        write!(out, ", {:.0}% of the time lost", 100.0 * stall.share)?;
+        write!(out, ", {:.0}% of the time that all stalls lost", 100.0 * stall.share)?;
     }
     if let Some(StallOrigin { host, file, hosts }) = &stall.origin {
         write!(out, "\n  in {}", Escaped(file))?;
@@ -271,12 +274,12 @@ pub fn write_context(out: &mut impl Write, stall: &Stall, has_other_stalls: bool
     writeln!(out, "\n")
 }
 
-fn source_location(path: &[SourceFrame]) -> String {
+pub fn source_location(path: &[SourceFrame]) -> String {
     text::source_location(path).map(|source_location| format!("  ({})", Escaped(source_location))).unwrap_or_default()
 }
 
 /// Joins the names into a path, in lines of about [`PATH_WIDTH`].
-fn wrapped<'a>(names: impl Iterator<Item = &'a str>, indent: usize) -> String {
+pub fn wrapped<'a>(names: impl Iterator<Item = &'a str>, indent: usize) -> String {
     let mut lines = vec![String::new()];
     for name in names.map(|name| Escaped(name).to_string()) {
         match lines.last_mut() {
@@ -289,7 +292,7 @@ fn wrapped<'a>(names: impl Iterator<Item = &'a str>, indent: usize) -> String {
 }
 
 /// The names from the index `first` on, after an ellipsis if any are left out.
-fn tail<'a>(names: impl Iterator<Item = &'a String>, first: usize) -> impl Iterator<Item = &'a str> {
+pub fn tail<'a>(names: impl Iterator<Item = &'a String>, first: usize) -> impl Iterator<Item = &'a str> {
     (first > 0).then_some("…").into_iter().chain(names.skip(first).map(String::as_str))
 }
 

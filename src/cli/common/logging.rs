@@ -4,7 +4,7 @@ use std::fmt;
 use std::time::Instant;
 
 use slowcall_format::base::text::Escaped;
-use slowcall_recorder::sys::stderr::Stderr;
+use slowcall_recorder::sys::terminal::stderr::Stderr;
 use tracing::field::Field;
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::filter::Targets;

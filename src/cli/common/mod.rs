@@ -6,4 +6,4 @@ pub mod logging;
 pub mod moment;
 pub mod output;
 pub mod recordings;
-mod symbolize;
+pub mod symbolize;

@@ -48,7 +48,10 @@ pub fn file(path: &Path, write: impl FnOnce(FileWriter<'_>) -> Result<()>) -> Re
         done => done,
     };
     match path.metadata() {
-        _ if path == Path::new("-") => write(&mut io::stdout().lock()),
+        _ if path == Path::new("-") => {
+            slowcall_recorder::sys::terminal::status::clear();
+            write(&mut io::stdout().lock())
+        }
         Ok(found) if found.is_dir() => bail!("{}: it is a folder; name a file in it", cannot_write(path)),
         Ok(found) if !found.is_file() => {
             write(&mut File::options().write(true).open(path).with_context(|| cannot_write(path))?)

@@ -16,6 +16,7 @@ use slowcall_format::base::units::Nanos;
 use slowcall_format::{OpenError, Recording, SnapshotReason, Start, folder};
 use slowcall_instrument::elf::debug::DebugSearch;
 use slowcall_recorder::shortfall;
+use slowcall_recorder::sys::terminal::status;
 use tracing::{debug, warn};
 
 use super::symbolize;
@@ -197,7 +198,11 @@ pub fn each(
 ) -> Result<bool> {
     let (files, mut are_whole) = (files(paths), true);
     let (mut last, is_alone): (Option<Start>, bool) = (None, files.len() == 1);
-    for file in files {
+    let count = files.len();
+    for (number, file) in (1..).zip(files) {
+        let name = file.as_ref().map(|file| file.display().to_string()).unwrap_or_default();
+        let of_all = if is_alone { String::new() } else { format!(", {number} of {count}") };
+        let _status = status::is_shown().then(|| status::show(format!("going through {name}{of_all}")));
         let (recording, file) = match file.and_then(|file| Ok((open(&file, debug)?, file))) {
             Err(error) if !is_alone => {
                 warn!("{error:#}");

@@ -16,7 +16,7 @@ use slowcall_analysis::stats::report::{DEPENDENCIES_MODULE, REQUESTS_MODULE};
 use slowcall_format::base::log::LogError;
 use slowcall_instrument::elf::debug::DebugSearch;
 use slowcall_recorder::options::{Keep, TraceTarget};
-use slowcall_recorder::sys::stderr;
+use slowcall_recorder::sys::terminal::stderr;
 use slowcall_recorder::{LiveFunction, RecorderHandle};
 
 use screen::{InputMode, Screen};

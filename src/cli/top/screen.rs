@@ -52,7 +52,8 @@ fn line(row: &LiveRow) -> String {
         .map_or(["-"; 3].map(Into::into), |times| [times.p50, times.p99, times.max].map(|time| time.to_string()));
     let rate = if figure.stats.retired { "retired".into() } else { grouped(row.rate) };
     let name = with_module(&figure.name, &figure.module);
-    let mark = if figure.stats.light.is_some() { " [light]" } else { "" };
+    let marks = [(figure.stats.light.is_some(), " [light]"), (row.is_idle, " [idle]")];
+    let mark = String::from_iter(marks.into_iter().filter_map(|(applies, mark)| applies.then_some(mark)));
     format!("{rate:>11} {p50:>9} {p99:>9} {max:>9}  {}  {name}{mark}", bars(&figure.stats.histogram))
 }
 

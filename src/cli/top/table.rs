@@ -10,6 +10,9 @@ use slowcall_format::{ExchangeStats, Summary};
 use slowcall_recorder::{LiveFunction, LiveStats};
 use wildmatch::WildMatch;
 
+/// A wait for an event is one for work if it has at least the elapsed time divided by this.
+const IDLE_SHARE_DIVISOR: u64 = 5;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum SortColumn {
     Rate,
@@ -29,6 +32,8 @@ pub struct LiveRow {
     pub rate: u64,
     /// None until a call has ended.
     pub times: Option<RowTimes>,
+    /// Whether its time is mostly a wait for work, as far as the figures show.
+    pub is_idle: bool,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -62,7 +67,20 @@ fn key(figure: &LiveFunction) -> (String, String) {
 fn as_functions(module: &str, entries: &[ExchangeStats]) -> impl Iterator<Item = LiveFunction> {
     let mut sums = BTreeMap::new();
     ExchangeStats::add_by_server(entries, &mut sums);
-    sums.into_iter().map(move |(name, stats)| LiveFunction { name, module: module.into(), stats, slowest: None })
+    sums.into_iter().map(move |(name, stats)| LiveFunction { name, module: module.into(), stats, waits_for_event: false, slowest: None })
+}
+
+/// A thread that has nothing to do spends its time in a wait for an event. The callers of that wait have the same slowest call.
+fn mark_idle(rows: &mut [LiveRow], elapsed: Nanos) {
+    let is_home = |row: &LiveRow| {
+        let LiveFunction { waits_for_event, stats, .. } = &row.figure;
+        *waits_for_event && (stats.open > 0 || stats.total_ns.0 >= elapsed.0 / IDLE_SHARE_DIVISOR)
+    };
+    let waits = Vec::from_iter(rows.iter().filter(|row| is_home(row)).filter_map(|row| Some(row.times?.max)));
+    for row in rows.iter_mut().filter(|row| row.figure.module != REQUESTS_MODULE) {
+        let is_around = |max: Nanos| waits.iter().any(|&wait| wait <= max && max <= wait + Nanos(wait.0 / 4));
+        row.is_idle = is_home(row) || row.times.is_some_and(|times| is_around(times.max));
+    }
 }
 
 impl LiveTable {
@@ -80,12 +98,13 @@ impl LiveTable {
             let times = stats
                 .max()
                 .and_then(|max| Some(RowTimes { p50: stats.quantile(0.5)?, p99: stats.quantile(0.99)?, max }));
-            LiveRow { rate: (calls as f64 / seconds).round() as u64, times, figure }
+            LiveRow { rate: (calls as f64 / seconds).round() as u64, times, is_idle: false, figure }
         };
         let summary = stats.summary;
         let exchanges = [(REQUESTS_MODULE, &summary.requests), (DEPENDENCIES_MODULE, &summary.dependencies)];
         let exchanges = exchanges.into_iter().flat_map(|(module, entries)| as_functions(module, entries));
         self.rows = stats.functions.into_iter().chain(exchanges).map(row).collect();
+        mark_idle(&mut self.rows, summary.traced_ns);
         let last = self.last.take().filter(|(_, last)| summary.cpu_ns > last.cpu_ns);
         self.overhead = last.map(|(_, last)| summary.combine_costs(&last, |now, before| now - before).overhead());
         (self.last, self.retired) = (Some((now, summary)), stats.retired);
@@ -113,7 +132,7 @@ impl LiveTable {
                 SortColumn::Max => times.max.0,
                 SortColumn::Name => 0,
             };
-            (Reverse(value), &row.figure.name)
+            (row.is_idle && self.order == SortColumn::Max, Reverse(value), &row.figure.name)
         });
     }
 

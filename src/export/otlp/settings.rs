@@ -104,8 +104,7 @@ fn tls() -> Result<TlsConfig> {
         _ => bail!("OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE and OTEL_EXPORTER_OTLP_CLIENT_KEY go together"),
     };
     let roots = certificates("CERTIFICATE")?.map_or(RootCerts::PlatformVerifier, |own| RootCerts::new_with_certs(&own));
-    #[allow(deprecated, reason = "it lacks post-quantum keys, but the other provider takes minutes to build")]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let provider = crate::http::crypto_provider();
     Ok(TlsConfig::builder().unversioned_rustls_crypto_provider(provider).root_certs(roots).client_cert(client).build())
 }
 

@@ -1,6 +1,6 @@
 // Histograms and heat maps. Latencies and counts are on logarithmic scales, so that one call in a million shows.
 
-/** @import { Cell, Heat, Latencies, Range, Row } from "./types.d.ts" */
+/** @import { Heat, Latencies, Range, Row } from "./types.d.ts" */
 import { hideTip, showTip, svg } from "./dom.js";
 import { counted, duration, grouped, moment } from "./text.js";
 
@@ -63,8 +63,8 @@ export function sparkline(row, range) {
   return svg("svg", { width, height, class: "sparkline" }, svg("path", { d: strokes.join("") }), ...marks);
 }
 
-/** @param {Row} row */
-export function histogram(row) {
+/** @param {Row} row @param {(time: number) => string | null} linkOf the address of a call that took about this long */
+export function histogram(row, linkOf) {
   const [top, bottom] = [50, 200];
   const range = decades(row.buckets.flatMap(([low, high]) => [low, high]));
   const counts = { from: 1, to: decades(row.buckets.map(([, , count]) => count)).to };
@@ -72,7 +72,7 @@ export function histogram(row) {
   const y = logScale(counts, bottom - 12, top);
   const bars = row.buckets.map(([low, high, count]) => {
     const box = { x: x(low), y: y(count), width: Math.max(1.5, x(high + 1) - x(low) - 0.7), height: bottom - y(count) };
-    return withTooltip(svg("rect", { ...box, class: "bucket" }), [
+    return withTooltip(svg("a", { href: linkOf(low), tabindex: -1 }, svg("rect", { ...box, class: "bucket" })), [
       counted(count, "call"),
       `${duration(low)} to ${duration(high)}`,
     ]);
@@ -111,8 +111,11 @@ export function histogram(row) {
   );
 }
 
-/** @param {Heat} heat @param {number} length of the recording @param {(cell: Cell) => string | null} linkOf */
-export function heatMap(heat, length, linkOf) {
+/**
+ * @param {Heat} heat @param {number} length of the recording @param {string} noun what it counts
+ * @param {number | null} retiredAt @param {(key: string) => string | null} linkOf
+ */
+export function heatMap(heat, length, noun, retiredAt, linkOf) {
   const [top, bottom, width] = [8, 250, CHART.width - CHART.left - CHART.right];
   const range = decades(heat.cells.flatMap(([, low, high]) => [low, high]));
   const y = logScale(range, bottom, top);
@@ -129,12 +132,17 @@ export function heatMap(heat, length, linkOf) {
       class: isOutlier ? "cell outlier" : "cell",
       "fill-opacity": isOutlier ? 1 : 0.3 + (0.7 * Math.log(count)) / Math.log(most),
     });
-    const tip = [counted(count, "call"), `${count > 1 ? "the slowest" : "it"} took ${duration(slowest)}`];
-    return withTooltip(svg("a", { href: linkOf(cell), tabindex: -1 }, box), tip);
+    const tip = [counted(count, noun), `${count > 1 ? "the slowest" : "it"} took ${duration(slowest)}`];
+    return withTooltip(svg("a", { href: linkOf(key), tabindex: -1 }, box), tip);
   });
+  const retired = retiredAt === null || retiredAt >= length ? [] : [x(Math.max(retiredAt, 0) / length)];
   return svg(
     "svg",
     { viewBox: `0 0 ${CHART.width} ${bottom + 22}`, class: "chart heat", "aria-label": "latency over time" },
+    ...retired.flatMap((left) => [
+      svg("rect", { x: left, y: top, width: x(1) - left, height: bottom - top, class: "untimed" }),
+      caption(x(1) - 6, top + 14, "end", "retired: not timed in the grey part", "mark"),
+    ]),
     ...powers(range).flatMap((time) => [
       rule(x(0), y(time), x(1), y(time)),
       caption(CHART.left - 8, y(time) + 4, "end", moment(time, time)),

@@ -34,13 +34,13 @@ function describeTypical({ file, summary }, { typical, median }) {
 
 /** @param {Page} page @param {Contrast} contrast */
 export function contrastView(page, contrast) {
-  const { lines, typical, leftOut } = contrast;
+  const { lines, typical, paused, leftOut } = contrast;
   const whole = Math.max(1, lines[0]?.slow.total ?? 0, lines[0]?.typical.total ?? 0);
   const rows = lines.map((line) => {
     const name = h(
       "td",
       { class: "name", title: line.name },
-      h("a", { href: address(page.file, "function", line.row) }, line.name),
+      h("a", { href: address(page.file, "function", line.row) }, line.short),
     );
     name.style.paddingLeft = `${10 + 12 * Math.min(line.depth, 24)}px`;
     const difference = line.slow.own - line.typical.own;
@@ -64,7 +64,12 @@ export function contrastView(page, contrast) {
     own,
   );
   return [
-    hint(...describeTypical(page, contrast)),
+    hint(...describeTypical(page, contrast), !typical && " Marked lines spent over a tenth of this call themselves."),
+    paused > 0 &&
+      hint(
+        h("span", { class: "swatch tracer" }),
+        `slowcall paused this call for ${duration(paused)}, which the times below include.`,
+      ),
     h("table", { class: "contrast" }, h("thead", {}, head), h("tbody", {}, ...rows)),
     leftOut > 0 && hint(`Not listed: ${counted(leftOut, "path")} with less of a difference.`),
   ];

@@ -1,13 +1,17 @@
 // The tables of functions and of requests, and one function's latencies.
 
 /** @import { Exchanges, Heat, Latencies, Page, Range, Row } from "./types.d.ts" */
-import { decades, heatMap, histogram, sparkline } from "./charts.js";
+import { decades, histogram, sparkline } from "./charts.js";
 import { button, fill, h, hint, placeholder } from "./dom.js";
-import { address, callLink, updateRoute } from "./route.js";
-import { ask, canAsk } from "./source.js";
-import { counted, describeEnd, duration, grouped, moment, threadName } from "./text.js";
+import { heatView } from "./heat.js";
+import { address, callAddress, updateRoute } from "./route.js";
+import { LEFT_OUT, ask, canAsk } from "./source.js";
+import { counted, duration, grouped, moment } from "./text.js";
 
 const ROWS_AT_FIRST = 200;
+const RETIRED =
+  "Retired: it was called so often that timing it cost too much, so slowcall stopped. Its later calls are in no figure. " +
+  "`slowcall record --only NAME` keeps it timed.";
 /** @type {[key: "name" | "calls" | "total" | "p50" | "p99" | "p999" | "max", title: string][]} */
 const COLUMNS = [
   ["name", "function"],
@@ -19,13 +23,19 @@ const COLUMNS = [
   ["max", "max"],
 ];
 
+/** How the function was timed, if not exactly. @param {Row} row */
+function timing(row) {
+  return row.isRetired ? "retired" : row.samples !== null ? "light" : "";
+}
+
 /** Makes a test for the rows that have all the query's words. * and ? are wildcards. @param {string} query */
 function matcher(query) {
   const words = query
     .toLowerCase()
-    .split(/[\s*@]+/)
+    .split(/[\s*@()[\]]+/)
     .map((word) => new RegExp(word.replace(/[^\w?]/g, "\\$&").replaceAll("?", ".")));
-  return (/** @type {Row} */ row) => words.every((word) => word.test(`${row.name} ${row.module}`.toLowerCase()));
+  return (/** @type {Row} */ row) =>
+    words.every((word) => word.test(`${row.name} ${row.short} ${row.module} ${timing(row)}`.toLowerCase()));
 }
 
 /** @param {Latencies[]} rows */
@@ -39,13 +49,17 @@ function rangeHeading({ from, to }) {
   return h("th", { class: "range", title: "Lines mark p50 and p99" }, ...ends);
 }
 
-/** @param {Latencies} row @param {Range} range */
-function latencyCells(row, range) {
+/** @param {Latencies} row @param {Range} range @param {number | null} open the time of a call that had not ended */
+function latencyCells(row, range, open = null) {
+  const isOpenLongest = open !== null && open > (row.max ?? 0);
   return [
     h("td", { class: "number" }, grouped(row.calls)),
-    ...[row.max === null ? null : row.total, row.p50, row.p99, row.p999, row.max].map((time) =>
+    ...[row.max === null ? null : row.total, row.p50, row.p99, row.p999].map((time) =>
       h("td", { class: "number" }, duration(time)),
     ),
+    isOpenLongest
+      ? h("td", { class: "number", title: "This call had not ended" }, `> ${duration(open)}`)
+      : h("td", { class: "number" }, duration(row.max)),
     h("td", {}, sparkline(row, range)),
   ];
 }
@@ -83,12 +97,12 @@ export function functionTable({ file, summary, route }, sort) {
   const range = rangeOf(summary.functions);
   const search = h("input", {
     type: "search",
-    placeholder: "Search functions and modules",
+    placeholder: "Search names and modules, or: retired",
     "aria-label": "Search",
     value: route.get("search"),
   });
   const [head, body, foot] = [h("tr"), h("tbody"), h("div")];
-  let room = ROWS_AT_FIRST;
+  let room = Number(route.get("rows")) || ROWS_AT_FIRST;
   sort = route.get("sort") ?? sort;
 
   const line = (/** @type {Row} */ row) =>
@@ -98,10 +112,11 @@ export function functionTable({ file, summary, route }, sort) {
       h(
         "td",
         { class: "name", title: row.name },
-        h("a", { href: address(file, "function", row.row) }, row.name),
-        h("small", {}, ` ${row.module}${row.isRetired ? ", retired" : ""}`),
+        timing(row) !== "" && h("small", { class: "tag" }, timing(row)),
+        h("a", { href: address(file, "function", row.row) }, row.short),
+        h("small", {}, ` ${row.module}`),
       ),
-      ...latencyCells(row, range),
+      ...latencyCells(row, range, row.open),
     );
   const headings = COLUMNS.map(([key, title]) => {
     const choose = () => {
@@ -116,13 +131,16 @@ export function functionTable({ file, summary, route }, sort) {
   });
   const more = () => {
     room *= 4;
+    updateRoute({ rows: `${room}` });
     update();
   };
   const update = () => {
     const key = COLUMNS.find(([key]) => [key, `-${key}`].includes(sort))?.[0] ?? "total";
     const way = sort.startsWith("-") ? -1 : 1;
     const rows = summary.functions.filter(matcher(search.value));
-    rows.sort((a, b) => way * (key === "name" ? a.name.localeCompare(b.name) : (b[key] ?? -1) - (a[key] ?? -1)));
+    const value = (/** @type {Row} */ row) =>
+      key === "name" ? 0 : Math.max(row[key] ?? -1, key === "max" ? (row.open ?? -1) : -1);
+    rows.sort((a, b) => way * (key === "name" ? a.short.localeCompare(b.short) : value(b) - value(a)));
     const order = (way === 1) === (key === "name") ? "ascending" : "descending";
     headings.forEach((heading) => heading.cell.setAttribute("aria-sort", heading.key === key ? order : "none"));
     fill(body, ...rows.slice(0, room).map(line));
@@ -148,29 +166,30 @@ export function functionTable({ file, summary, route }, sort) {
   );
 }
 
-/** @param {Page} page @param {Heat} heat */
-function heatView({ file, summary }, heat) {
-  const kept =
-    summary.minDuration > 0 ? `Only calls of ${duration(summary.minDuration)} or more are kept one by one. ` : "";
-  if (heat.cells.length === 0)
-    return [hint(summary.hasCalls ? `${kept}This function has none.` : "This file has no single calls.")];
-  const calls = heat.slowest.map((call) =>
+/** The functions that could not be traced. @param {Page} page */
+export function skippedView({ summary: { skipped } }) {
+  const all = skipped.reduce((sum, { count }) => sum + count, 0);
+  const reasons = skipped.map(({ reason, count, names }) =>
     h(
-      "tr",
+      "details",
       {},
-      h("td", { class: "number" }, callLink(file, call.key, duration(call.duration))),
-      h("td", { class: "number" }, `at ${moment(call.start, Math.max(summary.length / 1000, 1))}`),
-      h("td", {}, `thread ${threadName(call.thread)}`, h("small", {}, ` ${describeEnd(call.end)}`)),
+      h("summary", {}, `${grouped(count)}: ${reason}`),
+      h("p", { class: "path" }, names.join(", "), count > names.length && ", …"),
     ),
   );
-  return [
-    hint(`${kept}A deeper colour is more calls, and the slowest are red. Click a cell to open its slowest call.`),
-    heatMap(heat, summary.length, (cell) =>
-      canAsk(`${file}/call/${cell[5]}`) ? address(file, "call", cell[5]) : null,
-    ),
-    h("h2", {}, "The slowest calls"),
-    h("table", { class: "slowest" }, ...calls),
-  ];
+  const meaning = hint("These were left as they are. Their time counts as their callers'.");
+  return all > 0 && h("section", {}, h("h2", {}, counted(all, "skipped function")), meaning, ...reasons);
+}
+
+/** @param {Page} page @param {Row} row @param {Heat} heat */
+function overTime(page, row, heat) {
+  const { minDuration, run, hasCalls } = page.summary;
+  const kept = minDuration > 0 ? `Only calls of ${duration(minDuration)} or more are kept one by one. ` : "";
+  const extent = run === null ? "" : "The histogram is of the whole run, and this is of the snapshot alone. ";
+  const none = hasCalls ? "None of this function's is in this file." : "This file has no single calls.";
+  return heat.cells.length === 0
+    ? [hint(`${kept}${extent}${none}`)]
+    : [hint(`${kept}${extent}`), ...heatView(page, heat, "call", row.retiredAt)];
 }
 
 /** @param {Page} page @param {Row} row */
@@ -180,24 +199,32 @@ export function functionView(page, row) {
     row.source,
     counted(row.calls, "call"),
     row.max !== null && `${duration(row.total)} in all`,
+    row.open !== null && `a call had not ended after ${duration(row.open)}`,
     row.samples !== null && `timed lightly, so the times are estimated from ${counted(row.samples, "sample")}`,
-    row.isRetired && "counted only until it was retired",
     row.hasGaps && "not counted while it was switched off",
   ];
-  const heat = async () => heatView(page, /** @type {Heat} */ (await ask(`${page.file}/heat/${row.row}`)));
-  return [
-    h(
-      "section",
-      {},
-      h("h1", {}, row.name),
-      hint(facts.filter(Boolean).join(" · ")),
-      row.buckets.length > 0 ? histogram(row) : hint("No call has ended."),
-    ),
-    h(
-      "section",
-      {},
-      h("h2", {}, "Latency over time"),
-      row.isSpan ? hint("A span has no heat map. `slowcall calls --events` lists its times.") : placeholder(heat()),
-    ),
-  ];
+  const content = async () => {
+    const path = `${page.file}/heat/${row.row}`;
+    const heat = row.isSpan || !canAsk(path) ? null : /** @type {Heat} */ (await ask(path));
+    const slowestAround = (/** @type {number} */ time) => {
+      const cells = heat?.cells.filter(([, low, high]) => low <= time && time <= high) ?? [];
+      const key = cells.sort((a, b) => b[4] - a[4])[0]?.[5];
+      return key === undefined ? null : callAddress(page.file, key, "call");
+    };
+    const without = row.isSpan ? "A span has no heat map. `slowcall calls --events` lists its times." : LEFT_OUT;
+    return [
+      h(
+        "section",
+        {},
+        h("h1", {}, row.short),
+        row.short !== row.name &&
+          h("details", {}, h("summary", {}, "Its full name"), h("p", { class: "path" }, row.name)),
+        hint(facts.filter(Boolean).join(" · ")),
+        row.isRetired && h("p", { class: "warning" }, RETIRED),
+        row.buckets.length > 0 ? histogram(row, slowestAround) : hint("No call has ended."),
+      ),
+      h("section", {}, h("h2", {}, "Latency over time"), ...(heat ? overTime(page, row, heat) : [hint(without)])),
+    ];
+  };
+  return [placeholder(content())];
 }

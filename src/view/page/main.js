@@ -3,7 +3,9 @@
 /** @import { Page, Stall, Summary } from "./types.d.ts" */
 /** @import { Child } from "./dom.js" */
 import { button, fill, h, hideTip, hint, placeholder } from "./dom.js";
-import { functionTable, functionView, requestTables } from "./functions.js";
+import { functionTable, functionView, requestTables, skippedView } from "./functions.js";
+import { requestsView } from "./heat.js";
+import { keepPlace, restorePlace } from "./place.js";
 import { address, currentRoute } from "./route.js";
 import { ask, askSummary, canAsk, index } from "./source.js";
 import { stallList, stallView } from "./stall.js";
@@ -15,26 +17,30 @@ let shownTimeline = null;
 const filesTitle = index.files.some((listing) => listing.occasion) ? "Snapshots" : "Recordings";
 const systemIsDark = matchMedia("(prefers-color-scheme: dark)");
 
-/** @param {boolean} isDark */
-function setTheme(isDark) {
-  document.documentElement.classList.toggle("dark", isDark);
+function setTheme() {
+  const chosen = sessionStorage.getItem("theme");
+  document.documentElement.classList.toggle("dark", chosen ? chosen === "dark" : systemIsDark.matches);
   shownTimeline?.paint();
 }
 
-/** @param {number} file @param {string} view */
-function topBar(file, view) {
+/** @param {number} file @param {string} view @param {Summary | null} summary */
+function topBar(file, view, summary) {
   const tabs = [
+    ...(summary?.requests.length ? [["requests", "Requests"]] : []),
     ["stall", "Stalls"],
     ["functions", "Functions"],
     ["timeline", "Timeline"],
   ];
   if (index.files.length > 1) tabs.push(["snapshots", filesTitle]);
-  const current = view === "function" ? "functions" : view;
+  const current = { function: "functions", request: "requests" }[view] ?? view;
   const links = tabs.map(([tab = "", title = ""]) =>
     h("a", { href: address(file, tab), "aria-current": tab === current ? "page" : null }, title),
   );
   const name = index.files.length > 1 ? `${index.title} › ${index.files[file]?.name ?? ""}` : index.title;
-  const flip = () => setTheme(!document.documentElement.classList.contains("dark"));
+  const flip = () => {
+    sessionStorage.setItem("theme", document.documentElement.classList.contains("dark") ? "light" : "dark");
+    setTheme();
+  };
   return h(
     "nav",
     {},
@@ -55,7 +61,7 @@ function snapshotList() {
         {},
         canAsk(`${file}/summary`)
           ? h("a", { href: address(file, listing.name.endsWith("summary.data") ? "functions" : "stall") }, listing.name)
-          : listing.name,
+          : `${listing.name} (left out of this file)`,
       ),
       ...[listing.when, listing.occasion, listing.rule, listing.function].map((text) => h("td", {}, text)),
       h("td", { class: "number" }, listing.duration !== null && duration(listing.duration)),
@@ -95,9 +101,12 @@ async function viewOf(page, view) {
   };
   const row = summary.functions.find((row) => `${row.row}` === id);
   const stall = summary.stalls[Number(id)];
-  if (view === "functions") return { content: [...requestTables(page), functionTable(page, "total")] };
+  if (view === "snapshots") return { content: [snapshotList()] };
+  if (view === "requests") return { content: [...requestsView(page), ...requestTables(page)] };
+  if (view === "functions") return { content: [functionTable(page, "total"), skippedView(page)] };
   if (view === "function" && row) return { content: functionView(page, row) };
-  if (view === "call" && /^[\d./]+$/.test(id)) return ofStall(await ask(`${page.file}/call/${id}`));
+  if (["call", "request"].includes(view) && /^[\d./]+$/.test(id))
+    return ofStall(await ask(`${page.file}/${view}/${id}`));
   if (view === "stall" && stall)
     return { ...ofStall(stall), aside: summary.stalls.length > 1 && stallList(page, Number(id)) };
   if (view === "stall" && summary.stalls.length === 0) return { content: noStall(page) };
@@ -107,8 +116,10 @@ async function viewOf(page, view) {
 }
 
 /** @param {Summary} summary */
-function footer({ host, when, length, overhead }) {
-  const recorded = `Recorded${host && ` on ${host}`}${when ? ` from ${when}` : ""} for ${duration(length)}.`;
+function footer({ host, when, length, run, hasCalls, overhead }) {
+  const ofRun = run === null ? "" : ` The histograms are of the whole run so far, ${duration(run)}.`;
+  const extent = run !== null && !hasCalls ? "" : `${when ? ` from ${when}` : ""} for ${duration(length)}`;
+  const recorded = `Recorded${host && ` on ${host}`}${extent}.${ofRun}`;
   const leftOut = index.leftOut ? ` It stands alone: ${index.leftOut}.` : "";
   return h("footer", {}, hint(`${recorded} ${overhead}${leftOut}`));
 }
@@ -120,27 +131,37 @@ function warnings(texts) {
 
 function render() {
   const route = currentRoute();
-  const [file, view] = [Number(route.get("file") ?? index.first), route.get("view") ?? "stall"];
+  const file = Number(route.get("file") ?? index.first);
+  const bar = topBar(file, route.get("view") ?? "", null);
   const content = async () => {
-    if (view === "snapshots") return [h("main", {}, ...warnings(index.notes), snapshotList())];
     const summary = await askSummary(file);
+    const view = route.get("view") ?? (summary.requests.length > 0 && !summary.hasOutlier ? "requests" : "stall");
+    bar.replaceWith(topBar(file, view, summary));
     const { content, timeline, aside } = await viewOf({ file, summary, route }, view);
-    if (body.isConnected) shownTimeline = timeline ?? null;
-    return [
-      aside ?? null,
-      h("main", {}, ...warnings([...index.notes, ...summary.warnings]), ...content, footer(summary)),
-    ];
+    const main = h(
+      "main",
+      { tabindex: -1 },
+      ...warnings([...index.notes, ...summary.warnings]),
+      ...content,
+      footer(summary),
+    );
+    if (body.isConnected) {
+      shownTimeline = timeline ?? null;
+      document.title = `${main.querySelector("h1, h2")?.textContent ?? view} · ${index.title} · slowcall`;
+    }
+    return [aside ?? null, main];
   };
   const body = placeholder(content());
   body.className = "columns";
   shownTimeline = null;
   hideTip();
-  fill(document.body, topBar(file, view), body);
+  fill(document.body, bar, body);
+  restorePlace();
 }
 
-document.title = `${index.title} · slowcall`;
-setTheme(systemIsDark.matches);
-systemIsDark.addEventListener("change", () => setTheme(systemIsDark.matches));
+setTheme();
+keepPlace();
+systemIsDark.addEventListener("change", setTheme);
 addEventListener("keydown", (event) => shownTimeline?.press(event));
 addEventListener("hashchange", render);
 render();

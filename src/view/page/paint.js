@@ -10,7 +10,6 @@ export const GUTTER = 150;
 const [AXIS, LANE, STATES, SAMPLES, GAP] = [24, 18, 16, 9, 10];
 /** A lane whose bars are all narrower than the share SLIM of the picture is only SLIM_LANE pixels high. */
 const [SLIM, SLIM_LANE] = [0.004, 6];
-const MAX_HEIGHT = 16000;
 /** Only this many of the longest waits get an arrow to their waker. */
 const MAX_ARROWS = 40;
 const HUES = [212, 168, 36, 266, 196, 94, 326, 18, 232, 142];
@@ -30,7 +29,7 @@ function layout(picture) {
     bottom = states + STATES + SAMPLES + GAP / 2;
     return { track, lanes, top, states, samples: states + STATES + 1, bottom };
   });
-  return { bands, height: Math.min(bottom, MAX_HEIGHT) };
+  return { bands, height: bottom };
 }
 
 /** @param {string} name */
@@ -46,6 +45,8 @@ export class Painter {
     this.range = range;
     this.width = canvas.clientWidth;
     this.layout = layout(picture);
+    // The canvas is at most as high as the window, and slides down its parent, which has the picture's height.
+    this.scroll = canvas.getBoundingClientRect().top - (canvas.parentElement ?? canvas).getBoundingClientRect().top;
     this.pen = /** @type {CanvasRenderingContext2D} */ (canvas.getContext("2d"));
     this.style = getComputedStyle(canvas);
     /** @type {Map<string, string>} */
@@ -65,8 +66,27 @@ export class Painter {
     return colour;
   }
 
-  /** @param {number} x @param {number} y @returns {Spot | null} */
-  spotAt(x, y) {
+  /** All that is drawn within the range, thread by thread and from the top down. @returns {Spot[]} */
+  spots() {
+    const all = this.layout.bands.flatMap(({ track, lanes }) => [
+      ...lanes.flatMap(({ depth, bars }) =>
+        bars.map((bar) => ({ track, bar, depth, from: bar[0], to: bar[0] + bar[1] })),
+      ),
+      ...track.states.map((state) => ({ track, state, from: state.start, to: state.end })),
+      ...track.samples.map((sample) => ({ track, sample, from: sample[0], to: sample[0] })),
+    ]);
+    return all.filter((spot) => spot.to >= this.range.from && spot.from <= this.range.to);
+  }
+
+  /** How far below the canvas's top a thread's band ends. @param {Track} track */
+  bottomOf(track) {
+    const band = this.layout.bands.find((band) => threadKey(band.track.thread) === threadKey(track.thread));
+    return (band?.bottom ?? 0) - this.scroll;
+  }
+
+  /** @param {number} x @param {number} onCanvas @returns {Spot | null} */
+  spotAt(x, onCanvas) {
+    const y = onCanvas < AXIS ? 0 : onCanvas + this.scroll;
     const band = this.layout.bands.find((band) => y >= band.top && y < band.bottom);
     if (!band || x < GUTTER) return null;
     const { track } = band;
@@ -82,23 +102,30 @@ export class Painter {
     return spots.filter((spot) => distance(spot) <= 3).sort((a, b) => distance(a) - distance(b))[0] ?? null;
   }
 
-  /** @param {Stall | null} stall @param {Spot | null} selected */
-  paint(stall, selected) {
+  /** @param {Stall | null} stall @param {Spot | null} selected @param {number} room the most height, in pixels */
+  paint(stall, selected, room) {
     const { pen, canvas, width } = this;
-    const { bands, height } = this.layout;
-    const scale = Math.min(devicePixelRatio, MAX_HEIGHT / height);
-    [canvas.width, canvas.height, canvas.style.height] = [width * scale, height * scale, `${height}px`];
-    pen.scale(scale, scale);
+    const height = Math.min(this.layout.height, Math.max(room, 200));
+    const isShown = (/** @type {{ top: number, bottom: number }} */ { top, bottom }) =>
+      bottom >= this.scroll && top <= this.scroll + height;
+    const bands = this.layout.bands.filter(isShown);
+    [canvas.width, canvas.height] = [width * devicePixelRatio, height * devicePixelRatio];
+    canvas.style.height = `${height}px`;
+    if (canvas.parentElement) canvas.parentElement.style.height = `${this.layout.height}px`;
+    pen.scale(devicePixelRatio, devicePixelRatio);
     [pen.font, pen.textBaseline] = [`11.5px ${this.style.fontFamily}`, "middle"];
-    for (const { track, top, bottom } of bands) this.heading(track, top, bottom);
-    pen.beginPath();
-    pen.rect(GUTTER, 0, width, height);
-    pen.clip();
+    pen.save();
+    this.clip(GUTTER, 0);
     if (stall) this.box(stall.start, stall.start + stall.duration, 0, height, this.colour("shade"));
     for (const { time, label } of ticks(this.range, (width - GUTTER) / 130)) {
       this.box(time, time, 6, height, this.colour("line"));
       this.write(label, this.x(time) + 4, AXIS / 2, 130, "faint");
     }
+    pen.restore();
+    this.clip(0, AXIS);
+    pen.translate(0, -this.scroll);
+    for (const { track, top, bottom } of bands) this.heading(track, Math.max(top, this.scroll + AXIS), bottom);
+    this.clip(GUTTER, 0);
     for (const { track, lanes, states, samples } of bands) {
       lanes.forEach((lane) => this.calls(lane));
       this.states(track, states);
@@ -106,6 +133,13 @@ export class Painter {
     }
     this.arrows();
     if (selected) this.outline(selected);
+  }
+
+  /** Draws nothing further to the left, or further up. @param {number} left @param {number} top */
+  clip(left, top) {
+    this.pen.beginPath();
+    this.pen.rect(left, top, this.width, this.layout.height);
+    this.pen.clip();
   }
 
   /**
@@ -127,11 +161,10 @@ export class Painter {
     if (room < 24) return;
     const width = this.pen.measureText(text).width;
     this.pen.fillStyle = this.colour(colour);
-    this.pen.fillText(
-      width <= room ? text : `${text.slice(0, Math.floor((text.length * (room - 10)) / width))}…`,
-      x,
-      y + 0.5,
-    );
+    // A name's end tells the most: the method, or an offset's last digits.
+    const kept = Math.floor((text.length * (room - 10)) / width);
+    const cut = () => `${text.slice(0, kept / 3)}…${text.slice(text.length - Math.floor((2 * kept) / 3))}`;
+    this.pen.fillText(width <= room ? text : cut(), x, y + 0.5);
   }
 
   /** @param {string} text @param {number} from @param {number} to @param {number} y @param {string} colour */
@@ -160,19 +193,27 @@ export class Painter {
       const inset = count > 1 && height === LANE ? 3 : 0;
       if (this.box(start, start + length, top + inset, height - 1 - 2 * inset, colour) < 30 || height < LANE) continue;
       const text = count > 1 ? `${name} and other short calls` : `${name}  ${duration(length)}`;
-      this.label(text, start, start + length, top + LANE / 2 - 0.5, "text");
+      const fits = this.pen.measureText(text).width < this.x(start + length) - this.x(start) - 8;
+      this.label(fits ? text : name, start, start + length, top + LANE / 2 - 0.5, "text");
     }
   }
 
   /** @param {Track} track @param {number} top */
   states(track, top) {
-    for (const { start, end, kind, label, isRough } of track.states) {
+    for (const { start, end, kind, label, isRough, isMixed } of track.states) {
       if (start > this.range.to || end < this.range.from) continue;
       this.pen.globalAlpha = isRough ? 0.7 : 1;
       const width = this.box(start, end, top, STATES - 1, this.colour(kind));
       this.pen.globalAlpha = 1;
       const isPale = ["idle", "blocked", "asleep", "unknown"].includes(kind);
-      if (width > 30) this.label(label, start, end, top + STATES / 2 - 0.5, isPale ? "faint" : "on-state");
+      if (width > 30)
+        this.label(
+          isMixed ? `mostly ${label}` : label,
+          start,
+          end,
+          top + STATES / 2 - 0.5,
+          isPale ? "faint" : "on-state",
+        );
     }
   }
 
@@ -182,7 +223,8 @@ export class Painter {
     const arrows = layout.bands.flatMap((band) =>
       band.track.states.flatMap(({ other, start, end }) => {
         const target = other && layout.bands.find(({ track }) => threadKey(track.thread) === threadKey(other));
-        return other && target && target !== band
+        const isEndShown = other && other.time >= this.range.from && other.time <= Math.min(this.range.to, end);
+        return isEndShown && target && target !== band
           ? [{ band, target, time: other.time, width: this.x(end) - this.x(start) }]
           : [];
       }),

@@ -28,19 +28,28 @@ export function updateRoute(details) {
     if (value) route.set(name, value);
     else route.delete(name);
   }
-  history.replaceState(null, "", toHash(route));
+  history.replaceState(history.state, "", toHash(route));
 }
 
-/** A link to a call, unless this file leaves it out. @param {number} file @param {string} key @param {string} text */
-export function callLink(file, key, text) {
-  return canAsk(`${file}/call/${key}`) ? h("a", { href: address(file, "call", key) }, text) : text;
+/**
+ * The address of a call or a request. It is null if this file leaves that out.
+ * @param {number} file @param {string} key @param {string} kind
+ */
+export function callAddress(file, key, kind) {
+  return canAsk(`${file}/${kind}/${key}`) ? address(file, kind, key) : null;
+}
+
+/** @param {number} file @param {string} key @param {string} text */
+export function callLink(file, key, text, kind = "call") {
+  const href = callAddress(file, key, kind);
+  return href === null ? text : h("a", { href }, text);
 }
 
 /** The functions of a path, with links to those that were timed. @param {Page} page @param {Path} path */
 export function pathLinks(page, path) {
-  const steps = path.map(([name, module]) => {
+  const steps = path.map(([name, module, short]) => {
     const row = page.summary.functions.find((row) => row.name === name && row.module === module);
-    return row ? h("a", { href: address(page.file, "function", row.row) }, name) : name;
+    return h(row ? "a" : "span", { href: row ? address(page.file, "function", row.row) : null, title: name }, short);
   });
   return h("span", { class: "path" }, ...steps.flatMap((step, at) => [at > 0 && h("i", {}, " › "), step]));
 }

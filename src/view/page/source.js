@@ -13,7 +13,7 @@ export const index = embedded("index");
 /** @type {Record<string, unknown> | null} */
 const answers = embedded("answers");
 export const isStandalone = answers !== null;
-const LEFT_OUT = "This file leaves that out. `slowcall view` on the recording has everything.";
+export const LEFT_OUT = "This file leaves that out. `slowcall view` on the recording has everything.";
 
 /** Whether this path has an answer. A standalone file has only some. @param {string} path */
 export function canAsk(path) {

@@ -14,7 +14,7 @@ const INNERMOST = 6;
 
 /** @param {Path} path @param {number} first @returns {Path} */
 function elided(path, first) {
-  return first > 0 ? [["…", ""], ...path.slice(first)] : path;
+  return first > 0 ? [["…", "", "…"], ...path.slice(first)] : path;
 }
 
 /** @param {string | null} place */
@@ -22,12 +22,9 @@ function placeTag(place) {
   return place !== null && h("span", { class: "place" }, place);
 }
 
-/** @param {Page} page @param {Explained} stall @param {Other} other @param {boolean} isCycle @param {Timeline | null} timeline */
-function otherView(page, stall, other, isCycle, timeline) {
-  const name =
-    other.thread.pid === stall.thread.pid
-      ? `thread ${threadName(other.thread)}`
-      : `process ${threadName({ ...other.thread, tid: other.thread.pid })}`;
+/** @param {Page} page @param {Other} other @param {boolean} isCycle @param {Timeline | null} timeline */
+function otherView(page, other, isCycle, timeline) {
+  const name = other.who;
   const isKnown = other.path.length > 0 && !isCycle;
   const show = () => timeline?.reveal(other.thread, other.cause, other.path);
   return h(
@@ -35,7 +32,7 @@ function otherView(page, stall, other, isCycle, timeline) {
     { class: "other" },
     `${other.verb} `,
     isKnown && timeline ? button({ class: "link" }, show, name) : name,
-    isCycle && other.verb === "held by" && ", so they wait for each other",
+    isCycle && ", so they wait for each other",
     isKnown && other.cause !== "unknown" && `, which was ${other.label}${other.resource ? ` (${other.resource})` : ""}`,
     isKnown && " in ",
     isKnown && pathLinks(page, elided(other.path, other.path.length - INNERMOST)),
@@ -78,13 +75,18 @@ function partView(page, stall, part, earlier, timeline) {
           pathLinks(
             page,
             elided(
-              part.kernel.map((name) => [name, "[kernel]"]),
+              part.kernel.map((name) => [name, "[kernel]", name]),
               part.kernel.length - INNERMOST,
             ),
           ),
         ),
       ...part.others.map((other, at) =>
-        otherView(page, stall, other, chain.indexOf(threadKey(other.thread)) <= at, timeline),
+        otherView(
+          page,
+          other,
+          other.verb === "held by" && !other.isTask && chain.indexOf(threadKey(other.thread)) <= at,
+          timeline,
+        ),
       ),
       part.isInferred && !isRunning && h("div", { class: "faint" }, "inferred"),
     ),
@@ -128,8 +130,8 @@ function hopView(page, hop) {
   );
 }
 
-/** @param {Page} page @param {Stall} stall @param {Timeline} timeline */
-function explanation(page, stall, timeline) {
+/** @param {Page} page @param {Stall} stall @param {Timeline} timeline @param {HTMLElement | false} comparison */
+function explanation(page, stall, timeline, comparison) {
   const facts = [
     `thread ${threadName(stall.thread)}`,
     stall.when,
@@ -150,6 +152,8 @@ function explanation(page, stall, timeline) {
       : h("div", { class: "shares" }, ...stall.parts.map((part) => meter(part.cause, part.time / stall.duration))),
     causeTable(page, stall, timeline),
     ...stall.hops.map((hop) => hopView(page, hop)),
+    comparison &&
+      hint(button({ class: "link" }, () => comparison.scrollIntoView(), "Compare it with a typical call ↓")),
   );
 }
 
@@ -157,17 +161,15 @@ function explanation(page, stall, timeline) {
 export function stallView(page, stall, timeline) {
   const compared = async () =>
     contrastView(page, /** @type {Contrast} */ (await ask(`${page.file}/contrast/${stall.key}`)));
-  return [
-    explanation(page, stall, timeline),
-    timeline.element,
-    stall.key !== null && h("section", {}, h("h2", {}, "Beside a typical call"), placeholder(compared())),
-  ];
+  const comparison =
+    stall.key !== null && h("section", {}, h("h2", {}, "Beside a typical call"), placeholder(compared()));
+  return [explanation(page, stall, timeline, comparison), timeline.element, comparison];
 }
 
 /** @param {Page} page @param {number} current */
 export function stallList({ file, summary }, current) {
   const items = summary.stalls.map((stall, at) => {
-    const [chief] = stall.parts;
+    const chief = stall.parts.find((part) => part.cause === stall.cause);
     return h(
       "a",
       { href: address(file, "stall", at), "aria-current": at === current ? "page" : null },
@@ -190,7 +192,7 @@ export function stallList({ file, summary }, current) {
     "aside",
     {},
     h("h2", {}, "Stalls"),
-    hint("And their share of the time lost"),
+    hint("With their share of the time that all stalls lost"),
     ...items,
     more > 0 && hint(`Not listed: ${counted(more, "lesser kind")}.`),
   );

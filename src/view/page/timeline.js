@@ -29,11 +29,22 @@ function describe(picture, { track, bar, state, sample }) {
     const other = state.other
       ? `${state.kind === "preempted" ? "the CPU went to" : "ended by"} ${threadName(state.other)}`
       : "";
-    const rough = state.isRough ? "inferred, or true for only most of that time" : "";
-    return [state.label, `${duration(state.end - state.start)} in this picture`, state.resource ?? "", other, rough];
+    const rough = state.isMixed ? "zoom in to tell its short states apart" : state.isRough ? "inferred" : "";
+    return [
+      state.isMixed ? `mostly ${state.label}` : state.label,
+      `${duration(state.end - state.start)} in this picture`,
+      state.resource ?? "",
+      other,
+      rough,
+    ];
   }
   if (sample?.[1] === "hit") return sample[2];
   return sample ? ["a sample of the stack", ...sample[2]] : [];
+}
+
+/** Names a spot in an address. @param {Spot} spot */
+function spotKey({ track, bar, state, from, to }) {
+  return [threadKey(track.thread), bar ? bar[5] : state ? "state" : "sample", Math.round((from + to) / 2)].join("_");
 }
 
 export class Timeline {
@@ -48,7 +59,9 @@ export class Timeline {
     this.bounds = { from: Math.min(whole.from, this.home.from), to: Math.max(whole.to, this.home.to) };
     const [from = NaN, to = NaN] = ["from", "to"].map((name) => Number.parseFloat(page.route.get(name) ?? ""));
     this.range = from < to ? this.bounded({ from, to }) : this.home;
-    this.threads = THREADS_AT_FIRST;
+    this.threads = Number(page.route.get("threads")) || THREADS_AT_FIRST;
+    /** The selection of the address, until there is a picture to find it in. */
+    this.wanted = page.route.get("selected");
     /** @type {Picture | null} */
     this.picture = null;
     /** @type {Spot | null} */
@@ -69,18 +82,13 @@ export class Timeline {
       this.span,
       button({ "aria-label": "Zoom out" }, () => this.zoom(2), "−"),
       button({ "aria-label": "Zoom in" }, () => this.zoom(0.5), "+"),
-      stall && button({}, () => this.show(this.home), "This call"),
+      stall && button({}, () => this.show(this.home), "This one"),
       button({}, () => this.show(whole), "Everything"),
     );
-    this.element = h(
-      "section",
-      { class: "timeline" },
-      h("header", {}, h("h2", {}, "Timeline"), this.legend, tools),
-      this.details,
-      this.canvas,
-      this.notes,
-    );
-    this.choose(null);
+    const header = h("header", {}, h("h2", {}, "Timeline"), this.legend, tools);
+    this.head = h("div", { class: "head" }, header, this.notes, this.details);
+    this.element = h("section", { class: "timeline", "aria-busy": "true" }, this.head, h("div", {}, this.canvas));
+    this.describeChoice();
     this.listen();
     let width = 0;
     new ResizeObserver(() => {
@@ -147,6 +155,7 @@ export class Timeline {
         this.request = "asking";
         this.picture = await this.ask(this.range);
         this.annotate(this.picture);
+        this.restoreChoice();
         this.paint();
       }
     } catch (error) {
@@ -163,7 +172,9 @@ export class Timeline {
   paint() {
     cancelAnimationFrame(this.frame);
     this.span.textContent = duration(this.range.to - this.range.from);
-    this.painter()?.paint(this.stall, this.selected);
+    const top = (document.querySelector("nav")?.offsetHeight ?? 0) + this.head.offsetHeight;
+    this.canvas.style.top = `${top}px`;
+    this.painter()?.paint(this.stall, this.selected, innerHeight - top);
   }
 
   /** Updates the legend, and the remarks under the canvas. @param {Picture} picture */
@@ -178,6 +189,7 @@ export class Timeline {
     );
     const more = () => {
       this.threads *= 2;
+      updateRoute({ threads: `${this.threads}` });
       this.refresh();
     };
     const { minDuration } = this.page.summary;
@@ -196,13 +208,45 @@ export class Timeline {
     );
   }
 
+  restoreChoice() {
+    const [thread, kind, time] = this.wanted?.split("_") ?? [];
+    const isIt = (/** @type {Spot} */ spot) =>
+      spotKey(spot).startsWith(`${thread}_${kind}_`) && spot.from <= Number(time) && Number(time) <= spot.to;
+    if (this.wanted) this.choose(this.painter()?.spots().find(isIt) ?? null);
+    this.wanted = null;
+  }
+
   /** @param {Spot | null} spot */
   choose(spot) {
     this.selected = spot;
+    updateRoute({ selected: spot ? spotKey(spot) : "" });
+    this.describeChoice();
+    this.paint();
+  }
+
+  /** Selects the next of the calls and states that are wide enough to see, or the one before. @param {number} way */
+  step(way) {
+    const least = (this.range.to - this.range.from) / 100;
+    const spots = (this.painter()?.spots() ?? []).filter((spot) => spot.to - spot.from >= least);
+    const at = spots.findIndex((spot) => this.selected && spotKey(spot) === spotKey(this.selected));
+    this.choose(spots.at((at < 0 ? Math.min(way, 0) : at + way) % spots.length) ?? null);
+    this.scrollToChoice();
+  }
+
+  scrollToChoice() {
+    const bottom = this.selected && this.painter()?.bottomOf(this.selected.track);
+    const { top } = this.canvas.getBoundingClientRect();
+    if (bottom && (top + bottom > innerHeight || bottom < 60)) scrollBy(0, top + bottom - innerHeight + 20);
+  }
+
+  describeChoice() {
+    const spot = this.selected;
     if (!spot || !this.picture) {
       fill(
         this.details,
-        hint("Zoom with the wheel or W and S, pan by dragging or A and D. Click for details, and double-click to fit."),
+        hint(
+          "Zoom with Ctrl and the wheel, or W and S. Pan by dragging, or A and D. Select by a click, or N and P; F fits that.",
+        ),
       );
     } else {
       const [title = "", ...rest] = describe(this.picture, spot).filter(Boolean);
@@ -211,15 +255,17 @@ export class Timeline {
       fill(
         this.details,
         h("b", {}, title),
-        ...[...rest, `thread ${threadName(spot.track.thread)}`].map((line) => h("span", {}, line)),
+        ...[...(spot.sample ? [rest.join(" ‹ ")] : rest), `thread ${threadName(spot.track.thread)}`].map((line) =>
+          h("span", { title: line }, line),
+        ),
         link instanceof Node && link,
       );
     }
-    this.paint();
   }
 
   /**
-   * Zooms to the thread's longest state with this cause within the stall, or else to its longest call on this path.
+   * Zooms to the thread's longest state with this cause on this path, within the stall. For a cause that is known from samples, it
+   * selects one of those.
    * @param {Thread} thread @param {string} cause @param {Path} path
    */
   async reveal(thread, cause, path) {
@@ -238,14 +284,24 @@ export class Timeline {
       bars.map((bar) => ({ track, bar, depth, from: bar[0], to: bar[0] + bar[1] })),
     );
     const states = track.states.map((state) => ({ track, state, from: state.start, to: state.end }));
-    const onPath = path
-      .map(([name]) => longest(bars.filter(({ bar }) => picture.names[bar[2]] === name)))
-      .findLast(Boolean);
-    const spot = (cause !== "cpu" && longest(states.filter(({ state }) => state.kind === cause))) || onPath;
-    this.choose(spot ?? null);
-    this.show(spot ? padded(within(spot), 0.15) : this.home);
-    this.details.scrollIntoView({ block: "nearest" });
-    this.canvas.focus();
+    const callsOf = (/** @type {string} */ name) =>
+      bars.filter((spot) => picture.names[spot.bar[2]] === name && length(spot) > 0);
+    const onPath = path.map(([, , name]) => callsOf(name)).findLast((calls) => calls.length > 0) ?? [];
+    const isOnPath = (/** @type {Range} */ { from, to }) =>
+      onPath.length === 0 || onPath.some((call) => call.from <= (from + to) / 2 && (from + to) / 2 <= call.to);
+    const samples = track.samples
+      .map((sample) => ({ track, sample, from: sample[0], to: sample[0] }))
+      .filter((spot) => spot.sample[1] === cause && length(spot) >= 0 && isOnPath(spot));
+    const withFunction = samples.filter(({ sample }) => sample[2].includes(path.at(-1)?.[2] ?? ""));
+    const sample = (withFunction.length > 0 ? withFunction : samples).find((_, at, all) => 2 * at + 1 >= all.length);
+    const state = longest(states.filter((spot) => spot.state.kind === cause && cause !== "cpu" && isOnPath(spot)));
+    const shown =
+      state ?? longest(onPath.filter((call) => !sample || (call.from <= sample.from && sample.to <= call.to)));
+    this.choose(sample ?? shown ?? null);
+    this.show(shown ? padded(within(shown), 0.15) : this.home);
+    this.element.scrollIntoView();
+    this.scrollToChoice();
+    this.canvas.focus({ preventScroll: true });
   }
 
   listen() {
@@ -257,11 +313,12 @@ export class Timeline {
     canvas.addEventListener(
       "wheel",
       (event) => {
-        if (event.offsetX < GUTTER) return;
+        const isSideways = Math.abs(event.deltaX) > Math.abs(event.deltaY);
+        if (!isSideways && !event.ctrlKey && !event.metaKey) return;
         event.preventDefault();
         hideTip();
         const pixels = event.deltaMode === WheelEvent.DOM_DELTA_PIXEL ? 1 : 30;
-        if (Math.abs(event.deltaX) > Math.abs(event.deltaY)) this.pan(share(event.deltaX * pixels));
+        if (isSideways) this.pan(share(event.deltaX * pixels));
         else this.zoom(Math.exp(event.deltaY * pixels * 0.003), share(event.offsetX - GUTTER));
       },
       { passive: false },
@@ -282,6 +339,8 @@ export class Timeline {
     canvas.addEventListener("pointerup", (event) => drag?.hasMoved === false && this.choose(spotAt(event)));
     canvas.addEventListener("lostpointercapture", () => (drag = null));
     canvas.addEventListener("pointerleave", hideTip);
+    const repaint = () => (canvas.isConnected ? this.paint() : removeEventListener("scroll", repaint));
+    addEventListener("scroll", repaint);
     canvas.addEventListener("dblclick", (event) => {
       const spot = spotAt(event);
       if (spot && spot.to > spot.from) this.show(padded(spot, 0.08));
@@ -296,6 +355,9 @@ export class Timeline {
       [["s", "-"], () => this.zoom(1 / 0.6)],
       [["a", "arrowleft"], () => this.pan(-0.15)],
       [["d", "arrowright"], () => this.pan(0.15)],
+      [["n"], () => this.step(1)],
+      [["p"], () => this.step(-1)],
+      [["f"], () => this.selected && this.selected.to > this.selected.from && this.show(padded(this.selected, 0.08))],
       [["0"], () => this.show(this.home)],
       [["escape"], () => this.choose(null)],
     ];

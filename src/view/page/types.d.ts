@@ -23,6 +23,10 @@ export interface Summary {
   host: string;
   when: string | null;
   length: number;
+  /** For a flight recorder's file: how long its run had lasted, all of which the histograms count. */
+  run: number | null;
+  hasOutlier: boolean;
+  skipped: { reason: string; count: number; names: string[] }[];
   minDuration: number;
   /** A sentence on what tracing cost. */
   overhead: string;
@@ -54,6 +58,11 @@ export interface Latencies {
 export interface Row extends Latencies {
   row: number;
   name: string;
+  /** The name without its parameters and template arguments. */
+  short: string;
+  /** The time of its longest call that had not ended. */
+  open: number | null;
+  retiredAt: number | null;
   module: string;
   source: string | null;
   isSpan: boolean;
@@ -72,7 +81,7 @@ export interface Thread {
   name: string;
 }
 
-export type Path = [name: string, module: string][];
+export type Path = [name: string, module: string, short: string][];
 
 /** A time of one thread, and its causes. */
 export interface Explained {
@@ -129,11 +138,16 @@ export interface Part extends Activity {
 }
 
 export interface Other extends Activity {
+  who: string;
+  isTask: boolean;
+  time: number;
   verb: string;
   thread: Thread;
 }
 
 export interface Call {
+  /** For a request, who asked for what. */
+  what: string | null;
   key: string;
   thread: Thread;
   start: number;
@@ -158,7 +172,8 @@ export interface Side {
 export interface Contrast {
   typical: Call | null;
   median: number | null;
-  lines: { row: number; name: string; depth: number; slow: Side; typical: Side; isMarked: boolean }[];
+  lines: { row: number; name: string; short: string; depth: number; slow: Side; typical: Side; isMarked: boolean }[];
+  paused: number;
   leftOut: number;
 }
 
@@ -171,6 +186,8 @@ export interface State {
   kind: string;
   label: string;
   isRough?: boolean;
+  /** Whether it stands for several short states, of which this one has the most time. */
+  isMixed?: boolean;
   resource?: string;
   other?: Thread & { time: number };
 }

@@ -16,6 +16,8 @@ use crate::timeline::slice::{Cause, TimeSlice};
 
 /// A path with less than the whole time divided by this is counted with its caller.
 const MIN_PART_DIVISOR: u64 = 20;
+/// A function on the way to another part keeps its own time if that is as little as such a part divided by this.
+const ON_THE_WAY_DIVISOR: u64 = 5;
 /// Calls that lie deeper than this are counted with their caller too.
 const MAX_PATH: usize = 256;
 
@@ -119,11 +121,13 @@ pub fn by_cause_and_path<'a>(
 
     // A callee's node comes after its caller's, so going backwards folds whole subtrees.
     let smallest = Nanos(slices.iter().map(|slice| slice.time).sum::<Nanos>().0 / MIN_PART_DIVISOR);
-    let mut parts = Vec::new();
+    let (mut parts, mut leads_to_part) = (Vec::new(), vec![false; nodes.len()]);
     for index in (0..nodes.len()).rev() {
         let (time, mut slices) = (nodes[index].time, std::mem::take(&mut nodes[index].slices));
+        let is_small = time.0 < smallest.0 / if leads_to_part[index] { ON_THE_WAY_DIVISOR } else { 1 };
+        nodes[index].caller.into_iter().for_each(|caller| leads_to_part[caller] |= leads_to_part[index] || !is_small);
         match nodes[index].caller {
-            Some(caller) if time < smallest => {
+            Some(caller) if is_small => {
                 nodes[caller].time += time;
                 nodes[caller].slices.append(&mut slices);
             }

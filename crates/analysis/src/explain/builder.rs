@@ -11,7 +11,7 @@ use super::critical_path::{self, Blame, WaitChain, chief_cause, longest_awaited}
 use super::events::actor_of;
 use super::{CausePart, OtherThread, RequestIdentity, SourceFrame, Stall, StallSignature, StalledRequest, Task};
 use crate::index::call_index;
-use crate::index::frames::{PathFrame, QualifiedName};
+use crate::index::frames::PathFrame;
 use crate::index::functions::FunctionKey;
 use crate::index::intervals::{HasInterval, has_half_of};
 use crate::index::probe_events::CapturedValues;
@@ -115,7 +115,7 @@ impl<'a> StallBuilder<'a> {
                 .map(|call| self.callers(&call, &slices))
                 .unwrap_or_default()
                 .iter()
-                .map(|frame| self.source_frame(frame))
+                .map(|frame| SourceFrame::of(frame, &self.timelines.index.frame_table))
                 .collect(),
             causes,
             request: head.request().map(|request| StalledRequest {
@@ -261,7 +261,7 @@ impl<'a> StallBuilder<'a> {
                 .and_then(|slice| slice.resource)
                 .map(Into::into),
             inferred: inferred.0 > part.time.0 / 2 || other.as_ref().is_some_and(|other| other.inferred),
-            path: part.path.iter().map(|frame| self.source_frame(frame)).collect(),
+            path: part.path.iter().map(|frame| SourceFrame::of(frame, &self.timelines.index.frame_table)).collect(),
             kernel_path,
             other,
             others: others.collect(),
@@ -342,17 +342,5 @@ impl<'a> StallBuilder<'a> {
             id,
             name: self.timelines.index.timeline.tasks.get(&(thread.pid, id)).cloned().unwrap_or_default(),
         })
-    }
-
-    fn source_frame(self, frame: &PathFrame) -> SourceFrame {
-        let QualifiedName { function, module, origin } = self.timelines.index.frame_table.name(frame.name).clone();
-        SourceFrame {
-            function,
-            module,
-            origin,
-            file: frame.file.as_deref().map(Into::into),
-            line: frame.line,
-            is_library: frame.is_library,
-        }
     }
 }

@@ -15,7 +15,7 @@
 //! ```
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -26,12 +26,14 @@ use super::{Explanation, Hop, Stall, context, explain_requests};
 use crate::index::functions::FunctionTable;
 use crate::index::intervals::has_half_of;
 use crate::index::recording::RecordingIndex;
-use crate::joins::{DependencyIndex, ExchangeEnd, Fit};
+use crate::joins::{DependencyIndex, ExchangeEnd, Fit, Run};
 
 /// A request is followed through this many further services.
 const MAX_HOPS: usize = 6;
 /// Finding captured values and hits takes a pass over some chunks, so a round with more dependencies than this does without.
 const MAX_WITH_CONTEXT: usize = 100;
+/// Wall clocks that differ by fewer nanoseconds are taken to agree.
+const MIN_SKEW: u64 = 1_000_000;
 
 /// Opens a recording with all the names that can be had for it. None if it can't be read.
 pub type Opener<'a> = Box<dyn Fn(&Path) -> Option<Recording> + Sync + 'a>;
@@ -107,21 +109,50 @@ impl HopFollower<'_> {
 
     /// For each dependency, the request of another run that fits it best.
     fn join(&self, dependencies: &[ExchangeEnd]) -> Vec<Option<Join>> {
-        let (index, mut joins) =
-            (DependencyIndex::new(dependencies), Vec::from_iter(dependencies.iter().map(|_| None)));
+        let index = DependencyIndex::new(dependencies);
+        let joins = self.join_with(dependencies, &index, &HashMap::new());
+        let is_sure = |join: &&Join| !join.rank.0.is_inferred() && !join.has_rival;
+        let mut skews = HashMap::<_, Vec<_>>::new();
+        for (join, dependency) in joins.iter().zip(dependencies) {
+            if let Some(Join { request, .. }) = join.as_ref().filter(is_sure) {
+                skews.entry([dependency.run.clone(), request.run.clone()]).or_default().push(request.skew(dependency));
+            }
+        }
+        let median = |(runs, mut all): (_, Vec<i64>)| {
+            all.sort_unstable();
+            (runs, all[all.len() / 2])
+        };
+        let skews = HashMap::from_iter(skews.into_iter().map(median).filter(|(_, skew)| skew.unsigned_abs() > MIN_SKEW));
+        let are_all_sure = joins.iter().all(|join| join.as_ref().filter(is_sure).is_some());
+        if are_all_sure || skews.is_empty() { joins } else { self.join_with(dependencies, &index, &skews) }
+    }
+
+    /// `skews` has, for a caller's run and a server's, by how much the server's wall clock is ahead.
+    fn join_with(
+        &self,
+        dependencies: &[ExchangeEnd],
+        index: &DependencyIndex<'_>,
+        skews: &HashMap<[Run; 2], i64>,
+    ) -> Vec<Option<Join>> {
+        let mut joins = Vec::from_iter(dependencies.iter().map(|_| None));
         for (file, path) in self.files.iter().enumerate() {
             let Some(recording) = Recording::open(path).or_log(format_args!("search {}", path.display())) else {
                 continue;
             };
-            let (timeline, start) = (recording.timeline(), &recording.start);
+            let (timeline, start, run) = (recording.timeline(), &recording.start, Run::of(&recording));
+            let skew_from = |caller: &Run| skews.get(&[caller.clone(), run.clone()]).copied().unwrap_or(0);
+            let own_skews = BTreeSet::from_iter(dependencies.iter().map(|dependency| skew_from(&dependency.run)));
             let is_request = |event: EventHeader<'_>| event.tag == EventTag::Request;
             for request in ExchangeEnd::all_in(&recording, &timeline, is_request) {
                 let lacks_calls =
                     start.flight.as_ref().is_some_and(|it| it.complete_from_ns > request.timed.time.start);
-                let fitting = index.fitting(&request).filter(|&(wanted, _)| dependencies[wanted].run != request.run);
-                for (wanted, fit) in fitting {
-                    let rank = (fit, start.is_summary(), lacks_calls);
-                    Join { rank, file, request: request.clone(), has_rival: false }.compete(&mut joins[wanted]);
+                for &skew in &own_skews {
+                    let shifted = ExchangeEnd { unix_ns: request.unix_ns.saturating_sub(skew), ..request.clone() };
+                    let is_for_it = |caller: &Run| *caller != run && skew_from(caller) == skew;
+                    for (wanted, fit) in index.fitting(&shifted).filter(|&(it, _)| is_for_it(&dependencies[it].run)) {
+                        let rank = (fit, start.is_summary(), lacks_calls);
+                        Join { rank, file, request: request.clone(), has_rival: false }.compete(&mut joins[wanted]);
+                    }
                 }
             }
         }

@@ -8,6 +8,7 @@ use slowcall_format::base::units::Nanos;
 use slowcall_format::{Call, CallEnd, Exchange, Origin, TaskId, ThreadId};
 
 use super::critical_path::Source;
+use crate::index::frames::{FrameTable, PathFrame, QualifiedName};
 use crate::index::probe_events::{CapturedValues, Hit};
 use crate::joins::{ExchangeEnd, Run};
 use crate::marks::request_id::RequestId;
@@ -134,7 +135,7 @@ impl Stall {
     }
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Task {
     pub id: TaskId,
     /// Empty if the task has none.
@@ -150,7 +151,7 @@ pub struct Period {
 }
 
 /// Who asked for what.
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct RequestIdentity {
     pub listener: String,
     /// The client's address, if it is known.
@@ -160,7 +161,7 @@ pub struct RequestIdentity {
 }
 
 impl RequestIdentity {
-    pub(super) fn of(exchange: &Exchange) -> Self {
+    pub fn of(exchange: &Exchange) -> Self {
         Self {
             listener: exchange.server.to_string(),
             peer: exchange.socket.remote.map(|client| client.to_string()),
@@ -299,7 +300,7 @@ pub struct OtherThread {
 }
 
 /// A function on a path of calls, and the source line in it.
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct SourceFrame {
     pub function: String,
     pub module: String,
@@ -310,4 +311,17 @@ pub struct SourceFrame {
     /// Whether an interpreted or JIT-compiled function is of a library, and not the user's own.
     #[serde(skip)]
     pub is_library: bool,
+}
+
+impl SourceFrame {
+    /// False if it is known only by its offset in its module.
+    pub fn has_name(&self) -> bool {
+        self.function.strip_prefix(&self.module).is_none_or(|rest| !rest.starts_with("+0x"))
+    }
+
+    pub fn of(frame: &PathFrame, table: &FrameTable) -> Self {
+        let QualifiedName { function, module, origin } = table.name(frame.name).clone();
+        let PathFrame { line, is_library, .. } = *frame;
+        Self { function, module, origin, file: frame.file.as_deref().map(Into::into), line, is_library }
+    }
 }

@@ -457,11 +457,11 @@ fn own_frame(path: &[SourceFrame]) -> Option<&SourceFrame> {
 }
 
 /// The short name of that frame's function, or of its caller if the name only says that it waits.
-fn place(path: &[SourceFrame]) -> Option<String> {
+pub fn place(path: &[SourceFrame]) -> Option<String> {
     let own = own_frame(path)?;
     let mut outwards = path.iter().rev().skip_while(|&frame| !std::ptr::eq(frame, own));
     let caller = outwards.find(|frame| !has_word(&frame.function, &["wait"]));
-    let is_telling = |caller: &&SourceFrame| own.origin.is_native() && !caller.function.contains("+0x");
+    let is_telling = |caller: &&SourceFrame| own.origin.is_native() && caller.has_name();
     Some(short_name(&caller.filter(is_telling).unwrap_or(own).function))
 }
 

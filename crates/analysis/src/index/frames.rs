@@ -1,10 +1,10 @@
 //! Symbolizes the frames of sampled stacks, and merges a stack with the kept calls around it into one path.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use slowcall_format::base::text::unnamed_function;
-use slowcall_format::{FrameSymbol, ModuleId, Origin, Recording, StackFrame};
+use slowcall_format::{FrameSymbol, Module, ModuleId, Origin, Recording, StackFrame};
 
 use super::functions::{FunctionInfo, FunctionKey, FunctionTable};
 
@@ -50,12 +50,20 @@ const UNKNOWN: StackFrame = StackFrame { module: ModuleId::UNKNOWN, address: 0 }
 
 impl FrameTable {
     pub fn new(recording: &Recording, functions: &FunctionTable) -> Self {
+        Self::of(&recording.modules, &recording.frame_symbols, &Vec::from_iter(functions.iter()))
+    }
+
+    pub fn of(
+        modules: &BTreeMap<ModuleId, Module>,
+        frame_symbols: &HashMap<StackFrame, FrameSymbol>,
+        functions: &[&FunctionInfo],
+    ) -> Self {
         let qualified = |info: &FunctionInfo| QualifiedName {
             function: info.name.clone(),
             module: info.module.clone(),
             origin: info.origin,
         };
-        let mut names: Vec<_> = functions.iter().map(qualified).collect();
+        let mut names: Vec<_> = functions.iter().copied().map(qualified).collect();
         let start = |(name, info): (u32, &FunctionInfo)| PathFrame {
             name: NameId(name),
             file: info.file.as_deref().map(Into::into),
@@ -63,7 +71,7 @@ impl FrameTable {
             is_library: false,
         };
         let mut ids: HashMap<_, _> =
-            names.iter().cloned().zip((0..).map(NameId)).filter(|_| !recording.frame_symbols.is_empty()).collect();
+            names.iter().cloned().zip((0..).map(NameId)).filter(|_| !frame_symbols.is_empty()).collect();
         let mut intern = |function: String, module: &str, origin| {
             *ids.entry(QualifiedName { function, module: module.into(), origin }).or_insert_with_key(|name| {
                 names.push(name.clone());
@@ -86,9 +94,9 @@ impl FrameTable {
                 }],
             );
         }
-        for FrameSymbol { frame, function, name, lines, library, .. } in recording.frame_symbols.values() {
-            let module = recording.modules.get(&frame.module).map_or(KERNEL, |module| &module.name);
-            let origin = recording.modules.get(&frame.module).map(|module| module.origin).unwrap_or_default();
+        for FrameSymbol { frame, function, name, lines, library, .. } in frame_symbols.values() {
+            let module = modules.get(&frame.module).map_or(KERNEL, |module| &module.name);
+            let origin = modules.get(&frame.module).map(|module| module.origin).unwrap_or_default();
             let own = name.clone().unwrap_or_else(|| unnamed_function(module, *function));
             let inlined =
                 lines.iter().rev().skip(1).map(|line| line.function.clone().unwrap_or_else(|| "[inlined]".into()));
@@ -108,11 +116,11 @@ impl FrameTable {
         }
         Self {
             names,
-            starts: (0..).zip(functions.iter()).map(start).collect(),
-            is_unseen: functions.iter().map(|info| info.stats.has_unseen_calls()).collect(),
+            starts: (0..).zip(functions.iter().copied()).map(start).collect(),
+            is_unseen: functions.iter().copied().map(|info| info.stats.has_unseen_calls()).collect(),
             symbolized,
-            unnamed: recording.frame_symbols.values().filter(|it| it.name.is_none()).map(|it| it.frame).collect(),
-            source_modules: recording.modules.values().filter(|it| !it.origin.is_native()).map(|it| it.id).collect(),
+            unnamed: frame_symbols.values().filter(|it| it.name.is_none()).map(|it| it.frame).collect(),
+            source_modules: modules.values().filter(|it| !it.origin.is_native()).map(|it| it.id).collect(),
         }
     }
 

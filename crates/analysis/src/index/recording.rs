@@ -6,15 +6,16 @@ use std::time::Instant;
 
 use slowcall_format::base::interval::Interval;
 use slowcall_format::base::units::Nanos;
-use slowcall_format::{Call, Pause, Recording, ThreadId, Timeline};
+use slowcall_format::{Call, CallEnd, EventHeader, EventTag, Pause, Recording, ThreadId, Timeline};
 use tracing::debug;
 
 use super::call_index::CallIndex;
 use super::event_index::EventIndex;
+use super::exchanges::TimedExchange;
 use super::frames::FrameTable;
 use super::functions::FunctionTable;
 use super::idle::IdleWaits;
-use super::intervals::{HasInterval, IntervalIndex};
+use super::intervals::{HasInterval, IntervalIndex, IntervalSet};
 use super::limits::MIN_LONG_CALL;
 
 pub struct RecordingIndex<'a> {
@@ -106,6 +107,30 @@ impl<'a> RecordingIndex<'a> {
     /// Whether the recording is a flight recorder's summary.
     pub fn is_summary(&self) -> bool {
         self.recording.start.is_summary()
+    }
+
+    /// The longest of the requests that this thread has read, and that began at this time.
+    pub fn request(&self, thread: ThreadId, start: Nanos) -> Option<TimedExchange> {
+        let is_it = |request: &&TimedExchange| (request.thread, request.time.start) == (thread, start);
+        let listed = self.event_index.requests.touching(Interval::new(start, start)).filter(is_it);
+        listed.max_by_key(|request| request.time).cloned().or_else(|| {
+            let is_it = |event: EventHeader<'_>| (event.tag, event.thread, event.start) == (EventTag::Request, thread, start);
+            let event = (0..self.timeline.event_chunks()).find_map(|it| self.recording.read_events(self.timeline, it, is_it).pop())?;
+            Some(TimedExchange::new(&event, event.exchange()?))
+        })
+    }
+
+    /// The calls that had not ended when their threads were last seen.
+    pub fn open_calls(&self) -> Vec<Call> {
+        let ends = IntervalSet::of(self.lifetimes.values().map(|lifetime| Interval::new(lifetime.end, lifetime.end)));
+        let (mut open, chunks) = (Vec::new(), ends.iter().flat_map(|end| self.call_index.chunks_in(end)));
+        let mut add = |call: &Call| open.extend((call.end == CallEnd::Open).then_some(*call));
+        let mut chunks = Vec::from_iter(chunks);
+        chunks.sort_by_key(|chunk| chunk.time);
+        chunks.dedup_by_key(|chunk| chunk.time);
+        chunks.into_iter().for_each(|chunk| self.call_index.scan(chunk, &mut add));
+        self.call_index.late_in(Interval::ALL).for_each(add);
+        open
     }
 
     /// The longest wanted call among the kept calls that began on this thread at this time.

@@ -13,7 +13,7 @@
 //! ```
 
 pub mod causes;
-mod detail;
+pub mod detail;
 pub mod name_hints;
 mod running;
 mod runtime;
@@ -26,6 +26,7 @@ mod waits;
 pub mod window;
 
 pub use detail::transport_words;
+pub use waits::resource_name;
 
 use crate::index::recording::RecordingIndex;
 use window::TraceWindow;

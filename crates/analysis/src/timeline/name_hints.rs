@@ -32,6 +32,12 @@ pub(crate) fn has_word(name: &str, words: &[&str]) -> bool {
     name.chunk_by(is_same_word).any(|part| words.iter().any(|word| part.eq_ignore_ascii_case(word.as_bytes())))
 }
 
+/// Whether the innermost functions around a wait, which come in that order, suggest a lock and no condition.
+pub fn suggests_lock<'a>(names: impl Iterator<Item = &'a str>) -> bool {
+    let fitting = |name| LOCK_WORDS.iter().find(|(words, _)| has_word(name, words));
+    names.take(NAMED_CALLERS).find_map(fitting).is_some_and(|&(_, relation)| relation == Relation::Held)
+}
+
 impl<'a> Timelines<'a> {
     /// The slice with the cause and the detail that the names around it suggest.
     pub fn labelled(&self, slice: TimeSlice<'a>) -> TimeSlice<'a> {

@@ -39,7 +39,7 @@ pub(super) fn as_reported<'a>(slice: TimeSlice<'a>, activity: &'a RuntimeActivit
 }
 
 impl<'a> Timelines<'a> {
-    fn runtime_events(&self, thread: ThreadId, time: Interval) -> impl Iterator<Item = &'a Event> {
+    pub fn runtime_events(&self, thread: ThreadId, time: Interval) -> impl Iterator<Item = &'a Event> {
         let tracks = [self.window.track(thread), self.window.process(thread)];
         tracks.into_iter().flat_map(move |track| overlapping(&track.runtime, time))
     }

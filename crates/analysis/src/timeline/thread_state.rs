@@ -105,6 +105,52 @@ pub fn segments<'a>(
     thread: ThreadId,
     time: Interval,
 ) -> Vec<StateSegment<'a>> {
+    distribute_totals(window.track(thread), functions, time, cut(window, functions, thread, time))
+}
+
+/// The same in order, for a picture. A moment gets one state, whatever `time` is, so no total is shared out: a brief wait is
+/// left out, and polled time has the state that its counters give most.
+pub fn placed_segments<'a>(
+    window: &'a TraceWindow<'_>,
+    functions: &FunctionTable,
+    thread: ThreadId,
+    time: Interval,
+) -> Vec<StateSegment<'a>> {
+    let (track, mut placed) = (window.track(thread), Vec::new());
+    for segment in cut(window, functions, thread, time) {
+        let part = |bounds: Interval, state| {
+            StateSegment { bounds, time: bounds.duration(), state, is_inferred: state != ThreadState::Unknown, ..segment }
+        };
+        let is_in_long_wait = track.wait_kind(segment.call, functions).is_some_and(|kind| kind != WaitKind::Io)
+            && segment.call.is_some_and(|call| track.calls[call].call.duration >= MIN_INFERRED_SLEEP);
+        if !segment.is_polled() || is_in_long_wait {
+            placed.push(if segment.is_polled() { part(segment.bounds, ThreadState::Asleep) } else { segment });
+            continue;
+        }
+        let Interval { start: mut now, end } = segment.bounds;
+        let later = &track.totals[track.totals.partition_point(|event| event.ended() <= now)..];
+        for event in later.iter().take_while(|event| event.start < end) {
+            let EventKind::SchedStat { running, ready } = event.kind else { continue };
+            let asleep = event.duration - running - ready;
+            let times = [(asleep, ThreadState::Asleep), (ready, ThreadState::Ready), (running, ThreadState::Running)];
+            let (start, until) = (event.start.max(now), event.ended().clamp(now, end));
+            placed.push(part(Interval::new(now, start), ThreadState::Unknown));
+            placed.extend(times.into_iter().max_by_key(|it| it.0).map(|(_, it)| part(Interval::new(start, until), it)));
+            now = until;
+        }
+        placed.push(part(Interval::new(now, end), ThreadState::Unknown));
+    }
+    placed.retain(|segment| segment.time.0 > 0);
+    placed
+}
+
+/// The segments in order, as the calls and the events give them.
+fn cut<'a>(
+    window: &'a TraceWindow<'_>,
+    functions: &FunctionTable,
+    thread: ThreadId,
+    time: Interval,
+) -> Vec<StateSegment<'a>> {
     let (track, mut segments, mut now) = (window.track(thread), Vec::new(), time.start);
     let pauses = window.pauses_of(thread, time).filter(|pause| pause.start < time.end && pause.end > time.start);
     let pauses = Vec::from_iter(pauses);
@@ -160,7 +206,7 @@ pub fn segments<'a>(
         }
         now = segments.last().map_or(time.end, |segment| segment.bounds.end);
     }
-    distribute_totals(track, functions, time, segments)
+    segments
 }
 
 /// Adds a segment that has no off-CPU event. The thread is known to have run only if no event was lost since it was

@@ -12,7 +12,7 @@
 use slowcall_format::base::interval::Interval;
 use slowcall_format::base::units::Nanos;
 use slowcall_format::base::wait::WaitKind;
-use slowcall_format::{Event, EventKind, SampleMode, StackFrame, ThreadId, TransportState, WaitDetails, WaitObject};
+use slowcall_format::{CallEnd, Event, EventKind, SampleMode, StackFrame, ThreadId, TransportState, WaitDetails, WaitObject};
 
 use super::Timelines;
 use super::slice::{Edge, Relation};
@@ -39,7 +39,7 @@ pub(super) struct Wait<'a> {
     pub waker: Option<Edge<'a>>,
 }
 
-pub(super) fn resource_name(object: &WaitObject) -> Option<&str> {
+pub fn resource_name(object: &WaitObject) -> Option<&str> {
     match object {
         WaitObject::File(name) | WaitObject::Socket(name) | WaitObject::Device(name) | WaitObject::FileLock(name) => {
             Some(name.as_str()).filter(|name| !name.is_empty())
@@ -95,7 +95,11 @@ impl<'a> Timelines<'a> {
             Some(WaitKind::Event | WaitKind::Poll | WaitKind::Timer)
         );
         let from_probes = self.probed_waker(thread, time, searched.end, takes_signals);
-        wait.waker = from_probes.or(from_kernel).filter(|waker| !self.is_recorder(waker.actor.thread));
+        // The end of a process wakes its threads, and their calls never return.
+        let is_killed = self.index.recording.start.flight.is_none()
+            && track.call_stack(segment.call).next().is_some_and(|(_, call)| call.end == CallEnd::Open)
+            && track.wait_kind(segment.call, self.index.functions).is_some();
+        wait.waker = from_probes.or(from_kernel).filter(|waker| !self.is_recorder(waker.actor.thread) && !is_killed);
         wait
     }
 

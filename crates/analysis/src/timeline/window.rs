@@ -11,7 +11,7 @@ use slowcall_format::{Call, Event, EventHeader, EventKind, EventTag, Pause, Task
 
 use crate::index::event_index::CoveredTime;
 use crate::index::functions::FunctionTable;
-use crate::index::intervals::{IntervalIndex, IntervalSet};
+use crate::index::intervals::{HasInterval, IntervalIndex, IntervalSet};
 use crate::index::limits::MAX_SHORT_EVENT;
 use crate::index::recording::RecordingIndex;
 use crate::index::{call_index, call_sort};
@@ -158,14 +158,30 @@ impl<'a> TraceWindow<'a> {
         window
     }
 
-    /// Loads the wake-ups of the sleeps that last beyond `end`, the end of the window.
-    pub fn load_later_wakeups(&mut self, index: &RecordingIndex<'_>, end: Nanos) {
-        let last_sleeps = self.tracks.values().filter_map(|track| track.off_cpu.iter().rfind(|off| off.start <= end));
-        let times = IntervalSet::of(last_sleeps.filter(|off| off.ended() > end).map(|off| {
-            let woken = off.time_ready().map_or(off.ended(), |(woken, _)| woken);
-            Interval::new(woken - MAX_SIGNAL_DELIVERY, off.ended())
-        }));
-        self.add(read_short_events(index, &times, |event| event.tag == EventTag::Woken && event.start > end));
+    /// Loads the rest of each wait that reaches beyond `time`, the time of the window, so that it gets the same cause as in any other
+    /// window. Of a very long wait it loads the two ends, which have its object and its waker.
+    pub fn load_whole_waits(&mut self, index: &RecordingIndex<'_>, time: Interval) {
+        let wait_at = |track: &ThreadTrack, moment: Nanos| {
+            let call = track.innermost_at(moment).1;
+            // The C library's function that waits may do so through a helper.
+            let calls = track.call_stack(call).take(2).filter(|(_, call)| index.functions.of(call).wait.is_some());
+            let sleeps = overlapping(&track.off_cpu, Interval::starting_at(moment, Nanos(1))).iter().map(Event::interval);
+            calls.map(|(_, call)| call.interval()).chain(sleeps).reduce(Interval::hull)
+        };
+        let ends = |wait: Interval| {
+            [Interval::starting_at(wait.start, MAX_SHORT_EVENT), Interval::new(wait.end - MAX_SHORT_EVENT, wait.end)]
+                .map(|end| end.intersection(wait))
+        };
+        let of_track = |track| [time.start, time.end].into_iter().filter_map(move |at| wait_at(track, at)).flat_map(ends);
+        let waits: HashMap<_, _> = self.tracks().map(|(thread, track)| (thread, IntervalSet::of(of_track(track)))).collect();
+        let all = IntervalSet::of(waits.values().flat_map(IntervalSet::iter));
+        let is_wanted = |thread: ThreadId, own: Interval| {
+            !own.touches(time) && if thread.tid == 0 { all.touches(own) } else { waits.get(&thread).is_some_and(|it| it.touches(own)) }
+        };
+        let long = index.event_index.state_events.long.touching(all.bounds()).map(|(_, event)| event);
+        let long = long.filter(|event| is_wanted(event.thread, event.interval())).cloned();
+        let is_new = |event: EventHeader<'_>| event.tag != EventTag::Throttle && is_wanted(event.thread, Interval::new(event.start, event.end));
+        self.add(long.chain(read_short_events(index, &all, is_new)));
     }
 
     fn add(&mut self, events: impl Iterator<Item = Event>) {

@@ -8,7 +8,7 @@ use slowcall_format::base::units::Nanos;
 use slowcall_format::{Call, CallEnd};
 
 use crate::index::functions::FunctionKey;
-use crate::index::intervals;
+use crate::index::intervals::{self, HasInterval};
 use crate::index::recording::RecordingIndex;
 use crate::stats::call_paths::CallPaths;
 
@@ -27,6 +27,8 @@ pub struct CallDiff {
     pub lines: Vec<DiffLine>,
     /// How many paths are not among `lines`.
     pub left_out: usize,
+    /// For how long slowcall had the thread paused during the slow call. That is within the lines' times.
+    pub paused: Nanos,
 }
 
 /// The totals of one path within one of the two calls.
@@ -43,7 +45,7 @@ pub struct DiffLine {
     pub depth: usize,
     pub slow: PathTimes,
     pub typical: PathTimes,
-    /// Whether much of the difference is in this function itself.
+    /// Whether much of the difference is in this function itself, and is not a pause by slowcall.
     pub is_marked: bool,
 }
 
@@ -100,11 +102,14 @@ pub fn compare_with_typical(index: &RecordingIndex<'_>, slow: &Call) -> CallDiff
     };
     let (slow_sides, typical_sides) = (add(Some(slow)), add(typical.as_ref()));
     let whole = slow.duration.0.abs_diff(typical.map_or(0, |typical| typical.duration.0));
+    let pauses = index.pauses.touching(slow.interval()).filter(|(_, pause)| pause.applies_to(slow.thread));
+    let paused: Nanos = pauses.map(|(time, _)| time.intersection(slow.interval()).duration()).sum();
     let mut lines: Vec<DiffLine> = Vec::new();
     for (index, (path, typical)) in paths.all.iter().zip(typical_sides).enumerate() {
         let slow = slow_sides.get(index).copied().unwrap_or_default();
         let depth = path.caller.map_or(0, |caller| lines[caller as usize].depth + 1);
-        let is_marked = slow.self_time.0.abs_diff(typical.self_time.0) > whole / MARK_DIVISOR;
+        let difference = slow.self_time.0.abs_diff(typical.self_time.0);
+        let is_marked = difference > whole / MARK_DIVISOR && !(paused.0 / 2..paused.0.saturating_mul(2)).contains(&difference);
         lines.push(DiffLine { function: FunctionKey(path.function), depth, slow, typical, is_marked });
     }
 
@@ -130,6 +135,7 @@ pub fn compare_with_typical(index: &RecordingIndex<'_>, slow: &Call) -> CallDiff
     shown.sort_by_cached_key(preorder_key);
     CallDiff {
         typical,
+        paused,
         left_out: lines.len() - shown.len(),
         lines: shown.into_iter().map(|index| lines[index]).collect(),
     }

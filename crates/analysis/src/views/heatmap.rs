@@ -1,13 +1,13 @@
-//! Counts a function's kept calls in a grid of time and latency.
+//! Counts a function's kept calls, or the listed requests, in a grid of time and latency.
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
 
 use rayon::prelude::*;
-use slowcall_format::Call;
 use slowcall_format::base::histogram::bucket_of;
 use slowcall_format::base::interval::Interval;
 use slowcall_format::base::units::Nanos;
+use slowcall_format::{Call, CallEnd, EventTag, FunctionId};
 
 use crate::index::functions::FunctionKey;
 use crate::index::recording::RecordingIndex;
@@ -19,7 +19,7 @@ const MAX_SLOWEST: usize = 10;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct CellPosition {
-    /// By the time at which a call ended.
+    /// By the time at which a call began.
     pub column: u16,
     /// By its duration.
     pub row: u16,
@@ -39,6 +39,19 @@ pub struct Heatmap {
 }
 
 impl Heatmap {
+    /// `time` is that of the whole map.
+    fn add(&mut self, call: &Call, time: Interval) {
+        let column = ((call.start - time.start).0 as f64 / time.duration().0 as f64 * COLUMNS as f64) as u64;
+        let (column, row) = (column.min(COLUMNS - 1) as u16, bucket_of(call.duration) / BUCKETS_PER_ROW);
+        self.count(CellPosition { column, row }, 1, call);
+        self.keep_if_slowest(call);
+    }
+
+    fn merge(&mut self, more: &Self) {
+        more.cells.iter().for_each(|(&position, cell)| self.count(position, cell.calls, &cell.slowest));
+        more.slowest.iter().for_each(|call| self.keep_if_slowest(call));
+    }
+
     fn count(&mut self, position: CellPosition, calls: u64, slowest: &Call) {
         let cell = self.cells.entry(position).or_insert(HeatmapCell { calls: 0, slowest: *slowest });
         cell.calls += calls;
@@ -68,10 +81,7 @@ pub fn build(index: &RecordingIndex<'_>, functions: &[FunctionKey]) -> Vec<Heatm
         if let Some(heatmap) =
             positions[index.functions.key(call.function).0 as usize].map(|position: usize| &mut all[position])
         {
-            let column = ((call.ended() - time.start).0 as f64 / time.duration().0 as f64 * COLUMNS as f64) as u64;
-            let (column, row) = (column.min(COLUMNS - 1) as u16, bucket_of(call.duration) / BUCKETS_PER_ROW);
-            heatmap.count(CellPosition { column, row }, 1, call);
-            heatmap.keep_if_slowest(call);
+            heatmap.add(call, time);
         }
     };
     let none = || vec![Heatmap::default(); functions.len()];
@@ -80,13 +90,31 @@ pub fn build(index: &RecordingIndex<'_>, functions: &[FunctionKey]) -> Vec<Heatm
         all
     };
     let merge = |mut all: Vec<Heatmap>, more: Vec<Heatmap>| {
-        for (heatmap, more) in all.iter_mut().zip(more) {
-            more.cells.iter().for_each(|(&position, cell)| heatmap.count(position, cell.calls, &cell.slowest));
-            more.slowest.iter().for_each(|call| heatmap.keep_if_slowest(call));
-        }
+        all.iter_mut().zip(more).for_each(|(heatmap, more)| heatmap.merge(&more));
         all
     };
     let mut all = index.call_index.chunks_in(Interval::ALL).into_par_iter().fold(none, scan).reduce(none, merge);
     index.call_index.late_in(Interval::ALL).for_each(|call| add(&mut all, call));
     all
+}
+
+/// Makes a heat map of the requests that have events. Each stands in it as a call of [`FunctionId::REQUEST`].
+pub fn of_requests(index: &RecordingIndex<'_>) -> Heatmap {
+    let time = index.recorded_time();
+    let scan = |mut heatmap: Heatmap, chunk| {
+        index.recording.read_events(index.timeline, chunk, |event| {
+            if let Some(exchange) = (event.tag == EventTag::Request).then(|| event.exchange()).flatten() {
+                let end = if exchange.ended_by.is_some() { CallEnd::Return } else { CallEnd::Open };
+                let (thread, start, duration) = (event.thread, event.start, event.end - event.start);
+                heatmap.add(&Call { thread, function: FunctionId::REQUEST, start, duration, depth: 0, end }, time);
+            }
+            false
+        });
+        heatmap
+    };
+    let merge = |mut heatmap: Heatmap, more: Heatmap| {
+        heatmap.merge(&more);
+        heatmap
+    };
+    (0..index.timeline.event_chunks()).into_par_iter().fold(Heatmap::default, scan).reduce(Heatmap::default, merge)
 }

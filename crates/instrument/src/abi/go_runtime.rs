@@ -46,6 +46,11 @@ pub struct GoLayout {
 }
 
 impl GoLayout {
+    /// In a `g`: when a collection first found it waiting, by `CLOCK_MONOTONIC`. Zero until then.
+    pub fn wait_since(self) -> i32 {
+        self.goid + 16
+    }
+
     /// The versions 1.N whose layout is known.
     pub const VERSIONS: std::ops::RangeInclusive<u32> = 19..=26;
 

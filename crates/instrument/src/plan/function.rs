@@ -32,6 +32,12 @@ pub struct PlannedFunction {
 }
 
 impl PlannedFunction {
+    pub fn unplanned(address: FileAddress, symbol: Box<str>) -> Self {
+        let (instructions, wait, argument, socket_op, role, guard) = Default::default();
+        let (symbol, plan) = (Some(symbol), Err(Skip::Unlisted));
+        Self { address, symbol, instructions, wait, argument, socket_op, role, plan, guard }
+    }
+
     /// The plan by which the function is patched: `plan`, or `guard` if it is skipped.
     pub fn plan_or_guard(&self) -> Option<&Plan> {
         self.plan.as_ref().ok().or(self.guard.as_deref())

@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use slowcall_instrument::elf::debug::parameters::{Signature, SignatureResult};
 use slowcall_instrument::elf::debug::types::ArgumentClass;
-use slowcall_instrument::operand::{Operand, OperandSource, OperandType};
+use slowcall_instrument::operand::{FieldEnding, FieldPath, Operand, OperandSource, OperandType};
+use slowcall_instrument::x86_64::calling_convention::reads_lower_half;
 
-use crate::probes::spec::{Capture, ValueSpec};
+use crate::probes::spec::{Capture, MAX_STRINGS, ValueSpec};
 
 /// The values that one `--capture` takes from one function.
 pub struct CaptureOperands {
@@ -17,7 +18,7 @@ pub struct CaptureOperands {
 }
 
 /// The type of a value if neither the user nor debug information gives it one.
-const UNTYPED: OperandType = OperandType::Signed(8);
+const UNTYPED: OperandType = OperandType::Untyped { is_read_as_int: false };
 
 /// A function whose values are to be captured.
 pub struct Callee<'a> {
@@ -26,13 +27,18 @@ pub struct Callee<'a> {
     pub signature: Option<&'a SignatureResult>,
     /// Whether the function returns its result even if the optimiser has changed it.
     pub keeps_result: bool,
+    /// Its first instructions.
+    pub code: &'a [u8],
 }
 
 impl Callee<'_> {
     /// The error is a message for the user.
     pub fn resolve(&self, capture: &Capture) -> Result<CaptureOperands, String> {
         let arguments = capture.arguments.iter().map(|item| Ok((item.name.as_str().into(), self.argument(item)?)));
-        let arguments = arguments.collect::<Result<_, String>>()?;
+        let arguments: Vec<(_, Operand)> = arguments.collect::<Result<_, String>>()?;
+        if arguments.iter().filter(|(_, operand)| operand.kind.is_text()).count() > MAX_STRINGS {
+            return Err(format!("at most {MAX_STRINGS} of the values can be strings"));
+        }
         Ok(CaptureOperands { arguments, result: capture.result.as_ref().map(|item| self.result(item)).transpose()? })
     }
 
@@ -44,7 +50,32 @@ impl Callee<'_> {
         })
     }
 
+    fn field(&self, item: &ValueSpec, root: &str) -> Result<Operand, String> {
+        let (path, function) = (&item.name, self.name);
+        let signature = self.signature("argN, without a field")?;
+        let signature = signature.ok_or_else(|| format!("{function} has no debug information to find {path} by; give --debug-dir"))?;
+        let Some(found) = signature.fields.get(path) else {
+            self.argument(&ValueSpec { name: root.into(), kind: None })?;
+            return Err(format!("the debug information of {function} gives {root} no type"));
+        };
+        let Operand { source, kind } = found.clone().map_err(|why| format!("{path} of {function} can't be read: {why}"))?;
+        let is_word = matches!(source, OperandSource::Field(FieldPath { ending: FieldEnding::Value, .. }));
+        Ok(Operand { source, kind: item.kind.filter(|_| is_word).unwrap_or(kind) })
+    }
+
+    fn untyped(&self, source: OperandSource) -> OperandType {
+        let OperandSource::Register(register) = source else { return UNTYPED };
+        match reads_lower_half(self.code, register) {
+            Some(true) => OperandType::Untyped { is_read_as_int: true },
+            Some(false) => OperandType::Signed(8),
+            None => UNTYPED,
+        }
+    }
+
     fn argument(&self, item: &ValueSpec) -> Result<Operand, String> {
+        if let Some(root) = item.root() {
+            return self.field(item, root);
+        }
         let (name, function) = (&item.name, self.name);
         let signature = match self.signature("argN with a type, such as arg0:i32") {
             Err(_) if item.number().is_some() && item.kind.is_some() => None,
@@ -79,7 +110,7 @@ impl Callee<'_> {
                 return Err(format!("{function} has no parameter {name}; it has ({known})"));
             }
         };
-        Ok(Operand { source, kind: item.kind.or(declared).unwrap_or(UNTYPED) })
+        Ok(Operand { source, kind: item.kind.or(declared).unwrap_or_else(|| self.untyped(source)) })
     }
 
     fn result(&self, item: &ValueSpec) -> Result<OperandType, String> {

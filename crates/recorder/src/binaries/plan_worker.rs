@@ -126,7 +126,7 @@ impl PlanJob {
         let scope = if wanted.is_empty() { selection.scope(&name) } else { Some(PlanScope::All) };
         let request =
             PlanRequest { elf: &elf, debug: debug.as_ref(), scope, tracepoints: &wanted, room: available_memory() };
-        let mut planned = planning::plan(request)?;
+        let mut planned = if selection.is_read_only { ModulePlan::names_only(&elf) } else { planning::plan(request) }?;
 
         let (functions, segments) = (&mut planned.functions, &planned.segments);
         let mut choices: Vec<TraceChoice> =

@@ -21,6 +21,9 @@ use crate::probes::schema::{EventSchema, EventSchemas};
 use crate::probes::spec::Capture;
 use crate::probes::{ProbeSpecs, program_label};
 
+/// This much of a function is searched for the first use of an argument.
+const FIRST_CODE_BYTES: u64 = 128;
+
 /// The parts of a planned module that actions are made from. Its spans get added to `functions` and `choices`.
 pub struct ModuleParts<'a> {
     pub name: &'a str,
@@ -115,9 +118,11 @@ impl ProbeActions {
         let is_copy = |function: &PlannedFunction| function.symbol.as_deref().is_some_and(names::is_clone);
         let captured = matched.iter().filter(|_| !probe_specs.captures.is_empty());
         let captured = captured.map(|matched| (matched.function.address, is_copy(matched.function)));
+        let items = probe_specs.captures.iter().flat_map(|capture| &capture.arguments);
+        let fields = Vec::from_iter(items.filter(|item| item.root().is_some()).map(|item| item.name.as_str()));
         let signatures = module
             .dwarf
-            .map(|(file, locator)| parameters::read(file, locator, &captured.collect()))
+            .map(|(file, locator)| parameters::read(file, locator, &captured.collect(), &fields))
             .unwrap_or_default();
         let needs_results = probe_specs.captures.iter().any(|capture| capture.result.is_some());
         let changed = signatures.iter().filter(|(_, it)| needs_results && it.as_ref().is_ok_and(|it| it.is_changed));
@@ -135,8 +140,9 @@ impl ProbeActions {
             {
                 continue;
             }
+            let code = &module.elf.bytes_at(module.segments, address, FIRST_CODE_BYTES).unwrap_or_default();
             let callee =
-                Callee { name, signature: signatures.get(&address), keeps_result: with_result.contains(&address) };
+                Callee { name, signature: signatures.get(&address), keeps_result: with_result.contains(&address), code };
             let captures = probe_specs.captures.iter().filter(|capture| capture.pattern.matches(name, module.name));
             for (rank, capture) in captures.enumerate() {
                 // A call has one slot for values, so the first probe spec that names its function gets it.

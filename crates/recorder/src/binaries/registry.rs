@@ -12,7 +12,7 @@ use slowcall_format::base::address::{Bias, FileAddress, LiveAddress};
 use slowcall_format::base::latency::KernelLatency;
 use slowcall_format::base::log::LogError;
 use slowcall_format::base::pattern::Pattern;
-use slowcall_format::{FrameSymbol, FunctionId, MAX_FUNCTIONS, ModuleId, StackFrame};
+use slowcall_format::{FrameSymbol, FunctionId, MAX_FUNCTIONS, Module, ModuleId, Origin, StackFrame};
 use slowcall_instrument::abi::go_runtime::GoLayout;
 use slowcall_instrument::elf::debug::{DebugSearch, DwarfLocator};
 use slowcall_instrument::elf::go::GoFunction;
@@ -77,6 +77,16 @@ pub struct Binary {
 impl Binary {
     pub fn function_id(&self, index: usize) -> FunctionId {
         FunctionId(self.first.0 + index as u32)
+    }
+
+    pub fn module(&self) -> Module {
+        Module {
+            id: self.id,
+            name: self.name.clone(),
+            path: self.path.to_string_lossy().into(),
+            build_id: self.build_id.clone(),
+            origin: if self.is_go { Origin::Managed } else { Origin::Native },
+        }
     }
 
     pub fn code_size(&self) -> u64 {

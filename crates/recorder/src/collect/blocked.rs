@@ -6,8 +6,8 @@ use slowcall_format::base::units::Nanos;
 use slowcall_format::{ModuleId, StackFrame, ThreadId, TransportState, WaitDetails, WaitObject};
 use slowcall_instrument::arch::x86_64::finisher::FinisherFrame;
 
+use super::runtimes::process_set::ProcessSet;
 use super::runtimes::stacks::StackBuilder;
-use crate::image::Image;
 use crate::kernel::UserStack;
 use crate::kernel::tcp_diag::TransportInspector;
 use crate::kernel::wait_objects::{self, DescriptorResolver, WaitTarget};
@@ -43,19 +43,12 @@ pub struct BlockedWait {
 
 impl Inspector<'_> {
     /// None if the thread isn't blocked, or doesn't stay so. `asks_tcp` says whether to find the state of a socket.
-    pub fn inspect(&mut self, image: &mut Image, process: &Process, tid: u32, asks_tcp: bool) -> Option<BlockedWait> {
+    pub fn inspect(&mut self, image: &mut dyn ProcessSet, process: &Process, tid: u32, asks_tcp: bool) -> Option<BlockedWait> {
         let (pid, time) = (process.pid, Nanos::now());
         let blocked = procfs::blocked_in(pid, tid)?;
         let bytes = Process::read_stack(tid, blocked.sp, STACK_COPY_BYTES);
         let target = WaitTarget::of(blocked.syscall, blocked.arguments);
-        let descriptor = match target {
-            Some(WaitTarget::Descriptor(descriptor)) => Some(descriptor),
-            Some(WaitTarget::Poll(pollfd)) => process
-                .read_words::<1>(LiveAddress(pollfd))
-                .or_trace("read a blocked thread's pollfd")
-                .map(|[word]| word as u32),
-            _ => None,
-        };
+        let descriptor = awaited_descriptor(process, &blocked);
         let inode = descriptor.filter(|_| asks_tcp).and_then(|descriptor| wait_objects::socket_inode(pid, descriptor));
         let transport = inode.and_then(|inode| self.transport.states(pid, &[inode]).pop()?);
         let object = match target {
@@ -88,6 +81,18 @@ impl Inspector<'_> {
             stack,
             transport,
         })
+    }
+}
+
+/// The one descriptor that a blocked thread reads, writes or polls.
+pub fn awaited_descriptor(process: &Process, blocked: &BlockedThread) -> Option<u32> {
+    match WaitTarget::of(blocked.syscall, blocked.arguments)? {
+        WaitTarget::Descriptor(descriptor) => Some(descriptor),
+        WaitTarget::Poll(pollfd) => {
+            let words = process.read_words::<1>(LiveAddress(pollfd)).or_trace("read a blocked thread's pollfd");
+            words.map(|[word]| word as u32)
+        }
+        WaitTarget::Known(_) | WaitTarget::FileLock(_) => None,
     }
 }
 

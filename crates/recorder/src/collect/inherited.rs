@@ -144,7 +144,7 @@ impl SleepingThreads {
         owed
     }
 
-    fn owed_requests<'a>(&self, process_of: &impl Fn(u32) -> Option<&'a Process>) -> Vec<OwedRequest> {
+    pub fn owed_requests<'a>(&self, process_of: &impl Fn(u32) -> Option<&'a Process>) -> Vec<OwedRequest> {
         let Some(first) = self.0.first() else { return Vec::new() };
         // The ages are as of some moment in this time, which can be long on a busy machine.
         let (began, sockets, now) = (Nanos::now(), TcpSockets::of(first.thread.pid), Nanos::now());

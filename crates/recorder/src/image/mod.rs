@@ -70,7 +70,7 @@ pub use unpatched::Widening;
 /// How many bytes of histogram blocks the recorder allocates ahead of the probes.
 const BLOCKS_AHEAD: u32 = 256 << 10;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ImageId(u64);
 
 impl std::fmt::Display for ImageId {

@@ -31,6 +31,7 @@ use tasks::TracedTasks;
 
 use crate::sys::procfs;
 
+pub use perf::one_sample::OneSample;
 pub use shortfall::Shortfall;
 pub use symbols::KernelSymbols;
 pub use trial::KernelTrial;

@@ -235,8 +235,17 @@ impl TcpSockets {
         open.filter_map(|socket| Some((socket, self.listener_at(socket.local)?.local)))
     }
 
+    /// Whether this is the client's end of a connection, on which the last data went to the server.
+    pub fn awaits_reply(&self, inode: u64) -> bool {
+        self.0.iter().find(|socket| socket.inode == inode).is_some_and(|TcpSocket { local, info, .. }| {
+            // The SYN counts as one byte.
+            let has_asked = info.bytes_acked[0] > 1 || info.bytes_acked[1] > 0;
+            has_asked && info.last_data_sent <= info.last_data_recv && self.listener_at(*local).is_none()
+        })
+    }
+
     /// What the connection with this inode is waiting for. None if it is only for the other program to write.
-    fn state_of(&self, inode: u64) -> Option<TransportState> {
+    pub fn state_of(&self, inode: u64) -> Option<TransportState> {
         let own = self.0.iter().find(|socket| socket.inode == inode && socket.state != TCP_LISTEN)?;
         let other = self.0.iter().find(|socket| (socket.local, socket.remote) == (own.remote, own.local));
         let is_on_this_host = own.remote.ip().is_loopback() || own.remote.ip() == own.local.ip();

@@ -36,6 +36,8 @@ pub struct Selection {
     pub probe_specs: ProbeSpecs,
     /// The runtime libraries to trace whole.
     pub libraries: Vec<WildMatch>,
+    /// Whether nothing is to be patched, so that the binaries need their names and no plans.
+    pub is_read_only: bool,
 }
 
 /// Whether a function is traced.

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use slowcall_format::FunctionId;
 use slowcall_format::base::histogram::Histogram;
 use slowcall_format::base::latency::KernelLatency;
+use slowcall_format::base::text::counted;
 use slowcall_format::base::units::Nanos;
 
 use crate::binaries::registry::{Binary, BinaryRegistry, NamedFunction};
@@ -16,6 +17,9 @@ use crate::options::selection::TraceChoice;
 const MAX_ASYNC_SHELL: u32 = 16;
 /// What rustc adds to a function's name for a closure in it, and for the body of an `async fn`.
 const CLOSURE_SUFFIXES: [&str; 2] = ["::{{closure}}", "::{closure#0}"];
+
+/// How many of the functions that a rule matches are named.
+const MATCHES_SHOWN: usize = 4;
 
 /// The duration above which a call fires a rule.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -148,6 +152,19 @@ impl Triggers {
             .filter(|&(_, is_silent)| is_silent == Some(true))
             .map(|(rule, _)| rule)
             .collect()
+    }
+
+    /// A message for each rule on functions, which says which it has matched.
+    pub fn matches(&self, registry: &BinaryRegistry) -> Vec<String> {
+        let describe = |(number, rule): (usize, &Rule)| {
+            let own = self.watched.iter().filter(|(id, watch)| id.is_real() && watch.rules.contains(&number));
+            let all = Vec::from_iter(own.map(|(&function, _)| function));
+            let names = Vec::from_iter(all.iter().take(MATCHES_SHOWN).map(|&function| registry.name(function)));
+            let (count, more) = (counted(all.len() as u64, "function"), if all.len() > names.len() { ", …" } else { "" });
+            let is_telling = !all.is_empty() && !rule.pattern.matches_all();
+            is_telling.then(|| format!("--when '{rule}' matches {count}: {}{more}", names.join(", ")))
+        };
+        self.rules.iter().enumerate().filter_map(describe).collect()
     }
 
     /// A message for each rule that names no traced function, which says why.

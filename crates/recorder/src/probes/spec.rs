@@ -8,10 +8,10 @@ use slowcall_instrument::abi::layout::message;
 use slowcall_instrument::operand::OperandType;
 
 pub const MAX_ARGUMENTS: usize = 12;
-const MAX_STRINGS: usize = 3;
+pub const MAX_STRINGS: usize = 3;
 const EXAMPLE: &str = "as in 'place_order(arg0, arg1:str) -> ret'";
 
-/// One value to record, as in `arg0` or `name:str`.
+/// One value to record, as in `arg0`, `name:str` or `r->uri`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ValueSpec {
     pub name: String,
@@ -37,6 +37,11 @@ pub struct Usdt {
 }
 
 impl ValueSpec {
+    /// The parameter whose field this is. None if it is no field.
+    pub fn root(&self) -> Option<&str> {
+        self.name.split_once(['-', '.']).map(|(root, _)| root)
+    }
+
     /// The N of a name of the form `argN`.
     pub fn number(&self) -> Option<usize> {
         self.name.strip_prefix("arg")?.parse().ok()
@@ -49,7 +54,8 @@ impl FromStr for ValueSpec {
     fn from_str(text: &str) -> Result<Self, String> {
         let (name, kind) =
             text.split_once(':').map_or((text.trim(), None), |(name, kind)| (name.trim(), Some(kind.trim())));
-        if name.is_empty() || !name.chars().all(|c| c.is_alphanumeric() || c == '_') {
+        let mut words = name.split("->").flat_map(|part| part.split('.')).map(str::trim);
+        if words.any(|word| word.is_empty() || !word.chars().all(|c| c.is_alphanumeric() || c == '_')) {
             return Err(format!("'{}' is neither argN nor a parameter's name; write them {EXAMPLE}", text.trim()));
         }
         let kind = kind.map(|kind| {
@@ -68,7 +74,7 @@ impl FromStr for ValueSpec {
                 _ => Err(format!("there is no type '{kind}'; write str, ptr, i8 to i64, or u8 to u64")),
             }
         });
-        let item = Self { name: name.into(), kind: kind.transpose()? };
+        let item = Self { name: name.split_whitespace().collect(), kind: kind.transpose()? };
         if item.number() >= Some(MAX_ARGUMENTS) {
             return Err(format!("{name} is beyond the last, arg{}", MAX_ARGUMENTS - 1));
         }
@@ -104,7 +110,7 @@ impl FromStr for Capture {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let plain = text.trim().replace('→', "->");
-        let (call, result) = match plain.rsplit_once("->").filter(|(_, result)| !result.contains('(')) {
+        let (call, result) = match plain.rsplit_once("->").filter(|(_, result)| !result.contains(['(', ')'])) {
             Some((call, result)) => (call.trim(), Some(result.parse::<ValueSpec>()?)),
             None => (plain.as_str(), None),
         };
@@ -122,10 +128,9 @@ impl FromStr for Capture {
 impl Capture {
     /// The most words that the captured arguments of one call take.
     pub fn max_words(&self) -> u32 {
-        self.arguments
-            .iter()
-            .map(|item| if item.kind == Some(OperandType::TEXT) { message::TEXT_WORDS } else { 2 })
-            .sum()
+        let may_be_text = |item: &&ValueSpec| item.kind == Some(OperandType::TEXT) || item.root().is_some();
+        let texts = self.arguments.iter().filter(may_be_text).take(MAX_STRINGS).count() as u32;
+        texts * message::TEXT_WORDS + 2 * (self.arguments.len() as u32 - texts)
     }
 }
 

@@ -57,6 +57,11 @@ pub fn is_on_channel(words: &str) -> bool {
     words.ends_with("channel") || words.ends_with("select")
 }
 
+/// Whether a goroutine that waits with these words has something to hand over, and so is not idle.
+pub fn is_sending(words: &str) -> bool {
+    words.starts_with("sending")
+}
+
 /// Whether the function is one of those by which the runtime parks a goroutine, which tell the user nothing.
 pub fn is_machinery(name: &str) -> bool {
     (name.starts_with("runtime.") && name != "runtime.GC") || name.contains(".runtime_")

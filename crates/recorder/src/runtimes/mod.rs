@@ -19,7 +19,7 @@ mod coroutines;
 pub mod frames;
 pub mod go;
 pub mod jit;
-mod jvm;
+pub mod jvm;
 pub mod memory;
 mod node;
 pub mod python;

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::mpsc::{Receiver, Sender, channel};
+use std::time::Duration;
 
 use slowcall_format::base::log::LogError;
 use slowcall_format::{CallStats, Summary};
@@ -24,10 +25,14 @@ pub struct LiveStats {
     pub functions: Vec<LiveFunction>,
     /// The summary's own list of functions is empty.
     pub summary: Summary,
+    /// How many calls there have been of all functions.
+    pub calls: u64,
     /// How many functions are retired.
     pub retired: u64,
     pub snapshots: u64,
     pub failed_snapshots: u64,
+    /// How long it took the recorder to gather all this.
+    pub took: Duration,
 }
 
 /// The statistics of all the functions that have one name in one module.
@@ -35,6 +40,8 @@ pub struct LiveFunction {
     pub name: String,
     pub module: String,
     pub stats: CallStats,
+    /// Whether it is one of the C library's waits for an event.
+    pub waits_for_event: bool,
     pub slowest: Option<SlowestCall>,
 }
 

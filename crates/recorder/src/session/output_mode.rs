@@ -114,18 +114,20 @@ impl OutputMode {
 
     /// The statistics of all the functions that were called, or else of those that the user named, called or not.
     pub fn stats(&self, tracer: &mut Tracer, of_all: bool) -> LiveStats {
-        let mut summary = tracer.summary();
+        let (began, mut summary) = (Instant::now(), tracer.summary());
         let mut stats: StatsByFunction = std::mem::take(&mut summary.functions).into_iter().collect();
         let retired = stats.values().filter(|stats| stats.retired).count() as u64;
+        let calls = stats.values().map(CallStats::calls).fold(0, u64::saturating_add);
         if !of_all {
             stats = named_functions(tracer).map(|id| (id, stats.get(&id).cloned().unwrap_or_default())).collect();
         }
         let mut by_name: BTreeMap<(String, String), LiveFunction> = BTreeMap::new();
         for (function, stats) in stats {
-            let Some((binary, _)) = tracer.registry.locate(function) else { continue };
+            let Some((binary, index)) = tracer.registry.locate(function) else { continue };
+            let waits_for_event = binary.functions[index].wait.is_some_and(|wait| wait.is_for_event());
             let (module, name) = (binary.name.clone(), tracer.registry.name(function));
             let blank =
-                LiveFunction { name: name.clone(), module: module.clone(), stats: CallStats::default(), slowest: None };
+                LiveFunction { name: name.clone(), module: module.clone(), stats: CallStats::default(), waits_for_event, slowest: None };
             let figure = by_name.entry((module, name)).or_insert(blank);
             figure.stats.merge(&stats);
             if let Self::Slowest(slowest_calls) = self {
@@ -135,7 +137,7 @@ impl OutputMode {
         }
         let counts = if let Self::Flight(flight) = self { flight.counts() } else { SnapshotCounts::default() };
         let functions = by_name.into_values().collect();
-        LiveStats { functions, summary, retired, snapshots: counts.written, failed_snapshots: counts.failed }
+        LiveStats { functions, summary, calls, retired, snapshots: counts.written, failed_snapshots: counts.failed, took: began.elapsed() }
     }
 
     /// Restores the processes, and writes what is left to write.

@@ -36,6 +36,7 @@ use crate::process::lookup::check_process;
 use crate::process::{Process, host, modules};
 use crate::sys::procfs;
 use crate::sys::signals::Signals;
+use crate::sys::terminal::status;
 use crate::tracer::Tracer;
 use crate::workload::Workload;
 
@@ -49,6 +50,7 @@ pub fn record(options: Options, target: &TraceTarget, on_start: impl FnOnce(Reco
     let began = Nanos::now();
     let signals = Signals::take_over()?;
     host::check()?;
+    let starting = status::show(if matches!(target, TraceTarget::Command(_)) { "preparing" } else { "attaching" });
     // These three are slow, and overlap: loading BPF, calibrating the clock, and planning the first binaries.
     let opening_kernel = open_kernel(&options)?;
     let mut registry = BinaryRegistry::new(options.selection.clone(), options.debug.clone());
@@ -60,6 +62,8 @@ pub fn record(options: Options, target: &TraceTarget, on_start: impl FnOnce(Reco
         TraceTarget::Workload(_) => Ok(None),
     })?;
     let resolved = resolved?;
+    // From now on, a command may write to the terminal.
+    let starting = resolved.is_none().then_some(starting);
 
     let (live, requests) = RecorderHandle::new();
     if let Err(error) = control_socket::serve(live.clone()) {
@@ -95,6 +99,7 @@ pub fn record(options: Options, target: &TraceTarget, on_start: impl FnOnce(Reco
         let _guard = PatcherGuard { is_stopping: &is_stopping, thread: thread.thread().clone() };
         let mut event_loop = EventLoop::new(&options, workload.is_some());
         let result = await_startup(&tracer, &mut event_loop, &first_result, &signals, child.as_ref(), &is_stopping);
+        drop(starting);
         check_startup(result, child.as_mut(), &subject)?;
         if !is_stopping.load(Relaxed) {
             debug!("the first process is patched, {} after the recorder's start", Nanos::now() - began);
@@ -221,6 +226,7 @@ fn announce_start(tracer: &mut Tracer, is_attach: bool, workload: Option<&Worklo
         let later = workload.map(|workload| format!(" in {workload}, and whatever starts there")).unwrap_or_default();
         info!("tracing {}{later}{until}", counted(tracer.targets.live_processes().len() as u64, "process"));
     }
+    tracer.triggers.matches(&tracer.registry).iter().for_each(|message| info!("{message}"));
     tracer.collectors.warn_of_shortfalls();
     for message in tracer.registry.unmatched_patterns().into_iter().filter(|_| !tracer.registry.binaries.is_empty()) {
         warn!("{message} (so far; one that is loaded later still counts)");
@@ -248,7 +254,10 @@ fn recording_header(options: &Options, clock: &Clock) -> Start {
 fn plan(registry: &mut BinaryRegistry, file: File, root: &Path, path: &Path, signals: &Signals) -> Result<LoadResult> {
     match registry.look_up(file, root, path) {
         Lookup::Known(result) => Ok(result),
-        Lookup::New(job) => Ok(registry.add(job.plan(|| signals.sleep(Duration::ZERO).is_some())?)),
+        Lookup::New(job) => {
+            let _status = status::show(format!("reading the functions of {}", path.display()));
+            Ok(registry.add(job.plan(|| signals.sleep(Duration::ZERO).is_some())?))
+        }
     }
 }
 

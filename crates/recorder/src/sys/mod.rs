@@ -13,4 +13,4 @@ pub mod rights;
 pub mod seccomp;
 pub mod selinux;
 pub mod signals;
-pub mod stderr;
+pub mod terminal;

@@ -76,7 +76,7 @@ pub fn on_tracer_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
         priority::stop_yielding();
         std::thread::scope(|scope| scope.spawn(work).join())
     };
-    super::stderr::deferring(run).unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    super::terminal::stderr::deferring(run).unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
 /// Whether two tasks share one address space. False if the kernel won't say.

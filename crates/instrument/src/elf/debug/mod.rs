@@ -10,6 +10,7 @@
 
 mod dies;
 mod entry_location;
+mod fields;
 mod lines;
 pub mod parameters;
 mod rooted_path;
@@ -68,6 +69,11 @@ pub struct FunctionSymbols(Vec<Symbol>);
 impl FunctionSymbols {
     pub fn read(file: &ElfFile) -> Self {
         Self(symbols::read(file, None).or_log("read a symbol table").unwrap_or_default())
+    }
+
+    /// In the order of their addresses.
+    pub fn into_functions(self) -> impl Iterator<Item = Symbol> {
+        self.0.into_iter().filter(|symbol| symbol.is_function)
     }
 
     fn function_at(&self, address: FileAddress) -> Option<&Symbol> {

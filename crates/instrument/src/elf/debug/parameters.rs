@@ -24,9 +24,9 @@ use super::entry_location::{self, EntryLocation};
 use super::sections::{self, LazyReader};
 use super::split::{self, SplitUnit, SplitUnits};
 use super::types::{self, ArgumentClass};
-use super::{DwarfLocator, FunctionSymbols, supplement};
+use super::{DwarfLocator, FunctionSymbols, fields, supplement};
 use crate::elf::ElfFile;
-use crate::operand::{OperandSource, OperandType};
+use crate::operand::{Operand, OperandSource, OperandType};
 use crate::x86_64::calling_convention::{FLOAT_REGISTER_ARGUMENTS, REGISTER_ARGUMENTS};
 
 /// The first version of clang that writes `DW_CC_nocall`.
@@ -42,6 +42,8 @@ pub struct Parameter {
 
 pub struct Signature {
     pub parameters: Vec<Parameter>,
+    /// Each wanted field of a parameter whose place is known, by its path, or why it can't be read.
+    pub fields: BTreeMap<String, std::result::Result<Operand, String>>,
     pub result: ArgumentClass,
     /// Whether the optimiser may have taken away parameters or the result.
     pub is_changed: bool,
@@ -51,11 +53,12 @@ pub struct Signature {
 pub type SignatureResult = std::result::Result<Signature, String>;
 
 /// The signatures of the `wanted` functions that the file describes. `wanted` maps each function's address to whether
-/// its symbol names a compiler's specialised copy.
+/// its symbol names a compiler's specialised copy. `fields` are paths such as `r->uri`.
 pub fn read(
     file: &ElfFile,
     locator: &DwarfLocator,
     wanted: &BTreeMap<FileAddress, bool>,
+    fields: &[&str],
 ) -> BTreeMap<FileAddress, SignatureResult> {
     let mut found = BTreeMap::new();
     if wanted.is_empty() {
@@ -81,7 +84,7 @@ pub fn read(
         }
         let outcome = full_unit(&units, unit, &split_units, locator).and_then(|(units, unit)| {
             let mut describe = |function: &Die, producer, address: FileAddress| {
-                let signature = signature(function, producer, address, wanted[&address], || is_local(address));
+                let signature = signature(function, producer, address, wanted[&address], || is_local(address), fields);
                 found.insert(address, signature.map_err(why));
             };
             each_function(&units, &unit, wanted, &mut describe).map_err(why)
@@ -198,6 +201,7 @@ fn signature(
     address: FileAddress,
     is_clone: bool,
     is_local: impl Fn() -> bool,
+    paths: &[&str],
 ) -> Result<Signature> {
     let result = types::class(function)?;
     let convention = function.inherited(gimli::DW_AT_calling_convention)?;
@@ -211,8 +215,9 @@ fn signature(
     // The number of the next integer argument, as long as that is known.
     let (mut next, mut floats) = (is_conventional.then_some(0), 0);
     let mut parameters = Vec::new();
-    for entry in parameters_of(function)? {
-        let (class, location) = (types::class(&entry)?, entry_location::read(function, &entry, address)?);
+    let entries = parameters_of(function)?;
+    for entry in &entries {
+        let (class, location) = (types::class(entry)?, entry_location::read(function, entry, address)?);
         let is_left_out = producer != Producer::Gcc
             && match location {
                 EntryLocation::Absent => true,
@@ -237,9 +242,16 @@ fn signature(
             ArgumentClass::Void | ArgumentClass::Other => None,
         };
         let kind = if let ArgumentClass::Word(kind) = class { Some(kind) } else { None };
-        parameters.push(Parameter { name: name_of(&entry)?, kind, source: kind.and(source) });
+        parameters.push(Parameter { name: name_of(entry)?, kind, source: kind.and(source) });
     }
     forget_shared_sources(&mut parameters);
     let is_changed = is_clone || convention == gimli::DW_CC_nocall || (producer == Producer::OldClang && is_local());
-    Ok(Signature { parameters, result, is_changed })
+    let field = |&path: &&str| {
+        let names = Vec::from_iter(path.split(['-', '>', '.']).filter(|name| !name.is_empty()));
+        let number = names.first()?.strip_prefix("arg").and_then(|number| number.parse().ok());
+        let is_root = |it: &Parameter| it.name == names[0] || number.is_some_and(|n| it.source == Some(OperandSource::argument(n)));
+        let (root, entry) = parameters.iter().zip(&entries).find(|(parameter, _)| is_root(parameter))?;
+        Some((path.into(), fields::resolve(entry, root.source?, &names).map_err(|why| why.to_string())))
+    };
+    Ok(Signature { fields: paths.iter().filter_map(field).collect(), parameters, result, is_changed })
 }

@@ -93,6 +93,18 @@ impl DebugSearch {
         locator.find_by_build_id(candidates, DebugDetail::MiniDebugInfo)
     }
 
+    /// The same in the system's folder of debug files.
+    pub fn find_installed(&self, build_id: &str, path: &Path) -> Option<(ElfFile, DwarfLocator)> {
+        let candidates = Vec::from_iter(by_build_id(&RootedPath::own(SYSTEM_FOLDER), build_id, "debug"));
+        self.locator_for(RootedPath::own(path), build_id.into()).find_by_build_id(candidates, DebugDetail::Symbols)
+    }
+
+    /// Opens `file` if it is the debug file of a binary that is known only from a recording.
+    pub fn check_fetched(&self, build_id: &str, path: &Path, file: &Path) -> Option<(ElfFile, DwarfLocator)> {
+        let locator = self.locator_for(RootedPath::own(path), build_id.into());
+        locator.find_by_build_id(vec![RootedPath::own(file)], DebugDetail::MiniDebugInfo)
+    }
+
     /// Opens a recorded binary itself, if it is still at `path` and has DWARF. That is of use only if the user has
     /// named folders, which may have the files that the DWARF refers to.
     pub fn find_in_place(&self, build_id: &str, path: &Path) -> Option<(ElfFile, DwarfLocator)> {

@@ -12,6 +12,7 @@ use slowcall_format::base::units::Bytes;
 use slowcall_instrument::abi::go_runtime::GoLayout;
 use slowcall_instrument::arch::x86_64::planner;
 use slowcall_instrument::arch::x86_64::planner::go::{self, GoPlans, GoRefusal};
+use slowcall_instrument::elf::debug::FunctionSymbols;
 use slowcall_instrument::elf::{Contents, ElfFile, Import, LoadLayout, Segment, Sizes, Unsupported};
 use slowcall_instrument::plan::{PlanScope, PlannedFunction, Plans};
 use tracing::debug;
@@ -52,6 +53,13 @@ pub struct ModulePlan {
 }
 
 impl ModulePlan {
+    /// It has the binary's symbols, by which a runtime is known, and skips them all.
+    pub fn names_only(elf: &ElfFile) -> Result<Self, Unsupported> {
+        let symbols = FunctionSymbols::read(elf).into_functions();
+        let functions = symbols.map(|symbol| PlannedFunction::unplanned(symbol.address, symbol.name)).collect();
+        Ok(Self { functions, ..Self::without_functions(elf, None)? })
+    }
+
     fn without_functions(elf: &ElfFile, shortfall: Option<String>) -> Result<Self, Unsupported> {
         let LoadLayout { segments, extent } = LoadLayout::read(elf)?;
         let (code, functions, imports, exports, cancellable_imports) = Default::default();

@@ -25,8 +25,8 @@ use slowcall_format::{
 };
 
 use super::activities::{activity, collection};
+use super::process_set::ProcessSet;
 use crate::binaries::unwinder::LoadedInterpreter;
-use crate::image::fork_group::ForkGroup;
 use crate::image::{Image, ImageId};
 use crate::periodic::TimeAllowance;
 use crate::runtimes::frames::SourceFrames;
@@ -53,7 +53,7 @@ const LONG_LOCK_WAIT: Nanos = Nanos(4_000_000);
 const RELIST_AFTER: Nanos = Nanos(100_000_000);
 
 /// A frame of Python's, with its [`RawFrame::anchor`].
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct AnchoredFrame {
     pub frame: StackFrame,
     pub anchor: u64,
@@ -131,7 +131,7 @@ impl ProcessReadings {
     }
 
     /// A thread's frames, the outermost first.
-    fn frames(&mut self, group: &ForkGroup, thread: ThreadId, memory: &mut MemoryView<'_>) -> Option<Vec<RawFrame>> {
+    fn frames(&mut self, group: &dyn ProcessSet, thread: ThreadId, memory: &mut MemoryView<'_>) -> Option<Vec<RawFrame>> {
         let (interpreter, now) = (self.interpreter, Nanos::now());
         let outer = |tid| group.outer_thread(thread.pid, tid);
         let mut state = self
@@ -150,7 +150,7 @@ impl ProcessReadings {
     /// Reads the GIL's holder, and the `wanted` threads. Returns the event of a collection that has ended, if no hook does.
     fn read(
         &mut self,
-        group: &ForkGroup,
+        group: &dyn ProcessSet,
         pid: u32,
         loaded: LoadedInterpreter,
         wanted: impl Iterator<Item = ThreadId>,
@@ -217,14 +217,14 @@ impl InterpreterReader {
 
     fn readings<'a>(
         processes: &'a mut HashMap<u32, ProcessReadings>,
-        image: &mut Image,
+        image: &mut dyn ProcessSet,
         pid: u32,
     ) -> Option<(&'a mut ProcessReadings, LoadedInterpreter)> {
         let loaded = image.address_space(pid).interpreter?;
-        if processes.get(&pid).is_none_or(|known| known.image != image.id) {
+        if processes.get(&pid).is_none_or(|known| known.image != image.id()) {
             processes.insert(
                 pid,
-                ProcessReadings::find(image.id, loaded, &mut MemoryView::new(image.fork_group.process(pid)?))?,
+                ProcessReadings::find(image.id(), loaded, &mut MemoryView::new(image.process(pid)?))?,
             );
         }
         Some((processes.get_mut(&pid)?, loaded))
@@ -255,7 +255,7 @@ impl InterpreterReader {
             let Some((readings, loaded)) = Self::readings(&mut self.processes, image, pid) else { continue };
             let wanted = threads.iter().filter(|&&(_, time)| now - time <= MAX_GAP).map(|&(thread, _)| thread);
             give_way();
-            let read = || readings.read(&image.fork_group, pid, loaded, wanted, source_frames);
+            let read = || readings.read(image, pid, loaded, wanted, source_frames);
             events.extend(if is_overdue { read() } else { self.time.spend(read) });
         }
     }
@@ -263,17 +263,24 @@ impl InterpreterReader {
     /// The frames of a thread that is asleep, the innermost first.
     pub fn read_blocked(
         &mut self,
-        image: &mut Image,
+        image: &mut dyn ProcessSet,
         thread: ThreadId,
         source_frames: &SourceFrames,
     ) -> Arc<[AnchoredFrame]> {
         let mut read = || {
             let (readings, _) = Self::readings(&mut self.processes, image, thread.pid)?;
-            let memory = &mut MemoryView::new(image.fork_group.process(thread.pid)?);
-            let frames = readings.frames(&image.fork_group, thread, memory)?;
+            let memory = &mut MemoryView::new(image.process(thread.pid)?);
+            let frames = readings.frames(image, thread, memory)?;
             Some(identify(&mut Vec::new(), &frames, &readings.interpreter, memory, source_frames))
         };
         read().unwrap_or_default()
+    }
+
+    /// Some if the futex is a part of the GIL, and then the thread that holds that.
+    pub fn lock_at(&mut self, image: &mut dyn ProcessSet, pid: u32, futex: u64) -> Option<Option<ThreadId>> {
+        let interpreter = Self::readings(&mut self.processes, image, pid)?.0.interpreter;
+        let holder = || image.outer_thread(pid, interpreter.gil(&mut MemoryView::new(image.process(pid)?))?.tid);
+        interpreter.gil_addresses().contains(&futex).then(holder)
     }
 
     /// The frames for a sample, the innermost first. Its thread is read from now on.

@@ -4,6 +4,7 @@
 mod activities;
 mod goroutines;
 pub mod interpreters;
+pub mod process_set;
 pub mod stacks;
 mod tasks;
 

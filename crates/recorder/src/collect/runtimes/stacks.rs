@@ -14,8 +14,9 @@ use slowcall_format::base::units::Nanos;
 use slowcall_format::{ModuleId, Origin, StackFrame};
 
 use super::interpreters::{AnchoredFrame, InterpreterReader};
+use super::process_set::ProcessSet;
 use crate::binaries::unwinder::{NativeFrame, UnwindCache};
-use crate::image::{Image, ImageId};
+use crate::image::ImageId;
 use crate::kernel::UserStack;
 use crate::runtimes::frames::SourceFrames;
 use crate::runtimes::jit::{JitCompiler, SymbolFile};
@@ -53,7 +54,7 @@ impl StackBuilder {
     /// Appends the frames of a timer sample, the innermost first.
     pub fn add_sampled(
         &mut self,
-        image: &mut Image,
+        image: &mut dyn ProcessSet,
         stack: &UserStack<'_>,
         source_frames: &SourceFrames,
         frames: &mut Vec<StackFrame>,
@@ -70,7 +71,7 @@ impl StackBuilder {
     /// Appends the frames of any stack, with these `interpreted` ones among them.
     pub fn add_frames(
         &mut self,
-        image: &mut Image,
+        image: &mut dyn ProcessSet,
         stack: &UserStack<'_>,
         interpreted: &[AnchoredFrame],
         source_frames: &SourceFrames,
@@ -90,16 +91,16 @@ impl StackBuilder {
     /// Names the frames that are in no binary, and drops those of the compiler's own code.
     fn name_compiled(
         &mut self,
-        image: &mut Image,
+        image: &mut dyn ProcessSet,
         stack: &UserStack<'_>,
         source_frames: &SourceFrames,
         native: &mut Vec<NativeFrame>,
     ) {
         let (pid, compiler) = (stack.thread.pid, image.address_space(stack.thread.pid).jit);
-        let Some(process) = image.fork_group.process(pid) else { return };
-        let unsearched = || JitSymbols { image: image.id, file: None, next_search: Nanos(0) };
+        let Some(process) = image.process(pid) else { return };
+        let unsearched = || JitSymbols { image: image.id(), file: None, next_search: Nanos(0) };
         let symbols = self.jit.entry(pid).or_insert_with(unsearched);
-        if symbols.image != image.id {
+        if symbols.image != image.id() {
             *symbols = unsearched();
         }
         if symbols.file.is_none() && symbols.next_search <= stack.time {

@@ -35,6 +35,8 @@ pub enum PerfScope {
     /// A thread and the threads that it starts, and with `children` also its child processes. Before Linux 5.13, child
     /// processes are always included.
     Thread { tid: u32, children: bool },
+    /// One thread alone, on whichever CPU it runs.
+    OnlyThread(u32),
     /// Every thread but the idle task.
     Machine,
     /// The recorder's main thread.
@@ -83,15 +85,17 @@ impl PerfEvent {
                 attributes.set_inherit_thread((!children).into());
                 tid as i32
             }
+            PerfScope::OnlyThread(tid) => tid as i32,
             PerfScope::Recorder => std::process::id() as i32,
             PerfScope::Machine => {
                 attributes.set_exclude_idle(1);
                 -1
             }
         };
+        let on_cpu = if matches!(scope, PerfScope::OnlyThread(_)) { -1 } else { cpu as i32 };
         // SAFETY: the attributes are at least as large as they say, and a descriptor that comes back is new.
         unsafe {
-            match Errno::result(perf_event_open(&mut attributes, pid, cpu as i32, -1, PERF_FLAG_FD_CLOEXEC.into())) {
+            match Errno::result(perf_event_open(&mut attributes, pid, on_cpu, -1, PERF_FLAG_FD_CLOEXEC.into())) {
                 Err(Errno::ESRCH | Errno::ENODEV) => Ok(None),
                 // A kernel before 5.13 doesn't know `inherit_thread`.
                 Err(Errno::EINVAL) if attributes.inherit_thread() != 0 => {

@@ -6,6 +6,7 @@
 pub mod budget;
 pub mod event;
 pub mod event_set;
+pub mod one_sample;
 pub mod ring;
 pub mod ring_sizes;
 pub mod sample_rate;

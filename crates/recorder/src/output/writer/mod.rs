@@ -12,7 +12,7 @@ use foldhash::{HashMap, HashSet};
 use slowcall_format::base::address::FileAddress;
 use slowcall_format::base::source;
 use slowcall_format::{
-    Call, Catalog, Context, Event, EventKind, FrameSymbol, FunctionId, Origin, StackFrame, Start, Summary, Writer,
+    Call, Catalog, Context, Event, EventKind, FrameSymbol, FunctionId, StackFrame, Start, Summary, Writer,
 };
 use slowcall_instrument::elf::names;
 use slowcall_instrument::plan::Skip;
@@ -209,14 +209,7 @@ impl<W: RecordingStore> RecordingWriter<W> {
     /// ending, and calls and events are only counted.
     pub fn flush(&mut self, binaries: &BinaryRegistry) {
         for binary in &binaries.binaries[std::mem::replace(&mut self.listed_binaries, binaries.binaries.len())..] {
-            let (name, build_id) = (binary.name.clone(), binary.build_id.clone());
-            self.catalog.modules.push(slowcall_format::Module {
-                id: binary.id,
-                name,
-                path: binary.path.to_string_lossy().into(),
-                build_id,
-                origin: if binary.is_go { Origin::Managed } else { Origin::Native },
-            });
+            self.catalog.modules.push(binary.module());
             let chosen =
                 binary.functions.iter().enumerate().filter(|&(index, _)| binary.choices[index] != TraceChoice::No);
             self.catalog.functions.extend(

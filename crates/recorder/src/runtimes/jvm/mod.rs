@@ -22,9 +22,12 @@ const TABLES: [&str; 2] = ["gHotSpotVMStructs", "gHotSpotVMTypes"];
 const HOOKS: [(&str, RuntimeHook); 4] = [
     ("_ZN20SafepointSynchronize5beginE", RuntimeHook::StopsThreads("waiting for all threads to reach a safepoint")),
     ("_ZN20SafepointSynchronize3endE", RuntimeHook::ResumesThreads("all Java threads were stopped at a safepoint")),
-    ("_ZN13ObjectMonitor5enterE", RuntimeHook::WaitsForLock("a Java monitor")),
+    ("_ZN13ObjectMonitor5enterE", RuntimeHook::WaitsForLock(MONITOR)),
     ("_ZN13ObjectMonitor4exitE", RuntimeHook::ReleasesLock),
 ];
+/// A thread that has this function on its stack waits for a monitor.
+const ENTERS_MONITOR: &str = "ObjectMonitor::enter(";
+const MONITOR: &str = "a Java monitor";
 /// The packages of the platform, and of the usual servers and frameworks.
 const LIBRARIES: [&str; 12] = [
     "jakarta.",
@@ -54,6 +57,11 @@ fn function(name: &str) -> Option<SourceFunction<'_>> {
     };
     let interpreted = (name == "Interpreter").then(|| SourceFunction::placeholder("[interpreted Java]"));
     method(name).map(function).or(interpreted)
+}
+
+/// The words for the lock that a thread waits for within the function with this demangled name.
+pub fn lock_in(function: &str) -> Option<&'static str> {
+    function.starts_with(ENTERS_MONITOR).then_some(MONITOR)
 }
 
 pub(super) fn recognize(binary: &mut Candidate<'_>, profile: &mut RuntimeProfile) {

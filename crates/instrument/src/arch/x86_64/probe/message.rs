@@ -11,7 +11,7 @@ use super::emitter::{Emitted, Emitter};
 use super::ring_writer::{append, emit_abort_handler};
 use super::saved_registers::{RING_SAVES, SavedRegisters, asm_register};
 use crate::abi::layout::{MAY_READ_MEMORY, PAGE_OWNERS, PROBE_MASK, capture, frame, message, record, ring};
-use crate::operand::{Operand, OperandSource, OperandType};
+use crate::operand::{FieldEnding, FieldPath, Operand, OperandSource, OperandType};
 
 /// The bits that mark a ring record as a word of a message.
 pub(super) const MESSAGE_END: u32 = message::END << record::END_SHIFT;
@@ -196,11 +196,14 @@ impl Messages {
         for &operand in operands {
             self.load_operand(e, operand, SavedRegisters::FOR_RING)?;
             if let OperandType::Text { length } = operand.kind {
-                e.asm.mov(r9, rax)?;
-                match length {
-                    Some(length) => SavedRegisters::FOR_RING.load(e, r10, asm_register(length))?,
-                    None => e.asm.or(r10, -1)?,
+                match (length, operand.source) {
+                    (_, OperandSource::Field(FieldPath { ending: FieldEnding::Counted { distance, size }, .. })) => {
+                        self.load_text_length(e, distance, size)?
+                    }
+                    (Some(length), _) => SavedRegisters::FOR_RING.load(e, r10, asm_register(length))?,
+                    (None, _) => e.asm.or(r10, -1)?,
                 }
+                e.asm.mov(r9, rax)?;
                 e.asm.call(self.put_text)?;
                 continue;
             }
@@ -233,6 +236,7 @@ impl Messages {
                 e.asm.xor(eax, eax)?;
                 e.asm.xor(edx, edx)?;
             }
+            OperandSource::Field(path) => self.load_field(e, path, kind, saved)?,
             OperandSource::Static(address) => e.asm.mov(r9, self.bias.live(address).0)?,
             OperandSource::Memory { base, index, offset } => {
                 e.asm.mov(r9, offset)?;
@@ -256,6 +260,47 @@ impl Messages {
             OperandType::Unsigned(4) => e.asm.mov(eax, eax),
             _ => Ok(()),
         }
+    }
+
+    /// Follows the pointers, and stops at one that can't be read. If all can, `r9` is left at the field.
+    fn load_field(&self, e: &mut Emitter<'_>, path: FieldPath, kind: OperandType, saved: SavedRegisters<'_>) -> Emitted {
+        let [done] = e.labels();
+        saved.load(e, rax, asm_register(path.base))?;
+        for (step, &offset) in (1..).zip(path.offsets()) {
+            let is_last = step == path.offsets().len();
+            if is_last && path.ending == FieldEnding::Array {
+                e.asm.add(rax, offset)?;
+                break;
+            }
+            e.asm.lea(r9, ptr(rax + offset))?;
+            saved.load(e, r8, rsp)?;
+            e.asm.mov(r10d, if is_last { u32::from(kind.size()) } else { 8 })?;
+            e.asm.call(self.read_word)?;
+            e.asm.test(edx, edx)?;
+            e.asm.jz(done)?;
+        }
+        e.place(done).map(drop)
+    }
+
+    /// Follows [`Self::load_field`] of a text's pointer: `r10` = the length that lies `distance` from that. If either can't be
+    /// read, the text becomes a null pointer without a length.
+    fn load_text_length(&self, e: &mut Emitter<'_>, distance: i32, size: u8) -> Emitted {
+        let [missing, done] = e.labels();
+        e.asm.test(edx, edx)?;
+        e.asm.jz(missing)?;
+        e.asm.push(rax)?;
+        e.asm.add(r9, distance)?;
+        e.asm.mov(r8, rsp)?;
+        e.asm.mov(r10d, u32::from(size))?;
+        e.asm.call(self.read_word)?;
+        if size == 8 { e.asm.mov(r10, rax) } else { e.asm.mov(r10d, eax) }?;
+        e.asm.pop(rax)?;
+        e.asm.test(edx, edx)?;
+        e.asm.jnz(done)?;
+        e.place(missing)?;
+        e.asm.xor(eax, eax)?;
+        e.asm.or(r10, -1)?;
+        e.place(done).map(drop)
     }
 
     /// The stack is known to be mapped from the probe's stack pointer to the end of the page that the program's is in,

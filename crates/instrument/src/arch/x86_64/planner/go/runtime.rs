@@ -1,6 +1,7 @@
 //! The names by which the planner knows Go's runtime.
 
-use iced_x86::{Instruction, OpKind, Register};
+use iced_x86::{Instruction, Mnemonic, OpKind, Register};
+use slowcall_format::base::address::FileAddress;
 
 use crate::abi::go_runtime::GoLayout;
 use crate::plan::GoHook;
@@ -65,4 +66,12 @@ pub(super) fn fits(layout: GoLayout, code_of: impl Fn(&str) -> Option<Vec<Instru
         ("runtime.mcall", layout.saved_bp),
     ];
     stores.iter().all(is_stored) && uses.iter().all(is_used)
+}
+
+/// The address of `allgs`, which a stripped binary doesn't name. `forEachG` loads that slice's pointer and its length.
+pub(super) fn all_goroutines(code_of: impl Fn(&str) -> Option<Vec<Instruction>>) -> Option<FileAddress> {
+    let code = code_of("runtime.forEachG")?;
+    let loads = code.iter().filter(|it| it.mnemonic() == Mnemonic::Mov && it.is_ip_rel_memory_operand());
+    let loads = Vec::from_iter(loads.map(Instruction::ip_rel_memory_address));
+    loads.iter().find(|&&address| loads.contains(&address.wrapping_add(8))).map(|&address| FileAddress(address))
 }

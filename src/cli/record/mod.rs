@@ -1,5 +1,7 @@
 //! `slowcall record`: parses the recorder's options, runs it, and reports how it went.
 
+mod commentary;
+
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::Read;
@@ -15,6 +17,7 @@ use slowcall_instrument::abi::geometry::{MAX_RING_BYTES, MIN_RING_BYTES};
 use slowcall_instrument::ebpf;
 use slowcall_instrument::elf::debug::DebugSearch;
 use slowcall_recorder::options::{Buffers, Keep, Options, Timing, TraceTarget};
+use slowcall_recorder::sys::terminal::status;
 use slowcall_recorder::{Capture, ClockChoice, Limit, ProbeSpecs, RecordOutcome, Rule, Selection, Usdt, Workload};
 use tracing::{info, warn};
 use wildmatch::WildMatch;
@@ -212,6 +215,7 @@ impl TracingArguments {
                 rules,
                 probe_specs: ProbeSpecs::default(),
                 libraries,
+                is_read_only: false,
             },
             children: !self.no_children,
             request_text: self.request_text,
@@ -260,13 +264,16 @@ pub fn run(arguments: Arguments, debug: DebugSearch) -> Result<u8> {
     let mut options = tracing.options(output.clone(), keep, rules, debug);
     options.selection.probe_specs = probe_specs;
     options.max_size = max_size;
+    let (budget, is_command) = (options.budget, matches!(target, TraceTarget::Command(_)));
     let outcome = slowcall_recorder::record(options, &target, |live| {
+        commentary::start(live.clone(), budget, is_command, !matches!(keep, Keep::Everything));
         let Some(listener) = listener else { return };
         match listener.local_addr().and_then(|address| crate::metrics::serve(listener, live).map(|()| address)) {
             Ok(address) => info!("metrics are at http://{address}/metrics"),
             Err(error) => warn!("can't serve metrics: {error}"),
         }
     })?;
+    status::clear();
     if !outcome.has_write_failed {
         info!("{} in {}", describe(&outcome), output.display());
     }
@@ -281,6 +288,9 @@ pub fn run(arguments: Arguments, debug: DebugSearch) -> Result<u8> {
             "{} of eBPF programs went out of bounds or on for too long, and had to be stopped",
             counted(faults, "run")
         );
+    }
+    if !outcome.has_write_failed {
+        commentary::conclude(&output, outcome.snapshots);
     }
     Ok(match target {
         TraceTarget::Command(_) => outcome.status,

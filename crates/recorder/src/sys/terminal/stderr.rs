@@ -4,6 +4,7 @@
 //! paused, so lines that are logged then are written afterwards.
 
 use std::io::{self, Write};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 
@@ -18,6 +19,10 @@ struct Pending {
 }
 
 static PENDING: Mutex<Pending> = Mutex::new(Pending { deferrals: 0, text: Vec::new(), dropped_lines: 0 });
+
+/// Whether the terminal's last line is a status.
+static HAS_STATUS: AtomicBool = AtomicBool::new(false);
+const ERASE_LINE: &str = "\r\x1b[K";
 
 /// A writer to standard error that obeys [`deferring`]. Each write must be a whole line.
 pub struct Stderr;
@@ -57,7 +62,9 @@ impl Drop for Deferral {
         if pending.deferrals == 0 {
             let (text, dropped_lines) = (std::mem::take(&mut pending.text), std::mem::take(&mut pending.dropped_lines));
             drop(pending);
-            write_now(&text);
+            if !text.is_empty() {
+                write_now(&text);
+            }
             if dropped_lines > 0 {
                 tracing::warn!("{dropped_lines} further lines of the log were dropped");
             }
@@ -70,5 +77,24 @@ impl Drop for Deferral {
     reason = "a closed standard error must not stop a recorder, and there is nowhere else to say so"
 )]
 fn write_now(text: &[u8]) {
-    let _ = io::stderr().write_all(text);
+    let mut out = io::stderr().lock();
+    let erasing = if HAS_STATUS.swap(false, Relaxed) { ERASE_LINE } else { "" };
+    let _ = out.write_all(&[erasing.as_bytes(), text].concat());
+}
+
+/// Puts a line without an end in place of the last such one, cut to the terminal's width. Any other line replaces it.
+pub(super) fn draw_status(text: impl FnOnce() -> Option<String>) {
+    // Holding this makes sure that a status which has been erased is not drawn once more.
+    let _out = io::stderr().lock();
+    let is_deferred = PENDING.lock().deferrals > 0;
+    if let Some(text) = text().filter(|_| !is_deferred) {
+        let columns = rustix::termios::tcgetwinsize(io::stderr()).map_or(0, |size| usize::from(size.ws_col));
+        write_now(String::from_iter(text.chars().take(columns.checked_sub(1).unwrap_or(79))).as_bytes());
+        HAS_STATUS.store(true, Relaxed);
+    }
+}
+
+pub(super) fn erase_status() {
+    let _out = io::stderr().lock();
+    write_now(&[]);
 }

@@ -144,6 +144,7 @@ pub fn first_sentence(path: &Path) -> Option<String> {
     let file = recordings::files(&[path.into()]).into_iter().flatten().max_by_key(outlier)?;
     let recording = Recording::open(&file).or_log("open the new recording")?;
     let explanation = explain::explain(&recording, &FunctionTable::new(&recording), Focus::EVERYWHERE);
-    let without_stall = || explanation.healthy_requests().or_else(|| explanation.blind_spots.is_empty().then(|| "No stall.".into()));
+    let without_stall =
+        || explanation.healthy_requests().or_else(|| explanation.blind_spots.is_empty().then(|| "No stall.".into()));
     explanation.stalls.first().map(Stall::headline).or_else(without_stall)
 }

@@ -45,7 +45,9 @@ pub fn run(arguments: &Arguments, debug: &DebugSearch) -> Result<()> {
     }
     let shown = threads.iter().filter(|thread| !thread.idle).take(KINDS_SHOWN).flat_map(|thread| &thread.path);
     let advice = symbolize::advice_on_names(shown, survey.modules.values());
-    print(|out| write(out, &threads, arguments.all).and_then(|()| advice.iter().try_for_each(|it| writeln!(out, "{it}"))))
+    print(|out| {
+        write(out, &threads, arguments.all).and_then(|()| advice.iter().try_for_each(|it| writeln!(out, "{it}")))
+    })
 }
 
 /// Groups the threads that do the same thing in the same place. Each group keeps the position of its first.
@@ -89,7 +91,8 @@ fn headline(first: &ThreadNow, waiting_too: usize) -> String {
         }
         (false, None) => format!("{} has been {}{time}.", who(first), activity(first)),
         (false, Some(last)) => {
-            let doing = if last.cause == Cause::Unknown { String::new() } else { format!(", which is {}", activity(last)) };
+            let doing =
+                if last.cause == Cause::Unknown { String::new() } else { format!(", which is {}", activity(last)) };
             let how = if holders.len() > 1 { "In the end it waits for" } else { "That is held by" };
             format!("{} has been {}{time}. {how} {}{doing}.", who(first), activity(first), who(last))
         }

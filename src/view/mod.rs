@@ -259,7 +259,9 @@ impl<'a> View<'a> {
                 indexed.index.functions.get(function)?;
                 functions::heatmap_json(indexed, heatmap::build(&indexed.index, &[function]).first()?).to_string()
             }
-            Query::RequestHeatmap => functions::heatmap_json(indexed, &heatmap::of_requests(&indexed.index)).to_string(),
+            Query::RequestHeatmap => {
+                functions::heatmap_json(indexed, &heatmap::of_requests(&indexed.index)).to_string()
+            }
             Query::Request(key) => stalls::stall_json(indexed, &self.explain_request(indexed, key)?).to_string(),
             Query::Call(key) => {
                 stalls::stall_json(indexed, &stalls::explain_call(indexed, &indexed.find(key)?)?).to_string()

@@ -5,11 +5,11 @@ use std::io;
 /// The page's script is these modules joined, so each must come after the modules that it imports. An import must take
 /// one line, and no two modules may define the same name.
 const MODULES: [&str; 14] = [
-    include_str!("page/text.js"),
-    include_str!("page/dom.js"),
-    include_str!("page/source.js"),
-    include_str!("page/route.js"),
-    include_str!("page/place.js"),
+    include_str!("page/base/text.js"),
+    include_str!("page/base/dom.js"),
+    include_str!("page/base/source.js"),
+    include_str!("page/base/route.js"),
+    include_str!("page/base/place.js"),
     include_str!("page/charts.js"),
     include_str!("page/paint.js"),
     include_str!("page/timeline.js"),

@@ -26,12 +26,14 @@ use slowcall_instrument::abi::layout::PAGE_OWNERS;
 use slowcall_instrument::arch::x86_64::planner::{self, results};
 use slowcall_instrument::ebpf::{self, flow};
 use slowcall_instrument::elf::debug::{DebugSearch, parameters};
+use slowcall_instrument::elf::go::GoTable;
 use slowcall_instrument::elf::{Contents, ElfFile, usdt};
+use slowcall_recorder::binaries::planning::ModulePlan;
 use slowcall_recorder::runtimes::jit;
 use slowcall_recorder::runtimes::memory::MemoryView;
 use slowcall_recorder::runtimes::python::LiveInterpreter;
 use slowcall_recorder::shm::{SharedMemory, flight, gates, histograms, messages, rings, stacks, wait_records};
-use slowcall_recorder::{Capture, Rule, Usdt};
+use slowcall_recorder::{Capture, RequestText, Rule, Usdt};
 
 pub const SYNC: [u8; 4] = *b"\xf5cnk";
 
@@ -162,7 +164,12 @@ pub fn planner(input: &[u8]) {
     if let (None, Some(trail)) =
         DebugSearch::default().find_with_locator(&file, "/".as_ref(), "/nowhere/program".as_ref())
     {
-        parameters::read(&file, &trail, &addresses().map(|address| (address, address.0 % 32 == 0)).collect(), &["order->customer.name"]);
+        parameters::read(
+            &file,
+            &trail,
+            &addresses().map(|address| (address, address.0 % 32 == 0)).collect(),
+            &["order->customer.name"],
+        );
     }
     results::functions_keeping_result(&file, &contents.segments, &addresses().collect());
 
@@ -229,5 +236,38 @@ pub fn python(input: &[u8]) {
         for frame in interpreter.frames(view, state).into_iter().flatten().take(16) {
             interpreter.code(view, &frame).map(|code| code.at(frame.instruction).is_some());
         }
+    }
+}
+
+/// What a client sends. 0xfe ends a read, and 0xff a request. The first byte says whether the connection's start was seen.
+pub fn request_text(input: &[u8]) {
+    let Some((&start, requests)) = input.split_first() else { return };
+    let mut text = RequestText::new(start % 2 == 0);
+    for request in requests.split(|&byte| byte == 0xff) {
+        for (index, read) in request.split(|&byte| byte == 0xfe).enumerate() {
+            text.add(read, index == 0);
+        }
+        assert!(text.decode().is_none_or(|text| text.chars().count() <= 256 && !text.contains('\n')));
+    }
+}
+
+/// A Go program, whose tables are read for every function.
+pub fn go_tables(input: &[u8]) {
+    let Ok(file) = ElfFile::new(file_of(input).0) else { return };
+    let _ = (file.is_go(), file.go_version());
+    drop(planner::go::plan(&file, 64 << 20));
+    let Some(table) = GoTable::read(file) else { return };
+    for function in (0..table.function_count()).filter_map(|index| table.function(index)).take(2000) {
+        let _ = (function.name(), function.is_assembly(), function.is_outermost(), function.wrapped());
+        let address = function.range.start + (function.range.end.0 - function.range.start.0) / 2;
+        let _ = (function.frame_size(address), function.may_be_preempted_at(address), table.function_at(address));
+        drop(function.lines_at(address));
+    }
+}
+
+/// An entry of the plan cache, behind its checksum and its header.
+pub fn cached_plan(input: &[u8]) {
+    for function in postcard::from_bytes::<ModulePlan>(input).into_iter().flat_map(|plan| plan.functions) {
+        drop((function.name(""), function.footprint(), function.plan.as_ref().map(|plan| plan.originals().count())));
     }
 }

@@ -96,3 +96,14 @@ fn python_structures() {
     assert_eq!(code.at(frames[0].instruction).map(|function| (function.name, function.line)), Some(("f", Some(8))));
     fuzz("python", targets::python, 5000, &[memory[..1208].into()]);
 }
+
+#[test]
+fn request_texts() {
+    let seeds: [&[u8]; 4] = [
+        b"\0GET /cart?id=7 HTTP/1.1\r\nHost: shop\r\n\r\n\xffget key\r\n",
+        b"\0*3\r\n$3\r\nSET\r\n$1\r\nk\r\n\xfe$1\r\nv\r\n\xff*2\r\n$4\r\nAUTH\r\n$1\r\np\r\n",
+        b"\0P\0\0\0\x12s\0select $1\0\0\0\xffB\0\0\0\x14\0s\0\0\x01\0\0\0\x01\0\0\0\x017\xffQ\0\0\0\x0dselect 1\0",
+        b"\0\x09\0\0\0\xfe\x16select ?\xff\x0a\0\0\0\x17\x01\0\0\0\0\xff\x09\0\0\0\x03select 1",
+    ];
+    fuzz("request_text", targets::request_text, 20_000, &seeds.map(Into::into));
+}

@@ -1,12 +1,24 @@
-// Opens a page in the machine's Chromium, and fails if it logs an error or asks for anything but loopback or a file.
+// Opens a page in the machine's Chromium or Firefox, and fails if it logs an error or asks for anything but loopback or a file.
 
 import assert from "node:assert/strict";
 import { execSync } from "node:child_process";
-import { chromium } from "playwright-core";
+import { chromium, firefox } from "playwright-core";
 
-export async function withPage(work, options = {}) {
-  const executablePath = execSync("command -v chromium", { encoding: "utf8" }).trim();
-  const browser = await chromium.launch({ executablePath, args: ["--disable-gpu", "--disable-quic"] });
+const located = (command) => execSync(`command -v ${command}`, { encoding: "utf8" }).trim();
+
+const launchers = {
+  chromium: () => chromium.launch({ executablePath: located("chromium"), args: ["--disable-gpu", "--disable-quic"] }),
+  // Firefox's own services would go out to the network, so they get a proxy that doesn't exist.
+  firefox: () =>
+    firefox.launch({
+      channel: "moz-firefox",
+      executablePath: located("firefox-esr"),
+      proxy: { server: "http://127.0.0.1:1", bypass: "127.0.0.1" },
+    }),
+};
+
+export async function withPage(work, { browser: name = "chromium", ...options } = {}) {
+  const browser = await launchers[name]();
   try {
     const page = await browser.newPage({ viewport: { width: 1400, height: 900 }, ...options });
     page.setDefaultTimeout(120_000);

@@ -1,9 +1,9 @@
-// Uses the view as an engineer would. Usage: view.js SCENARIO URL
+// Uses the view as an engineer would. Usage: view.js SCENARIO URL [chromium|firefox]
 
 import assert from "node:assert/strict";
 import { settled, withPage } from "./browser.js";
 
-const [scenario, url] = process.argv.slice(2);
+const [scenario, url, browser] = process.argv.slice(2);
 
 async function click(page, locator) {
   await locator.first().click();
@@ -28,7 +28,9 @@ async function zoomAndPan(page) {
   const box = await page.locator("canvas").boundingBox();
   const [x, y] = [box.x + box.width / 2, box.y + 40];
   await page.mouse.move(x, y);
+  await page.keyboard.down("Control");
   const first = await moved(page, () => page.mouse.wheel(0, -400));
+  await page.keyboard.up("Control");
   const closer = await moved(page, () => page.keyboard.press("w"));
   assert.ok(closer.length < 0.7 * first.length);
   const later = await moved(page, () => page.keyboard.press("ArrowRight"));
@@ -46,7 +48,36 @@ async function zoomAndPan(page) {
 }
 
 const scenarios = {
+  /** From the requests to the slowest one and back, with the keyboard alone. */
+  async requests(page) {
+    assert.match(await page.locator("h1").innerText(), /^[\d,]+ requests, the slowest/);
+    assert.match(await page.title(), /requests, the slowest/);
+    assert.ok((await page.locator(".heat rect").count()) > 0);
+    const isOnSlowest = () => document.activeElement === document.querySelector(".slowest a");
+    for (let presses = 0; !(await page.evaluate(isOnSlowest)); presses++) {
+      assert.ok(presses < 200, "Tab doesn't reach the slowest request");
+      await page.keyboard.press("Tab");
+    }
+    await page.keyboard.press("Enter");
+    await page.locator(".causes").waitFor();
+    await settled(page);
+    assert.match(await page.title(), /^A DEBUG .*took/);
+    assert.match(await page.locator(".causes").innerText(), /sleeping.*debugCommand/s);
+    await page.keyboard.press("n");
+    assert.match(await page.locator(".details").innerText(), /thread \d+/);
+    await page.evaluate(() => history.back());
+    await page.waitForFunction(isOnSlowest);
+
+    await page.setViewportSize({ width: 1400, height: 400 });
+    await tab(page, "Functions");
+    await page.evaluate(() => scrollTo(0, 300));
+    await page.waitForFunction(() => history.state?.scroll === 300);
+    await page.reload();
+    await page.waitForFunction(() => scrollY === 300);
+  },
+
   async hops(page) {
+    await click(page, page.getByRole("link", { name: "See why" }));
     assert.deepEqual(await page.locator(".hops td:first-child").allInnerTexts(), ["nginx", "gunicorn", "postgres"]);
     const boxes = await Promise.all((await page.locator(".hops .served").all()).map((bar) => bar.boundingBox()));
     assert.ok(boxes.every((box) => box.x >= boxes[0].x && box.width > boxes[0].width / 2));
@@ -135,8 +166,10 @@ const scenarios = {
   },
 };
 
-await withPage(async (page) => {
+async function visit(page) {
   await page.goto(url);
   await settled(page);
   await scenarios[scenario](page);
-});
+}
+
+await withPage(visit, { browser });

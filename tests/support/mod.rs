@@ -158,7 +158,7 @@ impl Work {
         let path = format!("{}:{}:/usr/sbin", self.0.path().display(), std::env::var("PATH").unwrap());
         command.args(["-o", "pipefail", "-c", line]).current_dir(self.0.path()).env("PATH", path).stdin(Stdio::null());
         // The first user to plan a binary makes this folder. Any other then works without a cache.
-        command.env("XDG_CACHE_HOME", self.path(".cache"));
+        command.env("XDG_CACHE_HOME", self.path(".cache")).env_remove("DEBUGINFOD_URLS");
         command
     }
 

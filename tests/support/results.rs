@@ -27,6 +27,18 @@ impl Work {
         serde_json::from_str(&self.ok(&format!("slowcall {arguments} --json"))).unwrap()
     }
 
+    /// The threads of a process, once they are as the test has set them up to be.
+    #[track_caller]
+    pub fn threads_when(&self, pid: u32, holds: impl Fn(&[Value]) -> bool) -> Vec<Value> {
+        let mut threads = Vec::new();
+        super::eventually("the threads are in place", || {
+            threads = list(&self.json(&format!("threads -p {pid}"))["threads"]).into();
+            println!("{:.2000}", Value::from(threads.clone()).to_string());
+            holds(&threads)
+        });
+        threads
+    }
+
     pub fn report(&self) -> Report {
         Report(self.json("report"))
     }

@@ -48,9 +48,24 @@ impl ThreadNow {
     }
 
     fn unknown(thread_id: ThreadId) -> Self {
-        let (thread, task, detail, inferred, idle, for_ns, resource, request, deadlock, path, other) = Default::default();
+        let (thread, task, detail, inferred, idle, for_ns, resource, request, deadlock, path, other) =
+            Default::default();
         let cause = Cause::Unknown;
-        Self { thread_id, thread, task, cause, detail, inferred, idle, for_ns, resource, request, deadlock, path, other }
+        Self {
+            thread_id,
+            thread,
+            task,
+            cause,
+            detail,
+            inferred,
+            idle,
+            for_ns,
+            resource,
+            request,
+            deadlock,
+            path,
+            other,
+        }
     }
 
     fn of(surveyed: &SurveyedThread, frames: &FrameTable) -> Self {
@@ -86,7 +101,9 @@ impl ThreadNow {
             cause,
             detail: surveyed.detail.or(of_transport).or(words).map(Into::into),
             inferred,
-            idle: *state == SurveyedState::WaitingForEvent && owed.is_none() && ![Cause::Lock, Cause::Frozen].contains(&cause),
+            idle: *state == SurveyedState::WaitingForEvent
+                && owed.is_none()
+                && ![Cause::Lock, Cause::Frozen].contains(&cause),
             for_ns: *lasted,
             resource: object.as_ref().and_then(resource_name).map(Into::into),
             request: owed.map(|owed| RequestIdentity {
@@ -127,8 +144,7 @@ pub fn threads_now(survey: &Survey) -> Vec<ThreadNow> {
     };
     let mut threads = Vec::from_iter(all.iter().zip(&survey.threads).map(with_chain));
     // A holder has been busy for longer than its waiters have waited, but it is they that are stuck.
-    let is_only_holding =
-        |it: &ThreadNow| holding.contains(&it.thread_id) && it.other.is_none() && it.task.is_none();
+    let is_only_holding = |it: &ThreadNow| holding.contains(&it.thread_id) && it.other.is_none() && it.task.is_none();
     threads.sort_by_key(|it| (it.idle, !it.deadlock, is_only_holding(it), Reverse(it.for_ns)));
     threads
 }
@@ -147,10 +163,21 @@ mod tests {
             lasted: Nanos(lasted + u64::from(tid)),
             ..SurveyedThread::default()
         };
-        let survey = Survey { threads: (0..).zip(holders).map(thread).collect(), took: Nanos(100), ..Survey::default() };
+        let survey =
+            Survey { threads: (0..).zip(holders).map(thread).collect(), took: Nanos(100), ..Survey::default() };
         let tell = |now: &ThreadNow| {
-            let chain = String::from_iter([now].into_iter().chain(now.wait_chain()).map(|it| it.thread_id.tid.to_string()));
-            format!("{}{chain}", if now.deadlock { "!" } else if now.idle { "z" } else { "" })
+            let chain =
+                String::from_iter([now].into_iter().chain(now.wait_chain()).map(|it| it.thread_id.tid.to_string()));
+            format!(
+                "{}{chain}",
+                if now.deadlock {
+                    "!"
+                } else if now.idle {
+                    "z"
+                } else {
+                    ""
+                }
+            )
         };
         threads_now(&survey).iter().map(tell).collect()
     }

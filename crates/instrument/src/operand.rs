@@ -40,7 +40,10 @@ pub enum FieldEnding {
     /// An array of characters, whose address is the value.
     Array,
     /// A pointer to a text whose length lies this far from the pointer, and has this many bytes.
-    Counted { distance: i32, size: u8 },
+    Counted {
+        distance: i32,
+        size: u8,
+    },
 }
 
 impl FieldPath {
@@ -74,7 +77,9 @@ pub enum OperandType {
     Unsigned(u8),
     /// An integer of unknown size. A negative `int` leaves the upper half of its register zero, and so looks like a number near
     /// 2^32. It is taken for negative if it is very near, or if the function is seen to read only the lower half.
-    Untyped { is_read_as_int: bool },
+    Untyped {
+        is_read_as_int: bool,
+    },
     Pointer,
     /// A pointer to a string, which ends at a NUL byte unless the register `length` has its length.
     Text {

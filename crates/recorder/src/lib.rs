@@ -31,6 +31,7 @@ mod tracer;
 mod workload;
 
 pub use clock::{CLOCKSOURCE, ClockChoice, why_tsc_is_unreliable};
+pub use collect::requests::text::RequestText;
 pub use flight::shortfall;
 pub use flight::slowest::SlowestCall;
 pub use options::rule::{Limit, Rule};

@@ -60,7 +60,8 @@ pub fn start(live: RecorderHandle, budget: Option<Share>, is_command: bool, is_f
                 None if status::is_watched() && takes_lines() => info!("so far {text}"),
                 None => {}
             }
-            period = if is_command { MAX_LINE_PERIOD.min(2 * period) } else { REFRESH.max(stats.took * REFRESH_FACTOR) };
+            period =
+                if is_command { MAX_LINE_PERIOD.min(2 * period) } else { REFRESH.max(stats.took * REFRESH_FACTOR) };
         }
     };
     if status::is_watched() {

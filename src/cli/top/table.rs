@@ -67,7 +67,13 @@ fn key(figure: &LiveFunction) -> (String, String) {
 fn as_functions(module: &str, entries: &[ExchangeStats]) -> impl Iterator<Item = LiveFunction> {
     let mut sums = BTreeMap::new();
     ExchangeStats::add_by_server(entries, &mut sums);
-    sums.into_iter().map(move |(name, stats)| LiveFunction { name, module: module.into(), stats, waits_for_event: false, slowest: None })
+    sums.into_iter().map(move |(name, stats)| LiveFunction {
+        name,
+        module: module.into(),
+        stats,
+        waits_for_event: false,
+        slowest: None,
+    })
 }
 
 /// A thread that has nothing to do spends its time in a wait for an event. The callers of that wait have the same slowest call.

@@ -1,6 +1,5 @@
 //! Reads the standard `OTEL_*` environment variables.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};

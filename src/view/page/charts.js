@@ -1,8 +1,8 @@
 // Histograms and heat maps. Latencies and counts are on logarithmic scales, so that one call in a million shows.
 
 /** @import { Heat, Latencies, Range, Row } from "./types.d.ts" */
-import { hideTip, showTip, svg } from "./dom.js";
-import { counted, duration, grouped, moment } from "./text.js";
+import { hideTip, showTip, svg } from "./base/dom.js";
+import { counted, duration, grouped, moment } from "./base/text.js";
 
 const CHART = { width: 1000, left: 70, right: 20 };
 

@@ -1,9 +1,9 @@
 // A call beside a typical call of the same function.
 
 /** @import { Contrast, Page, Side } from "./types.d.ts" */
-import { h, hint, meter } from "./dom.js";
-import { address, callLink } from "./route.js";
-import { counted, duration, grouped, threadName } from "./text.js";
+import { h, hint, meter } from "./base/dom.js";
+import { address, callLink } from "./base/route.js";
+import { counted, duration, grouped, threadName } from "./base/text.js";
 
 /** @param {Side} side @param {number} whole @param {string} kind */
 function sideCells(side, whole, kind) {

@@ -2,11 +2,11 @@
 
 /** @import { Exchanges, Heat, Latencies, Page, Range, Row } from "./types.d.ts" */
 import { decades, histogram, sparkline } from "./charts.js";
-import { button, fill, h, hint, placeholder } from "./dom.js";
+import { button, fill, h, hint, placeholder } from "./base/dom.js";
 import { heatView } from "./heat.js";
-import { address, callAddress, updateRoute } from "./route.js";
-import { LEFT_OUT, ask, canAsk } from "./source.js";
-import { counted, duration, grouped, moment } from "./text.js";
+import { address, callAddress, updateRoute } from "./base/route.js";
+import { LEFT_OUT, ask, canAsk } from "./base/source.js";
+import { counted, duration, grouped, moment } from "./base/text.js";
 
 const ROWS_AT_FIRST = 200;
 const RETIRED =

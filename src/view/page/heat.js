@@ -2,10 +2,10 @@
 
 /** @import { Heat, Page } from "./types.d.ts" */
 import { heatMap } from "./charts.js";
-import { h, hint, placeholder } from "./dom.js";
-import { address, callAddress, callLink } from "./route.js";
-import { ask, isStandalone } from "./source.js";
-import { counted, describeEnd, duration, moment, threadName } from "./text.js";
+import { h, hint, placeholder } from "./base/dom.js";
+import { address, callAddress, callLink } from "./base/route.js";
+import { ask, isStandalone } from "./base/source.js";
+import { counted, describeEnd, duration, moment, threadName } from "./base/text.js";
 
 /**
  * @param {Page} page @param {Heat} heat @param {string} kind "call" or "request"

@@ -1,8 +1,8 @@
 // One picture of a request that went through several services: a bar for each, within the wait of its caller.
 
 /** @import { Explained, Stall } from "./types.d.ts" */
-import { h, hint } from "./dom.js";
-import { duration } from "./text.js";
+import { h, hint } from "./base/dom.js";
+import { duration } from "./base/text.js";
 
 /** @param {Stall} stall */
 export function hopPicture(stall) {

@@ -1,15 +1,15 @@
 // The frame around every view, and which view an address leads to.
 
 /** @import { Page, Stall, Summary } from "./types.d.ts" */
-/** @import { Child } from "./dom.js" */
-import { button, fill, h, hideTip, hint, placeholder } from "./dom.js";
+/** @import { Child } from "./base/dom.js" */
+import { button, fill, h, hideTip, hint, placeholder } from "./base/dom.js";
 import { functionTable, functionView, requestTables, skippedView } from "./functions.js";
 import { requestsView } from "./heat.js";
-import { keepPlace, restorePlace } from "./place.js";
-import { address, currentRoute } from "./route.js";
-import { ask, askSummary, canAsk, index } from "./source.js";
+import { keepPlace, restorePlace } from "./base/place.js";
+import { address, currentRoute } from "./base/route.js";
+import { ask, askSummary, canAsk, index } from "./base/source.js";
 import { stallList, stallView } from "./stall.js";
-import { duration } from "./text.js";
+import { duration } from "./base/text.js";
 import { Timeline } from "./timeline.js";
 
 /** @type {Timeline | null} */

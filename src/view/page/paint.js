@@ -2,7 +2,7 @@
 
 /** @import { Bar, Picture, Range, Spot, Stall, Track } from "./types.d.ts" */
 import { ticks } from "./charts.js";
-import { duration, threadKey } from "./text.js";
+import { duration, threadKey } from "./base/text.js";
 
 /** The width in pixels of the column of the threads' names. */
 export const GUTTER = 150;

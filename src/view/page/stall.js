@@ -3,11 +3,11 @@
 /** @import { Contrast, Explained, Hop, Other, Page, Part, Path, Stall } from "./types.d.ts" */
 /** @import { Timeline } from "./timeline.js" */
 import { contrastView } from "./contrast.js";
-import { button, h, hint, meter, placeholder } from "./dom.js";
+import { button, h, hint, meter, placeholder } from "./base/dom.js";
 import { hopPicture } from "./hops.js";
-import { address, pathLinks } from "./route.js";
-import { ask, canAsk, index } from "./source.js";
-import { counted, duration, grouped, percent, threadKey, threadName } from "./text.js";
+import { address, pathLinks } from "./base/route.js";
+import { ask, canAsk, index } from "./base/source.js";
+import { counted, duration, grouped, percent, threadKey, threadName } from "./base/text.js";
 
 /** Of the callers, of another thread's path and of the kernel's stack, only this many innermost functions are shown. */
 const INNERMOST = 6;

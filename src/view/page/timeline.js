@@ -1,11 +1,11 @@
 // The timeline. A zoom or a pan first redraws the picture at hand, and then asks for one with the right detail.
 
 /** @import { Page, Path, Picture, Range, Spot, Stall, Thread } from "./types.d.ts" */
-import { button, failure, fill, h, hideTip, hint, showTip } from "./dom.js";
+import { button, failure, fill, h, hideTip, hint, showTip } from "./base/dom.js";
 import { GUTTER, Painter } from "./paint.js";
-import { callLink, updateRoute } from "./route.js";
-import { askPicture, isStandalone } from "./source.js";
-import { counted, describeEnd, duration, grouped, threadKey, threadName } from "./text.js";
+import { callLink, updateRoute } from "./base/route.js";
+import { askPicture, isStandalone } from "./base/source.js";
+import { counted, describeEnd, duration, grouped, threadKey, threadName } from "./base/text.js";
 
 /** The shortest range that can be shown, in nanoseconds. */
 const NARROWEST = 50;

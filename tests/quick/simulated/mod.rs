@@ -4,6 +4,7 @@ mod choosing;
 mod lookalikes;
 mod server;
 mod tasks;
+mod zooms;
 
 use serde_json::Value;
 

@@ -122,3 +122,28 @@ fn top_sorts_filters_and_explains_in_a_real_terminal() {
     eventually("it has ended", || procfs::live_state(&top).is_none());
     assert_eq!(code(server.pid()), before);
 }
+
+#[test]
+fn on_a_terminal_record_shows_its_figures_as_it_goes_and_in_a_pipe_it_is_plain() {
+    let work = Work::new();
+    let (server, cli) = work.redis(free_port(), "--enable-debug-command yes");
+    let tmux = "LANG=C.UTF-8 tmux -f /dev/null -S socket";
+    let _tmux = work.start(&format!("env {tmux} -D"));
+    eventually("tmux listens", || work.path("socket").exists());
+    let record = format!("./slowcall record -p {} --when \"debugComm* > 100ms\" -o flight", server.pid());
+    work.ok(&format!("{tmux} new-session -d -x 200 -y 30 'trap : INT; {record}; echo status $?; cat'"));
+    let screen = || work.ok(&format!("{tmux} capture-pane -pJ"));
+    eventually("it traces", || screen().contains("0 snapshots"));
+    assert!(screen().contains("matches 1 function: debugCommand"), "{}", screen());
+    work.ok(&format!("{cli} -r 100 ping; {cli} debug sleep 0.2"));
+    eventually("the line has changed", || {
+        screen().contains("101 requests, the slowest") && screen().contains("; 1 snapshot")
+    });
+    assert_eq!(screen().matches("requests, the slowest").count(), 1, "{}", screen());
+    work.ok(&format!("{tmux} send-keys C-c"));
+    eventually("it has ended", || screen().contains("status 0"));
+    assert!(screen().contains("next: slowcall explain flight") && !screen().contains("; 1 snapshot"), "{}", screen());
+
+    let piped = work.ok(&format!("slowcall record -p {} --duration 1.2s 2>&1", server.pid()));
+    assert!(piped.ends_with("next: slowcall explain\n") && !piped.contains(['\r', '\x1b']), "{piped}");
+}

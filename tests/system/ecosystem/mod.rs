@@ -1,6 +1,7 @@
 //! Other projects' software: the servers and interpreters that slowcall traces, and the tools that read its exports.
 
 mod custom_values;
+mod debuginfod;
 mod exports;
 mod fleet;
 mod go;

@@ -117,3 +117,32 @@ fn a_coroutines_slices_are_joined_into_one_task() {
         assert!(stall["task"]["name"].as_str().unwrap().starts_with("serve("), "{stall}");
     }
 }
+
+#[test]
+fn threads_names_a_goroutine_that_waits_and_the_gil_s_holder_in_their_own_frames() {
+    let work = Work::new();
+    let during = |service: Service, path: &str, holds: &dyn Fn(&serde_json::Value) -> bool| {
+        let is_over = std::sync::atomic::AtomicBool::new(false);
+        let keep_asking = |path: &str| {
+            let mut client = service.connect();
+            let began = std::time::Instant::now();
+            while !is_over.load(std::sync::atomic::Ordering::Relaxed) && began.elapsed().as_secs() < 120 {
+                client.get(path);
+            }
+        };
+        std::thread::scope(|scope| {
+            scope.spawn(|| keep_asking(path));
+            scope.spawn(|| keep_asking(path));
+            work.threads_when(service.pid(), |threads| threads.iter().any(holds));
+            is_over.store(true, std::sync::atomic::Ordering::Relaxed);
+        });
+    };
+    during(Framework::NetHttp.start(&work), "hold", &|it| {
+        it["cause"] == "lock" && it["task"]["id"].is_u64() && path_of(it).contains(&"main.handle")
+    });
+    let python =
+        Service::start(&work, &format!("/usr/bin/python3 '{}' PORT", source("tests/services/threaded.py").display()));
+    during(python, "slow", &|it| {
+        it["detail"] == "the GIL" && it["other"].is_object() && path_of(&it["other"]).contains(&"price_every_basket")
+    });
+}

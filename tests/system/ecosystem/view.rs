@@ -1,4 +1,4 @@
-//! The browser view, in a real browser. The steps are in `tests/readers/view.js`.
+//! The browser view, in real browsers. The steps are in `tests/readers/view.js`.
 
 use serde_json::Value;
 
@@ -46,7 +46,21 @@ fn from_the_stall_to_its_cause_and_back_from_the_heat_map() {
     let work = Work::new();
     record(work.workload("stalls"), "--budget off -- ./stalls lock", "handle_request", "lock");
     browse(&work, "", "lock");
+    let (_server, url) = serve(&work, "");
+    work.reader("view", &format!("lock {url} firefox"));
     assert!(work.read("html.log").contains("at most 16MiB, and this one leaves out"));
+}
+
+#[test]
+fn a_server_opens_on_its_requests_and_the_keyboard_leads_to_the_slowest() {
+    let work = Work::new();
+    let (redis, cli) = work.redis(free_port(), "--enable-debug-command yes");
+    let mut recorder = work.attach(redis.pid(), "");
+    work.ok(&format!("{cli} -r 500 ping; {cli} debug sleep 1; {cli} -r 500 ping"));
+    recorder.interrupt();
+    browse(&work, "", "requests");
+    let (_server, url) = serve(&work, "");
+    work.reader("view", &format!("requests {url} firefox"));
 }
 
 #[test]

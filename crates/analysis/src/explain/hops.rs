@@ -122,7 +122,8 @@ impl HopFollower<'_> {
             all.sort_unstable();
             (runs, all[all.len() / 2])
         };
-        let skews = HashMap::from_iter(skews.into_iter().map(median).filter(|(_, skew)| skew.unsigned_abs() > MIN_SKEW));
+        let skews =
+            HashMap::from_iter(skews.into_iter().map(median).filter(|(_, skew)| skew.unsigned_abs() > MIN_SKEW));
         let are_all_sure = joins.iter().all(|join| join.as_ref().filter(is_sure).is_some());
         if are_all_sure || skews.is_empty() { joins } else { self.join_with(dependencies, &index, &skews) }
     }

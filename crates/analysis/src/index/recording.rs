@@ -114,8 +114,10 @@ impl<'a> RecordingIndex<'a> {
         let is_it = |request: &&TimedExchange| (request.thread, request.time.start) == (thread, start);
         let listed = self.event_index.requests.touching(Interval::new(start, start)).filter(is_it);
         listed.max_by_key(|request| request.time).cloned().or_else(|| {
-            let is_it = |event: EventHeader<'_>| (event.tag, event.thread, event.start) == (EventTag::Request, thread, start);
-            let event = (0..self.timeline.event_chunks()).find_map(|it| self.recording.read_events(self.timeline, it, is_it).pop())?;
+            let is_it =
+                |event: EventHeader<'_>| (event.tag, event.thread, event.start) == (EventTag::Request, thread, start);
+            let event = (0..self.timeline.event_chunks())
+                .find_map(|it| self.recording.read_events(self.timeline, it, is_it).pop())?;
             Some(TimedExchange::new(&event, event.exchange()?))
         })
     }

@@ -108,5 +108,8 @@ pub(super) fn refine(slice: &mut TimeSlice<'_>, frames: &FrameTable) {
 
 /// The words for the kernel's functions on a stack, the innermost first, and the cause if they show one.
 pub fn of_kernel_stack(names: &[String]) -> Option<(&'static str, Option<Cause>)> {
-    names.iter().find_map(|name| meaning(name)).or_else(|| Some((names.iter().find_map(|it| lesser_meaning(it))?, None)))
+    names
+        .iter()
+        .find_map(|name| meaning(name))
+        .or_else(|| Some((names.iter().find_map(|it| lesser_meaning(it))?, None)))
 }

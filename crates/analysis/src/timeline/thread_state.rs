@@ -118,8 +118,12 @@ pub fn placed_segments<'a>(
 ) -> Vec<StateSegment<'a>> {
     let (track, mut placed) = (window.track(thread), Vec::new());
     for segment in cut(window, functions, thread, time) {
-        let part = |bounds: Interval, state| {
-            StateSegment { bounds, time: bounds.duration(), state, is_inferred: state != ThreadState::Unknown, ..segment }
+        let part = |bounds: Interval, state| StateSegment {
+            bounds,
+            time: bounds.duration(),
+            state,
+            is_inferred: state != ThreadState::Unknown,
+            ..segment
         };
         let is_in_long_wait = track.wait_kind(segment.call, functions).is_some_and(|kind| kind != WaitKind::Io)
             && segment.call.is_some_and(|call| track.calls[call].call.duration >= MIN_INFERRED_SLEEP);

@@ -12,7 +12,9 @@
 use slowcall_format::base::interval::Interval;
 use slowcall_format::base::units::Nanos;
 use slowcall_format::base::wait::WaitKind;
-use slowcall_format::{CallEnd, Event, EventKind, SampleMode, StackFrame, ThreadId, TransportState, WaitDetails, WaitObject};
+use slowcall_format::{
+    CallEnd, Event, EventKind, SampleMode, StackFrame, ThreadId, TransportState, WaitDetails, WaitObject,
+};
 
 use super::Timelines;
 use super::slice::{Edge, Relation};

@@ -165,22 +165,28 @@ impl<'a> TraceWindow<'a> {
             let call = track.innermost_at(moment).1;
             // The C library's function that waits may do so through a helper.
             let calls = track.call_stack(call).take(2).filter(|(_, call)| index.functions.of(call).wait.is_some());
-            let sleeps = overlapping(&track.off_cpu, Interval::starting_at(moment, Nanos(1))).iter().map(Event::interval);
+            let sleeps =
+                overlapping(&track.off_cpu, Interval::starting_at(moment, Nanos(1))).iter().map(Event::interval);
             calls.map(|(_, call)| call.interval()).chain(sleeps).reduce(Interval::hull)
         };
         let ends = |wait: Interval| {
             [Interval::starting_at(wait.start, MAX_SHORT_EVENT), Interval::new(wait.end - MAX_SHORT_EVENT, wait.end)]
                 .map(|end| end.intersection(wait))
         };
-        let of_track = |track| [time.start, time.end].into_iter().filter_map(move |at| wait_at(track, at)).flat_map(ends);
-        let waits: HashMap<_, _> = self.tracks().map(|(thread, track)| (thread, IntervalSet::of(of_track(track)))).collect();
+        let of_track =
+            |track| [time.start, time.end].into_iter().filter_map(move |at| wait_at(track, at)).flat_map(ends);
+        let waits: HashMap<_, _> =
+            self.tracks().map(|(thread, track)| (thread, IntervalSet::of(of_track(track)))).collect();
         let all = IntervalSet::of(waits.values().flat_map(IntervalSet::iter));
         let is_wanted = |thread: ThreadId, own: Interval| {
-            !own.touches(time) && if thread.tid == 0 { all.touches(own) } else { waits.get(&thread).is_some_and(|it| it.touches(own)) }
+            !own.touches(time)
+                && if thread.tid == 0 { all.touches(own) } else { waits.get(&thread).is_some_and(|it| it.touches(own)) }
         };
         let long = index.event_index.state_events.long.touching(all.bounds()).map(|(_, event)| event);
         let long = long.filter(|event| is_wanted(event.thread, event.interval())).cloned();
-        let is_new = |event: EventHeader<'_>| event.tag != EventTag::Throttle && is_wanted(event.thread, Interval::new(event.start, event.end));
+        let is_new = |event: EventHeader<'_>| {
+            event.tag != EventTag::Throttle && is_wanted(event.thread, Interval::new(event.start, event.end))
+        };
         self.add(long.chain(read_short_events(index, &all, is_new)));
     }
 

@@ -109,7 +109,8 @@ pub fn compare_with_typical(index: &RecordingIndex<'_>, slow: &Call) -> CallDiff
         let slow = slow_sides.get(index).copied().unwrap_or_default();
         let depth = path.caller.map_or(0, |caller| lines[caller as usize].depth + 1);
         let difference = slow.self_time.0.abs_diff(typical.self_time.0);
-        let is_marked = difference > whole / MARK_DIVISOR && !(paused.0 / 2..paused.0.saturating_mul(2)).contains(&difference);
+        let is_marked =
+            difference > whole / MARK_DIVISOR && !(paused.0 / 2..paused.0.saturating_mul(2)).contains(&difference);
         lines.push(DiffLine { function: FunctionKey(path.function), depth, slow, typical, is_marked });
     }
 

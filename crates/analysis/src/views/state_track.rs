@@ -153,8 +153,20 @@ impl<'a> StateWindow<'a> {
     fn lane_segments(&self, lane: ThreadId, time: Interval) -> Vec<StateSegment<'_>> {
         let segment = |event: &Event| {
             let bounds = event.interval().intersection(time);
-            let state = if matches!(event.kind, EventKind::TaskRan { .. }) { ThreadState::Running } else { ThreadState::Asleep };
-            StateSegment { bounds, time: bounds.duration(), call: None, state, off_cpu: None, is_inferred: false, coverage: None }
+            let state = if matches!(event.kind, EventKind::TaskRan { .. }) {
+                ThreadState::Running
+            } else {
+                ThreadState::Asleep
+            };
+            StateSegment {
+                bounds,
+                time: bounds.duration(),
+                call: None,
+                state,
+                off_cpu: None,
+                is_inferred: false,
+                coverage: None,
+            }
         };
         overlapping(&self.window.track(lane).tasks_ran, time).iter().map(segment).collect()
     }
@@ -208,7 +220,8 @@ impl<'a> StateWindow<'a> {
     fn running(&self, thread: ThreadId, time: Interval) -> Vec<StateInterval> {
         let timelines = self.timelines();
         let edges = timelines.runtime_events(thread, time).flat_map(|event| [event.start, event.ended()]);
-        let mut edges = Vec::from_iter(edges.map(|edge| edge.clamp(time.start, time.end)).chain([time.start, time.end]));
+        let mut edges =
+            Vec::from_iter(edges.map(|edge| edge.clamp(time.start, time.end)).chain([time.start, time.end]));
         edges.sort_unstable();
         edges.dedup();
         let state = |part: Interval| {
@@ -223,7 +236,9 @@ impl<'a> StateWindow<'a> {
         let (timelines, whole) = (self.timelines(), self.whole(thread, segment));
         let mut slices = match whole.off_cpu.is_some() || thread.is_lane() {
             true => timelines.slices(thread, whole.bounds),
-            false => Vec::from_iter(timelines.slices_of_wait(thread, &whole).into_iter().map(|it| timelines.with_runtime_cause(it))),
+            false => Vec::from_iter(
+                timelines.slices_of_wait(thread, &whole).into_iter().map(|it| timelines.with_runtime_cause(it)),
+            ),
         };
         slices.sort_by_key(|slice| (slice.bounds.start, Reverse(slice.time)));
         let (mut states, mut rest) = (Vec::new(), segment.bounds);

@@ -40,10 +40,15 @@ impl OperandSource {
 pub fn reads_lower_half(code: &[u8], argument: Register) -> Option<bool> {
     let mut factory = InstructionInfoFactory::new();
     for instruction in Decoder::new(64, code, DecoderOptions::NONE) {
-        let is_argument = |register: iced_x86::Register| register.is_gpr() && register.full_register().number() == usize::from(argument.0);
-        if let Some(used) = factory.info(&instruction).used_registers().iter().find(|used| is_argument(used.register())) {
+        let is_argument = |register: iced_x86::Register| {
+            register.is_gpr() && register.full_register().number() == usize::from(argument.0)
+        };
+        if let Some(used) = factory.info(&instruction).used_registers().iter().find(|used| is_argument(used.register()))
+        {
             // `lea` takes whole registers even for a sum of 32 bits.
-            let size = if instruction.mnemonic() == Mnemonic::Lea { instruction.op0_register() } else { used.register() }.size();
+            let size =
+                if instruction.mnemonic() == Mnemonic::Lea { instruction.op0_register() } else { used.register() }
+                    .size();
             return (used.access() != OpAccess::Write).then_some(size <= 4);
         }
         if ![FlowControl::Next, FlowControl::ConditionalBranch].contains(&instruction.flow_control()) {

@@ -53,12 +53,14 @@ impl Callee<'_> {
     fn field(&self, item: &ValueSpec, root: &str) -> Result<Operand, String> {
         let (path, function) = (&item.name, self.name);
         let signature = self.signature("argN, without a field")?;
-        let signature = signature.ok_or_else(|| format!("{function} has no debug information to find {path} by; give --debug-dir"))?;
+        let signature = signature
+            .ok_or_else(|| format!("{function} has no debug information to find {path} by; give --debug-dir"))?;
         let Some(found) = signature.fields.get(path) else {
             self.argument(&ValueSpec { name: root.into(), kind: None })?;
             return Err(format!("the debug information of {function} gives {root} no type"));
         };
-        let Operand { source, kind } = found.clone().map_err(|why| format!("{path} of {function} can't be read: {why}"))?;
+        let Operand { source, kind } =
+            found.clone().map_err(|why| format!("{path} of {function} can't be read: {why}"))?;
         let is_word = matches!(source, OperandSource::Field(FieldPath { ending: FieldEnding::Value, .. }));
         Ok(Operand { source, kind: item.kind.filter(|_| is_word).unwrap_or(kind) })
     }

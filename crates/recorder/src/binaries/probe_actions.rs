@@ -141,8 +141,12 @@ impl ProbeActions {
                 continue;
             }
             let code = &module.elf.bytes_at(module.segments, address, FIRST_CODE_BYTES).unwrap_or_default();
-            let callee =
-                Callee { name, signature: signatures.get(&address), keeps_result: with_result.contains(&address), code };
+            let callee = Callee {
+                name,
+                signature: signatures.get(&address),
+                keeps_result: with_result.contains(&address),
+                code,
+            };
             let captures = probe_specs.captures.iter().filter(|capture| capture.pattern.matches(name, module.name));
             for (rank, capture) in captures.enumerate() {
                 // A call has one slot for values, so the first probe spec that names its function gets it.

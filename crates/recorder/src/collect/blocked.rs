@@ -43,7 +43,13 @@ pub struct BlockedWait {
 
 impl Inspector<'_> {
     /// None if the thread isn't blocked, or doesn't stay so. `asks_tcp` says whether to find the state of a socket.
-    pub fn inspect(&mut self, image: &mut dyn ProcessSet, process: &Process, tid: u32, asks_tcp: bool) -> Option<BlockedWait> {
+    pub fn inspect(
+        &mut self,
+        image: &mut dyn ProcessSet,
+        process: &Process,
+        tid: u32,
+        asks_tcp: bool,
+    ) -> Option<BlockedWait> {
         let (pid, time) = (process.pid, Nanos::now());
         let blocked = procfs::blocked_in(pid, tid)?;
         let bytes = Process::read_stack(tid, blocked.sp, STACK_COPY_BYTES);

@@ -160,7 +160,8 @@ impl Triggers {
             let own = self.watched.iter().filter(|(id, watch)| id.is_real() && watch.rules.contains(&number));
             let all = Vec::from_iter(own.map(|(&function, _)| function));
             let names = Vec::from_iter(all.iter().take(MATCHES_SHOWN).map(|&function| registry.name(function)));
-            let (count, more) = (counted(all.len() as u64, "function"), if all.len() > names.len() { ", …" } else { "" });
+            let (count, more) =
+                (counted(all.len() as u64, "function"), if all.len() > names.len() { ", …" } else { "" });
             let is_telling = !all.is_empty() && !rule.pattern.matches_all();
             is_telling.then(|| format!("--when '{rule}' matches {count}: {}{more}", names.join(", ")))
         };

@@ -33,8 +33,13 @@ impl Words<'_> {
             OperandType::Signed(_) => Value::Signed(((self.word()? << unused_bits) as i64) >> unused_bits),
             OperandType::Unsigned(_) => Value::Unsigned(self.word()? << unused_bits >> unused_bits),
             OperandType::Untyped { is_read_as_int } => {
-                let (word, least_negative) = (self.word()?, if is_read_as_int { 1 << 31 } else { (1 << 32) - (1 << 24) });
-                Value::Signed(if (least_negative..1 << 32).contains(&word) { (word as i32).into() } else { word as i64 })
+                let (word, least_negative) =
+                    (self.word()?, if is_read_as_int { 1 << 31 } else { (1 << 32) - (1 << 24) });
+                Value::Signed(if (least_negative..1 << 32).contains(&word) {
+                    (word as i32).into()
+                } else {
+                    word as i64
+                })
             }
             OperandType::Pointer => Value::Pointer(self.word()?),
             OperandType::Text { .. } => self.text()?,

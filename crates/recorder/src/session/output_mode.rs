@@ -126,8 +126,13 @@ impl OutputMode {
             let Some((binary, index)) = tracer.registry.locate(function) else { continue };
             let waits_for_event = binary.functions[index].wait.is_some_and(|wait| wait.is_for_event());
             let (module, name) = (binary.name.clone(), tracer.registry.name(function));
-            let blank =
-                LiveFunction { name: name.clone(), module: module.clone(), stats: CallStats::default(), waits_for_event, slowest: None };
+            let blank = LiveFunction {
+                name: name.clone(),
+                module: module.clone(),
+                stats: CallStats::default(),
+                waits_for_event,
+                slowest: None,
+            };
             let figure = by_name.entry((module, name)).or_insert(blank);
             figure.stats.merge(&stats);
             if let Self::Slowest(slowest_calls) = self {
@@ -137,7 +142,15 @@ impl OutputMode {
         }
         let counts = if let Self::Flight(flight) = self { flight.counts() } else { SnapshotCounts::default() };
         let functions = by_name.into_values().collect();
-        LiveStats { functions, summary, calls, retired, snapshots: counts.written, failed_snapshots: counts.failed, took: began.elapsed() }
+        LiveStats {
+            functions,
+            summary,
+            calls,
+            retired,
+            snapshots: counts.written,
+            failed_snapshots: counts.failed,
+            took: began.elapsed(),
+        }
     }
 
     /// Restores the processes, and writes what is left to write.

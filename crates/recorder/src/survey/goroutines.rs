@@ -45,7 +45,8 @@ fn read(
     address: u64,
     layout: GoLayout,
 ) -> Option<SurveyedThread> {
-    let (memory, id, time) = (&mut MemoryView::new(process), ThreadId { pid: process.pid, tid: process.pid }, Nanos::now());
+    let (memory, id, time) =
+        (&mut MemoryView::new(process), ThreadId { pid: process.pid, tid: process.pid }, Nanos::now());
     let parked = Parked::read(memory, address, layout)?;
     let bytes = &memory.bytes(parked.sp, 0, parked.stack_end.checked_sub(parked.sp)?.min(STACK_COPY_BYTES) as usize)?;
     memory.forget();
@@ -88,7 +89,9 @@ pub fn add(survey: &mut Survey, processes: &mut OpenProcesses, pid: u32) -> Opti
     let open = processes.all.get(&pid)?;
     let (module, process) = (open.modules.iter().find(|module| module.binary.is_go)?, open.process.clone());
     let Some((list, layout)) = goroutine_list(&module.binary.elf()?) else {
-        survey.notes.push(format!("{} is of an unknown version of Go, so its goroutines are left out", module.binary.name));
+        survey
+            .notes
+            .push(format!("{} is of an unknown version of Go, so its goroutines are left out", module.binary.name));
         return None;
     };
     let (list, memory, cache) = (module.bias.live(list).0, &mut MemoryView::new(&*process), &mut UnwindCache::new());

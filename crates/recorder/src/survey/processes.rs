@@ -50,7 +50,8 @@ impl OpenProcesses {
             Some(ProcessModule { bias: modules::bias(&maps, mapping, &binary.segments)?, binary })
         };
         let modules = Vec::from_iter(modules::first_mappings(&maps).into_iter().filter_map(module));
-        let vdso = maps.iter().filter(|it| it.path.as_os_str() == "[vdso]").map(|it| (it.range.clone(), ModuleId::VDSO));
+        let vdso =
+            maps.iter().filter(|it| it.path.as_os_str() == "[vdso]").map(|it| (it.range.clone(), ModuleId::VDSO));
         self.spaces.insert(pid, AddressSpace::new(&modules, vdso));
         let ids = |tid| Some((TaskStatus::try_read(&procfs::task_dir(pid, tid))?.inner_id(), tid));
         let tids = procfs::threads(pid).into_iter().filter_map(ids).collect();

@@ -56,7 +56,8 @@ pub fn add_stacks(
         pending.retain_mut(|(index, sample)| {
             let SurveyedThread { id, stack: frames, .. } = &mut *running[*index];
             let taken = sample.take(|stack| {
-                let interpreted = agreed_frames(|| stacks.interpreters.read_blocked(processes, *id, source_frames).to_vec());
+                let interpreted =
+                    agreed_frames(|| stacks.interpreters.read_blocked(processes, *id, source_frames).to_vec());
                 frames.clear();
                 stacks.add_frames(processes, stack, &interpreted, source_frames, frames);
             });
@@ -69,7 +70,8 @@ pub fn add_stacks(
             thread.lasted = watched.into();
         }
         if thread.stack.is_empty() {
-            let frames = agreed_frames(|| stacks.interpreters.read_blocked(processes, thread.id, source_frames).to_vec());
+            let frames =
+                agreed_frames(|| stacks.interpreters.read_blocked(processes, thread.id, source_frames).to_vec());
             thread.stack.extend(frames.iter().map(|anchored| anchored.frame));
         }
     }

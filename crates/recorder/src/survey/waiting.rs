@@ -95,7 +95,8 @@ impl<'a> WaitReader<'a> {
         let (blocked, letter) = (procfs::blocked_in(pid, tid)?, procfs::live_state(&procfs::task_dir(pid, tid))?);
         let (since, kernel_stack) = (asleep_since(tid), kernel_stack(id));
         let Self { descriptors, stacks, source_frames, .. } = self;
-        let mut inspector = Inspector { descriptors, transport: &mut TransportInspector::default(), stacks, source_frames };
+        let mut inspector =
+            Inspector { descriptors, transport: &mut TransportInspector::default(), stacks, source_frames };
         let wait = inspector.inspect(processes, &process, tid, false)?;
         procfs::blocked_in(pid, tid).filter(|again| *again == blocked)?;
 

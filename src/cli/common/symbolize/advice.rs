@@ -21,7 +21,8 @@ const SERVERS: [(&str, &str); 6] = [
 ];
 
 fn output_of(program: &str, arguments: &[&str]) -> Option<String> {
-    let output = Command::new(program).args(arguments).stdin(Stdio::null()).output().or_log(format_args!("run {program}"));
+    let output =
+        Command::new(program).args(arguments).stdin(Stdio::null()).output().or_log(format_args!("run {program}"));
     Some(String::from_utf8_lossy(&output.filter(|output| output.status.success())?.stdout).into())
 }
 
@@ -32,7 +33,8 @@ fn debug_package(module: &Module) -> Option<String> {
     let paths = [&module.path, module.path.trim_start_matches("/usr")];
     let of_dpkg = paths.into_iter().find_map(|path| output_of("dpkg-query", &["--search", "--", path]));
     let of_dpkg = of_dpkg.and_then(|owner| Some(format!("{}-dbgsym", owner.lines().last()?.split([':', ',']).next()?)));
-    of_dpkg.or_else(|| output_of("rpm", &["--query", "--queryformat", "%{NAME}-debuginfo", "--file", "--", &module.path]))
+    of_dpkg
+        .or_else(|| output_of("rpm", &["--query", "--queryformat", "%{NAME}-debuginfo", "--file", "--", &module.path]))
 }
 
 fn distribution_server() -> Option<&'static str> {
@@ -52,7 +54,9 @@ pub fn advice_on_names<'a>(
     let remedy = match (debug_package(module), distribution_server().filter(|_| !super::fetching::has_servers())) {
         (Some(package), Some(server)) => format!("install {package}, or set DEBUGINFOD_URLS={server}"),
         (Some(package), None) => format!("install {package}"),
-        (None, _) => "give --debug-dir a folder with its debug file or an unstripped copy, or set DEBUGINFOD_URLS".into(),
+        (None, _) => {
+            "give --debug-dir a folder with its debug file or an unstripped copy, or set DEBUGINFOD_URLS".into()
+        }
     };
     Some(Escaped(format!("Some functions of {} have no names. To get them, {remedy}.", module.name)).to_string())
 }

@@ -29,6 +29,7 @@ fn waiting_for_a_row_lock_names_the_process_that_holds_it(sched: SchedSource) {
         watcher.send_line("select count(*) from pg_locks where not granted;");
         watcher.line() == "1"
     });
+    work.threads_when(server.pid(), |all| all[0]["cause"] == "lock" && path_of(&all[0]).contains(&"XactLockTableWait"));
     std::thread::sleep(std::time::Duration::from_millis(700));
     holder.send_line("commit;");
     assert_eq!(waiter.finish().0, 0);

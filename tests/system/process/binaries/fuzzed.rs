@@ -1,4 +1,4 @@
-//! The fuzz targets whose seeds are compiled: the planner, and the reader of eBPF objects.
+//! The fuzz targets whose seeds are compiled: the planners, the plan cache, and the reader of eBPF objects.
 
 use crate::fuzzing::{fuzz, targets};
 use crate::support::*;
@@ -27,4 +27,22 @@ fn ebpf_objects() {
         std::fs::read(work.path(&format!("{name}.o"))).unwrap()
     });
     fuzz("bpf_object", targets::bpf_object, 3000, &objects);
+}
+
+#[test]
+fn go_programs() {
+    let work = Work::new();
+    work.write("main.go", "package main\n\nfunc main() { println(len(make(chan int))) }\n");
+    work.ok(&format!("{} build -ldflags='-s -w' -o built main.go", go::Go::INSTALLED.command("")));
+    fuzz("go_tables", targets::go_tables, 12, &[std::fs::read(work.path("built")).unwrap()]);
+}
+
+#[test]
+fn cached_plans() {
+    let work = Work::new();
+    work.workload("orders").ok("slowcall record --kernel off -- ./orders && cp .cache/slowcall/$(readelf -n orders | sed -n 's/.*Build ID: //p')* entry");
+    let entry = std::fs::read(work.path("entry")).unwrap();
+    let (_, plan) = postcard::take_from_bytes::<(u64, Option<u64>)>(&entry[16..]).unwrap();
+    assert!(postcard::from_bytes::<slowcall_recorder::binaries::planning::ModulePlan>(plan).is_ok());
+    fuzz("cached_plan", targets::cached_plan, 5000, &[plan.into()]);
 }

@@ -103,3 +103,34 @@ fn a_filter_that_is_there_before_the_attach_costs_the_strings_and_says_so() {
     recorder.interrupt();
     assert_eq!(values(&work.calls(), "place_order")[1], json!({"arg0": 1, "arg1": null}));
 }
+
+#[test]
+fn fields_are_followed_and_a_null_on_the_way_gives_null() {
+    let work = Work::new();
+    let build =
+        |flags: &str| work.ok(&format!("g++ {flags} '{}' -o fields", source("tests/workloads/fields.cpp").display()));
+    let captured = |what: &str| {
+        work.ok(&format!("{RECORD} --capture 'serve({what})' -- ./fields"));
+        Value::from_iter(
+            values(&work.calls(), "serve")
+                .iter()
+                .map(|all| Value::from_iter(what.split(", ").map(|name| all[name].clone()))),
+        )
+    };
+    for flags in ["-g -O2", "-gdwarf-4 -O0"] {
+        build(flags);
+        assert_eq!(
+            captured("r->status, r->uri, r->method, r->connection.from->port, r->user"),
+            json!([[-404, "/cart", "GET", -80, "ada"], [200, "", null, null, ""], [null, null, null, null, null]])
+        );
+        assert_eq!(captured("r->connection.from->host"), json!([["localhost"], [null], [null]]));
+    }
+    for (field, why) in
+        [("r->url", "no field url"), ("r->weight", "no integer, pointer or string"), ("r->flag", "bit field")]
+    {
+        work.refuses(&format!("slowcall record --capture 'serve({field})' -- ./fields"), 1, &[why]);
+    }
+    build("-O2");
+    assert_eq!(captured("arg1, arg2"), json!([[-7, -5_000_000_000i64], [7, 5_000_000_000i64], [0, -1]]));
+    work.refuses("slowcall record --capture 'serve(r->uri)' -- ./fields", 1, &["no debug information"]);
+}

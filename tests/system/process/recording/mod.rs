@@ -9,5 +9,6 @@ pub mod kernel_events;
 mod liveness;
 mod requests;
 mod size;
+mod stuck;
 mod verbose;
 mod yielding;

@@ -60,7 +60,9 @@ fn add_members(
         let place = place.filter(|_| is_member && entry.get(gimli::DW_AT_declaration).is_none());
         let Some(offset) = place.and_then(|place| offset.checked_add(place.try_into().ok()?)) else { continue };
         let name = entry.text(gimli::DW_AT_name)?.unwrap_or_default();
-        match type_of(&entry)?.filter(|inner| depth < MAX_NESTING && found.len() < MAX_MEMBERS && is_opened(&name, inner)) {
+        match type_of(&entry)?
+            .filter(|inner| depth < MAX_NESTING && found.len() < MAX_MEMBERS && is_opened(&name, inner))
+        {
             Some(inner) => add_members(&inner, offset, depth + 1, is_opened, found)?,
             None => found.push(Member { name, offset, entry }),
         }
@@ -80,7 +82,8 @@ fn is_of_characters(entry: &Die, tags: &[DwTag]) -> gimli::Result<bool> {
 /// The offset of the pointer in a structure that is one text and its length, as nginx's `ngx_str_t` and `std::string` are.
 fn counted_text(structure: &Die) -> gimli::Result<Option<(i32, FieldEnding)>> {
     let (mut members, mut pointers, mut lengths) = (Vec::new(), Vec::new(), Vec::new());
-    let is_structure = |_: &str, inner: &Die| [gimli::DW_TAG_structure_type, gimli::DW_TAG_class_type].contains(&inner.tag());
+    let is_structure =
+        |_: &str, inner: &Die| [gimli::DW_TAG_structure_type, gimli::DW_TAG_class_type].contains(&inner.tag());
     add_members(structure, 0, 0, is_structure, &mut members)?;
     for Member { name, offset, entry } in members {
         let is_length = ["len", "size"].iter().any(|word| name.to_lowercase().contains(word));

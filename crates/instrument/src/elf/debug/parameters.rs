@@ -249,7 +249,9 @@ fn signature(
     let field = |&path: &&str| {
         let names = Vec::from_iter(path.split(['-', '>', '.']).filter(|name| !name.is_empty()));
         let number = names.first()?.strip_prefix("arg").and_then(|number| number.parse().ok());
-        let is_root = |it: &Parameter| it.name == names[0] || number.is_some_and(|n| it.source == Some(OperandSource::argument(n)));
+        let is_root = |it: &Parameter| {
+            it.name == names[0] || number.is_some_and(|n| it.source == Some(OperandSource::argument(n)))
+        };
         let (root, entry) = parameters.iter().zip(&entries).find(|(parameter, _)| is_root(parameter))?;
         Some((path.into(), fields::resolve(entry, root.source?, &names).map_err(|why| why.to_string())))
     };

@@ -21,7 +21,7 @@ mod pairing;
 pub mod socket_call;
 mod statements;
 mod stream_origin;
-mod text;
+pub mod text;
 mod threads;
 mod totals;
 

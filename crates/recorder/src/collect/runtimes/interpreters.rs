@@ -131,7 +131,12 @@ impl ProcessReadings {
     }
 
     /// A thread's frames, the outermost first.
-    fn frames(&mut self, group: &dyn ProcessSet, thread: ThreadId, memory: &mut MemoryView<'_>) -> Option<Vec<RawFrame>> {
+    fn frames(
+        &mut self,
+        group: &dyn ProcessSet,
+        thread: ThreadId,
+        memory: &mut MemoryView<'_>,
+    ) -> Option<Vec<RawFrame>> {
         let (interpreter, now) = (self.interpreter, Nanos::now());
         let outer = |tid| group.outer_thread(thread.pid, tid);
         let mut state = self
@@ -222,10 +227,8 @@ impl InterpreterReader {
     ) -> Option<(&'a mut ProcessReadings, LoadedInterpreter)> {
         let loaded = image.address_space(pid).interpreter?;
         if processes.get(&pid).is_none_or(|known| known.image != image.id()) {
-            processes.insert(
-                pid,
-                ProcessReadings::find(image.id(), loaded, &mut MemoryView::new(image.process(pid)?))?,
-            );
+            processes
+                .insert(pid, ProcessReadings::find(image.id(), loaded, &mut MemoryView::new(image.process(pid)?))?);
         }
         Some((processes.get_mut(&pid)?, loaded))
     }

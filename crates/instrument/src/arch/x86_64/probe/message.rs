@@ -263,7 +263,13 @@ impl Messages {
     }
 
     /// Follows the pointers, and stops at one that can't be read. If all can, `r9` is left at the field.
-    fn load_field(&self, e: &mut Emitter<'_>, path: FieldPath, kind: OperandType, saved: SavedRegisters<'_>) -> Emitted {
+    fn load_field(
+        &self,
+        e: &mut Emitter<'_>,
+        path: FieldPath,
+        kind: OperandType,
+        saved: SavedRegisters<'_>,
+    ) -> Emitted {
         let [done] = e.labels();
         saved.load(e, rax, asm_register(path.base))?;
         for (step, &offset) in (1..).zip(path.offsets()) {

@@ -135,7 +135,8 @@ pub fn goroutine_list(file: &ElfFile) -> Option<(FileAddress, GoLayout)> {
     let layout = file.go_version().and_then(GoLayout::of)?;
     let (table, (section, text)) = (GoTable::read(file.try_clone().ok()?)?, file.read_section(".text")?);
     let code_of = |name: &str| {
-        let function = (0..table.function_count()).filter_map(|index| table.function(index)).find(|it| it.name() == name);
+        let function =
+            (0..table.function_count()).filter_map(|index| table.function(index)).find(|it| it.name() == name);
         Decoded::new(function?, FileAddress(section.start), &text).map(|it| it.instructions)
     };
     Some((runtime::all_goroutines(code_of)?, layout)).filter(|_| runtime::fits(layout, code_of))

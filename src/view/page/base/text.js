@@ -1,6 +1,6 @@
 // Formats durations, numbers and threads the way that the terminal shows them.
 
-/** @import { Thread } from "./types.d.ts" */
+/** @import { Thread } from "../types.d.ts" */
 
 /** @type {[string, number][]} */
 const UNITS = [

@@ -1,6 +1,6 @@
 // Gets answers from the server or, in a standalone file, from the file itself.
 
-/** @import { Index, Picture, Range, Summary } from "./types.d.ts" */
+/** @import { Index, Picture, Range, Summary } from "../types.d.ts" */
 import { threadKey } from "./text.js";
 
 /** Parses the JSON in the script element with this id. @param {string} id */

@@ -1,6 +1,6 @@
 // The address of each view, which is what follows the # in the URL.
 
-/** @import { Page, Path } from "./types.d.ts" */
+/** @import { Page, Path } from "../types.d.ts" */
 import { h } from "./dom.js";
 import { canAsk } from "./source.js";
 

@@ -17,6 +17,15 @@ impl Work {
         self.ok(&format!("node '{}' {arguments}", source(&format!("tests/readers/{script}.js")).display()))
     }
 
+    /// Checks that a command's JSON is as this definition of docs/schema.json says.
+    #[track_caller]
+    pub fn follows_schema(&self, definition: &str, arguments: &str) {
+        let [python, script, schema] =
+            ["target/python/bin/python", "tests/readers/schema.py", "docs/schema.json"].map(source);
+        let check = format!("'{}' '{}' '{}' {definition}", python.display(), script.display(), schema.display());
+        self.ok(&format!("slowcall {arguments} --json | jq -c . | {check}"));
+    }
+
     /// For each query on a Perfetto trace, the text that it selects.
     #[track_caller]
     pub fn perfetto<const N: usize>(&self, trace: &str, queries: [&str; N]) -> [Vec<String>; N] {

@@ -7,6 +7,7 @@ mod fleet;
 mod go;
 mod hops;
 mod live;
+mod manual;
 mod otlp;
 mod package;
 mod python;

@@ -9,8 +9,9 @@ use slowcall_instrument::arch::x86_64::finisher::FinisherFrame;
 use super::runtimes::process_set::ProcessSet;
 use super::runtimes::stacks::StackBuilder;
 use crate::kernel::UserStack;
+use crate::kernel::sockets;
 use crate::kernel::tcp_diag::TransportInspector;
-use crate::kernel::wait_objects::{self, DescriptorResolver, WaitTarget};
+use crate::kernel::wait_objects::{DescriptorResolver, WaitTarget};
 use crate::process::Process;
 use crate::runtimes::frames::SourceFrames;
 use crate::sys::procfs::{self, BlockedThread, TaskStatus};
@@ -55,7 +56,7 @@ impl Inspector<'_> {
         let bytes = Process::read_stack(tid, blocked.sp, STACK_COPY_BYTES);
         let target = WaitTarget::of(blocked.syscall, blocked.arguments);
         let descriptor = awaited_descriptor(process, &blocked);
-        let inode = descriptor.filter(|_| asks_tcp).and_then(|descriptor| wait_objects::socket_inode(pid, descriptor));
+        let inode = descriptor.filter(|_| asks_tcp).and_then(|descriptor| sockets::inode_of(pid, descriptor));
         let transport = inode.and_then(|inode| self.transport.states(pid, &[inode]).pop()?);
         let object = match target {
             Some(WaitTarget::Known(object)) => Some(object),

@@ -24,8 +24,9 @@ use slowcall_format::{Event, EventKind, ThreadId};
 use super::blocked::{self, Inspector};
 use crate::arch::x86_64::perf::portable_syscall;
 use crate::image::Image;
+use crate::kernel::sockets;
 use crate::kernel::tcp_diag::{TcpSocket, TcpSockets};
-use crate::kernel::wait_objects::{self, WaitTarget};
+use crate::kernel::wait_objects::WaitTarget;
 use crate::process::{Process, asleep_since};
 use crate::sys::procfs::{self, BlockedThread};
 
@@ -157,8 +158,7 @@ impl SleepingThreads {
         let descriptors = processes
             .flat_map(|process| procfs::descriptors(process.pid).into_iter().map(move |number| (process, number)));
         for (process, descriptor) in descriptors.take(if unanswered.is_empty() { 0 } else { MAX_DESCRIPTORS }) {
-            let inode =
-                wait_objects::socket_inode(process.pid, descriptor).filter(|inode| unanswered.contains_key(inode));
+            let inode = sockets::inode_of(process.pid, descriptor).filter(|inode| unanswered.contains_key(inode));
             inode.into_iter().for_each(|inode| holders.entry(inode).or_default().push((process, descriptor)));
         }
 

@@ -42,6 +42,11 @@ pub fn inode_in_link(target: &str) -> Option<u64> {
     target.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok()
 }
 
+/// The inode of a descriptor's socket. None if it is no socket.
+pub fn inode_of(pid: u32, descriptor: u32) -> Option<u64> {
+    inode_in_link(&procfs::read_descriptor_link(pid, descriptor)?)
+}
+
 fn lines(pid: u32, table: &str) -> impl Iterator<Item = String> + use<> {
     let file = File::open(procfs::process_dir(pid).join("net").join(table));
     let file = file.or_trace(format_args!("open the {table} table of process {pid}"));
@@ -99,8 +104,7 @@ pub fn is_unix(pid: u32, descriptor: u32) -> bool {
 
 /// The paths on which the process listens, going by its first descriptors.
 pub fn unix_listeners(pid: u32) -> Vec<String> {
-    let inodes =
-        (0..MAX_LISTENER_DESCRIPTOR).filter_map(|descriptor| super::wait_objects::socket_inode(pid, descriptor));
+    let inodes = (0..MAX_LISTENER_DESCRIPTOR).filter_map(|descriptor| inode_of(pid, descriptor));
     let paths = unix_roles(pid, &inodes.collect()).into_values().filter_map(|role| match role {
         Some(SocketRole::Listener { address }) => Some(address),
         _ => None,

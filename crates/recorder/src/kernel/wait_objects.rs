@@ -3,7 +3,6 @@
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
-use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use rustix::fs::{AtFlags, CWD, Statx, StatxFlags, statx};
@@ -12,7 +11,7 @@ use slowcall_format::base::log::LogError;
 
 use super::sockets;
 use crate::arch::x86_64::perf::portable_syscall;
-use crate::sys::procfs;
+use crate::sys::procfs::{descriptor_link, read_descriptor_link};
 
 /// Reading the tables of sockets takes milliseconds. So the next read must wait this many times as long as the last
 /// took, up to `MAX_SOCKET_TABLE_DELAY`.
@@ -56,21 +55,6 @@ impl WaitTarget {
             _ => return None,
         })
     }
-}
-
-fn descriptor_link(pid: u32, descriptor: u32) -> PathBuf {
-    procfs::process_dir(pid).join(format!("fd/{descriptor}"))
-}
-
-/// What `/proc/PID/fd` shows for a descriptor.
-pub fn read_descriptor_link(pid: u32, descriptor: u32) -> Option<String> {
-    let target = descriptor_link(pid, descriptor).read_link();
-    Some(target.or_trace(format_args!("look up descriptor {descriptor} of process {pid}"))?.to_string_lossy().into())
-}
-
-/// The inode of a descriptor's socket. None if it is no socket.
-pub fn socket_inode(pid: u32, descriptor: u32) -> Option<u64> {
-    sockets::inode_in_link(&read_descriptor_link(pid, descriptor)?)
 }
 
 /// The path of a descriptor's file. None if the descriptor no longer refers to this inode.

@@ -14,8 +14,9 @@ use super::processes::OpenProcesses;
 use crate::arch::x86_64::perf::portable_syscall;
 use crate::collect::blocked::{Inspector, awaited_descriptor};
 use crate::collect::runtimes::stacks::StackBuilder;
+use crate::kernel::sockets;
 use crate::kernel::tcp_diag::{TcpSockets, TransportInspector};
-use crate::kernel::wait_objects::{self, DescriptorResolver};
+use crate::kernel::wait_objects::DescriptorResolver;
 use crate::process::{Process, asleep_since};
 use crate::runtimes::frames::SourceFrames;
 use crate::runtimes::python;
@@ -131,7 +132,7 @@ impl<'a> WaitReader<'a> {
 
     /// Adds the state of the connection that the thread waits for. Returns whether it awaits a reply there.
     fn ask_tcp(&mut self, thread: &mut SurveyedThread, process: &Process, blocked: &BlockedThread) -> bool {
-        let inode = awaited_descriptor(process, blocked).and_then(|it| wait_objects::socket_inode(process.pid, it));
+        let inode = awaited_descriptor(process, blocked).and_then(|it| sockets::inode_of(process.pid, it));
         let Some(inode) = inode else { return false };
         let namespace = procfs::namespace(&process.dir(), "net");
         let sockets = self.sockets.entry(namespace).or_insert_with(|| TcpSockets::of(process.pid));

@@ -23,6 +23,16 @@ pub fn task_dir(pid: u32, tid: u32) -> PathBuf {
     format!("/proc/{pid}/task/{tid}").into()
 }
 
+pub fn descriptor_link(pid: u32, descriptor: u32) -> PathBuf {
+    process_dir(pid).join(format!("fd/{descriptor}"))
+}
+
+/// What `/proc/PID/fd` shows for a descriptor.
+pub fn read_descriptor_link(pid: u32, descriptor: u32) -> Option<String> {
+    let target = descriptor_link(pid, descriptor).read_link();
+    Some(target.or_trace(format_args!("look up descriptor {descriptor} of process {pid}"))?.to_string_lossy().into())
+}
+
 /// Whether no process or thread has this id. Asking the kernel takes a small part of the time of a failed lookup in `/proc`,
 /// which matters for a program whose children are mostly gone before the recorder hears of them.
 pub fn is_gone(id: u32) -> bool {

@@ -42,7 +42,10 @@ fn a_file_lock_has_its_file_and_the_process_that_holds_it() {
     let waiter = &work.threads_when(program.pid(), |threads| threads[0]["cause"] == "lock")[0];
     assert_eq!(waiter["resource"], work.path("books.lock").to_str().unwrap());
     let child = work.read(&format!("/proc/{0}/task/{0}/children", program.pid()));
-    assert!(path_of(waiter).contains(&"open_books") && child.trim().parse() == Ok(int(&waiter["other"]["pid"])), "{waiter}");
+    assert!(
+        path_of(waiter).contains(&"open_books") && child.trim().parse() == Ok(int(&waiter["other"]["pid"])),
+        "{waiter}"
+    );
 }
 
 #[test]

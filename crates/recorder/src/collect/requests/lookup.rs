@@ -17,7 +17,6 @@ use super::socket_call::DescriptorKey;
 use super::totals::UNKNOWN;
 use crate::image::Image;
 use crate::kernel::sockets::{self, SocketRole};
-use crate::kernel::wait_objects;
 use crate::periodic::Periodic;
 use crate::sys::procfs;
 
@@ -33,7 +32,7 @@ const LATE_FACTOR: u64 = 3;
 const LARGE_REPLY: u32 = 64 << 10;
 
 fn socket_inode(images: &[Image], key: DescriptorKey) -> Option<u64> {
-    live_image(images, key).and_then(|_| wait_objects::socket_inode(key.pid, key.descriptor))
+    live_image(images, key).and_then(|_| sockets::inode_of(key.pid, key.descriptor))
 }
 
 /// A connection that TCP is to be asked about.
@@ -182,7 +181,7 @@ impl RequestCollector {
 
     /// Finds out whether a descriptor is a socket. Returns whether the tables are to tell more about it.
     fn read_link(&mut self, key: DescriptorKey, images: &[Image]) -> bool {
-        let link = live_image(images, key).and_then(|_| wait_objects::read_descriptor_link(key.pid, key.descriptor));
+        let link = live_image(images, key).and_then(|_| procfs::read_descriptor_link(key.pid, key.descriptor));
         let inode = link.as_deref().and_then(sockets::inode_in_link);
         self.descriptors.entry(key).and_modify(|descriptor| descriptor.inode = inode);
         if (link.is_none() || inode.is_some()) && self.resolve_if_forked(key) {

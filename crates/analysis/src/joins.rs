@@ -62,7 +62,7 @@ pub struct Fit {
     evidence: Evidence,
     /// Whether the wall clocks put the request at another time.
     is_at_other_time: bool,
-    /// How much the two durations differ.
+    /// How far apart the two starts and the two ends are. If it is at another time, how much the durations differ.
     misfit: u64,
 }
 
@@ -213,7 +213,14 @@ impl ExchangeEnd {
             }
             _ => return None,
         };
-        Some(Fit { evidence, is_at_other_time: !is_within, misfit: took.abs_diff(awaited) })
+        let misfit = if is_within {
+            let [end, awaited_end] =
+                [(self, took), (dependency, awaited)].map(|(it, length)| it.unix_ns.saturating_add_unsigned(length));
+            self.unix_ns.abs_diff(dependency.unix_ns).saturating_add(end.abs_diff(awaited_end))
+        } else {
+            took.abs_diff(awaited)
+        };
+        Some(Fit { evidence, is_at_other_time: !is_within, misfit })
     }
 }
 

@@ -144,7 +144,8 @@ pub fn threads_now(survey: &Survey) -> Vec<ThreadNow> {
     };
     let mut threads = Vec::from_iter(all.iter().zip(&survey.threads).map(with_chain));
     // A holder has been busy for longer than its waiters have waited, but it is they that are stuck.
-    let is_only_holding = |it: &ThreadNow| holding.contains(&it.thread_id) && it.other.is_none() && it.task.is_none();
+    let is_only_holding =
+        |it: &ThreadNow| holding.contains(&it.thread_id) && it.other.is_none() && it.task.is_none() && !it.deadlock;
     threads.sort_by_key(|it| (it.idle, !it.deadlock, is_only_holding(it), Reverse(it.for_ns)));
     threads
 }

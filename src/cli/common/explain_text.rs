@@ -239,7 +239,10 @@ pub fn write_context(out: &mut impl Write, stall: &Stall, has_other_stalls: bool
         write!(out, " ({})", Escaped(&stall.thread))?;
     }
     if let Some(task) = &stall.task {
-        write!(out, ", task {} {}", task.id.0, Escaped(&task.name))?;
+        write!(out, ", task {}", task.id.0)?;
+        if !task.name.is_empty() {
+            write!(out, " {}", Escaped(&task.name))?;
+        }
     }
     if let Some(time) = stall.unix_ns {
         write!(out, ", {}", local_time(time))?;
@@ -248,7 +251,12 @@ pub fn write_context(out: &mut impl Write, stall: &Stall, has_other_stalls: bool
         write!(out, ", the worst of {} alike", grouped(stall.count))?;
     }
     if has_other_stalls {
-        write!(out, ", {:.0}% of the time that all stalls lost", 100.0 * stall.share)?;
+        let share = match stall.share {
+            ..0.01 => "under 1".into(),
+            0.99.. => "over 99".into(),
+            share => format!("{:.0}", 100.0 * share),
+        };
+        write!(out, ", {share}% of the time that all stalls lost")?;
     }
     if let Some(StallOrigin { host, file, hosts }) = &stall.origin {
         write!(out, "\n  in {}", Escaped(file))?;

@@ -14,7 +14,6 @@ mod pause;
 mod remote_call;
 mod rseq;
 mod seized_threads;
-mod signal_frames;
 mod target;
 pub mod thread_layout;
 mod tls;

@@ -1,8 +1,8 @@
 //! Finds the frames that the kernel has pushed for a thread's running signal handlers. Each frame holds an address at
 //! which the thread will resume.
 
-use super::Process;
 use crate::arch::x86_64::signal_frame::{self, STACK_ALIGNMENT, SignalFrame};
+use crate::process::Process;
 
 /// How far above the stack pointer frames are searched for. The frame of a handler that uses more stack is missed.
 const MAX_HANDLER_STACK: u64 = 128 << 10;

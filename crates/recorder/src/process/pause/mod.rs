@@ -1,6 +1,8 @@
 //! Finds the addresses at which the threads of a paused process will resume, and changes them. Code may be overwritten
 //! or unmapped only if no thread will resume in the middle of it.
 
+mod signal_frames;
+
 use std::ops::Range;
 
 use anyhow::{Result, bail};
@@ -8,7 +10,7 @@ use slowcall_format::base::address::LiveAddress;
 
 use super::seized_threads::SeizedThreads;
 use super::vdso::Vdso;
-use super::{Process, goroutine_stacks, interrupted, rseq, signal_frames};
+use super::{Process, goroutine_stacks, interrupted, rseq};
 use crate::arch::x86_64::Registers;
 use crate::sys::ptrace::Tracee;
 

@@ -8,6 +8,7 @@ const located = (command) => execSync(`command -v ${command}`, { encoding: "utf8
 
 const launchers = {
   chromium: () => chromium.launch({ executablePath: located("chromium"), args: ["--disable-gpu", "--disable-quic"] }),
+  // Playwright is held at 1.64, since later versions send a command that Firefox's ESR doesn't know.
   // Firefox's own services would go out to the network, so they get a proxy that doesn't exist.
   firefox: () =>
     firefox.launch({

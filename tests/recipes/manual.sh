@@ -5,7 +5,7 @@
 set -euo pipefail
 checkout=$(realpath "$(dirname "$0")/../..")
 work=$PWD
-export postgresql_bin=$1 tables=$work/tables HOME=$work/home PATH=$PATH:$checkout/target/python/bin
+export postgresql_bin=$1 tables=$work/tables HOME=$work/home PATH=$checkout/target/python/bin:$PATH
 export no_proxy='*' NO_PROXY='*' SPARK_LOCAL_IP=127.0.0.1 SPARK_LOCAL_HOSTNAME=localhost
 ip link set lo up
 mkdir -p "$HOME/.local/share/bash-completion/completions" assumed/symbols
@@ -40,6 +40,7 @@ slowcall() {
     until grep -qs 'tracing\|http://' said; do kill -0 $! && sleep 0.1 || return; done
     redis-cli -r 100 ping >/dev/null
     redis-cli debug sleep 0.2 >/dev/null
+    sleep "${patience:-0}"
     [[ $* != *--when* ]] || command slowcall snapshot "$3"
     kill -INT $!
     wait $! || [[ $1 == view && $? == 130 ]]
@@ -52,7 +53,7 @@ touch server.js
 ln -s "$checkout"/{examples,queries} .
 "$checkout/tests/workloads/hosts.sh" traceparent >/dev/null
 (
-    slowcall record -p "$redis"
+    patience=1 slowcall record -p "$redis"
     slowcall record -p "$redis" --when 'request > 20ms' -o snapshots
     for host in app db; do slowcall record -p "$redis" -o "$host"; done
 )

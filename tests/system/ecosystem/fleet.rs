@@ -111,6 +111,7 @@ fn a_folder_that_is_exported_as_it_changes_has_each_call_once() {
         server.pid(),
         "-o flight --when 'main > 100min' --before 60s --min-duration 0 --kernel off --budget off",
     );
+    assert!(recorder.line().ends_with("matches 1 function: main"));
     let mut snapshots = Vec::new();
     for _ in 0..3 {
         server.ask();

@@ -90,6 +90,18 @@ fn each_layout_of_the_runtime_gives_a_goroutine_its_name_and_its_wait() {
 }
 
 #[test]
+fn a_wait_that_ends_just_before_the_program_does_is_recorded() {
+    let work = Work::new();
+    Go::INSTALLED.build(&work, "habits", "", "");
+    // The recorder may learn of the end before it has read the wait, or after.
+    for _ in 0..10 {
+        work.ok("slowcall record --budget off -- ./habits nap");
+        let stall = work.json("explain --function main.nap --over 10ms")["stalls"][0].take();
+        assert!(list(&stall["causes"]).iter().any(|part| part["cause"] == "sleep"), "{stall}");
+    }
+}
+
+#[test]
 fn a_call_has_its_parent_through_panics_growing_stacks_and_other_threads() {
     let work = Work::new();
     Go::INSTALLED.build(&work, "habits", "", "");

@@ -22,11 +22,6 @@ fn start(work: &Work, interpreter: &str, arguments: &str) -> Running {
     work.serve(&format!("{interpreter} '{}' {arguments}", source("tests/services/stacks.py").display()))
 }
 
-fn events(recording: &Recording) -> Vec<Event> {
-    let timeline = recording.timeline();
-    (0..timeline.event_chunks()).flat_map(|chunk| recording.read_events(&timeline, chunk, |_| true)).collect()
-}
-
 /// Each thread's last stack that has frames of Python's, the innermost frame first.
 fn recorded_stacks(work: &Work) -> BTreeMap<u32, Vec<Frame>> {
     let (recording, mut stacks) = (Recording::open(&work.path("slowcall.data")).unwrap(), BTreeMap::new());

@@ -166,7 +166,9 @@ impl<'a> Timelines<'a> {
     /// A spin lock doesn't name its holder. That is taken to be the thread of the process that was off its CPU, or in one
     /// call, for most of the spin, and came out of that just as the spin ended. `period` is how well that end is known.
     fn spin_holder(&self, thread: ThreadId, spin: Interval, period: Nanos) -> Option<ThreadId> {
-        let last_moments = Interval::new(spin.end - period - period - Nanos(spin.duration().0 / 16), spin.end + period);
+        // The last samples of a spin can be missing, or lack their stacks.
+        let slack = period + period + Nanos(spin.duration().0 / 16);
+        let last_moments = Interval::new(spin.end - slack, spin.end + slack);
         let others = self.window.tracks().filter(|&(other, _)| other.pid == thread.pid && other != thread);
         let candidates = others.filter_map(|(other, track)| {
             let calls = track

@@ -31,7 +31,7 @@ impl Lanes {
     pub(super) fn id(&mut self, shared: &SharedMemory, number: u32) -> Option<ThreadId> {
         let id = ThreadId::lane(self.pid, number);
         if !self.named.contains(number as usize) {
-            goroutines::lanes(shared).contains(&number).then_some(())?;
+            goroutines::is_lane(shared, number).then_some(())?;
             self.named.grow_and_insert(number as usize);
             self.new_names.push(ThreadName { id, name: format!("{LANE_NAME} {number}") });
         }

@@ -30,9 +30,14 @@ fn header_offset(shared: &SharedMemory, field: i32) -> u64 {
 }
 
 /// The numbers of the slots that are in use. There are none unless the program is written in Go.
-pub fn lanes(shared: &SharedMemory) -> std::ops::Range<u32> {
+fn lanes(shared: &SharedMemory) -> std::ops::Range<u32> {
     let taken = || shared.half_word(header_offset(shared, header::SLOTS_TAKEN)).load(Relaxed);
     1..if shared.layout.has_goroutines() { taken().min(shared.layout.goroutine_slots - 1) + 1 } else { 1 }
+}
+
+/// Whether a record can have this lane. Unlike [`lanes`], that holds for the records that are read after [`clear`].
+pub fn is_lane(shared: &SharedMemory, number: u32) -> bool {
+    shared.layout.has_goroutines() && (1..shared.layout.goroutine_slots).contains(&number)
 }
 
 /// Makes all slots seem unused, once the process has ended.

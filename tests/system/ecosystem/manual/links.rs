@@ -62,7 +62,9 @@ fn the_manual_and_the_help_have_the_same_options() {
             let Some(arguments) = code.trim_start_matches("slowcall ").strip_prefix(&format!("{command} ")) else {
                 continue;
             };
-            let unknown = long_options(arguments).filter(|option| !long_options(&help).any(|it| it == *option));
+            // What follows a bare `--` is the traced command's.
+            let own = arguments.split("-- ").next().unwrap_or_default();
+            let unknown = long_options(own).filter(|option| !long_options(&help).any(|it| it == *option));
             faults.extend(unknown.map(|option| format!("{command} has no {option}")));
         }
     }

@@ -1,9 +1,10 @@
 //! Stalls planted in Debian's Redis under load, which is attached to with the default options.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
-use slowcall_format::Recording;
+use slowcall_format::{EventKind, Recording};
 use slowcall_recorder::sys::procfs;
 
 use crate::process::recording::flight::snapshots;
@@ -90,10 +91,17 @@ fn busy_processes_on_its_cpu() {
         drop(work.run("for hog in 1 2 3 4 5 6; do timeout 1 taskset -c 0 sha256sum /dev/zero & done; wait"))
     });
     work.planted(|part| part["cause"] == "preempted");
-    // `explain` shows only the worst of these many waits, in which one of the machine's own threads may have run too.
-    work.ok("slowcall export --format parquet -o tables");
-    let query = "select other from stalls where cause = 'preempted' group by 1 order by sum(duration_ns) desc limit 1;";
-    assert_eq!(work.sql("duckdb", &[query.into()]), [[["sha256sum"]]]);
+    // `explain` has only the worst few of these many waits, and the machine's own threads may have had a part in those.
+    let mut taken = BTreeMap::<String, u64>::new();
+    for event in events(&Recording::open(&work.path("slowcall.data")).unwrap()) {
+        if let EventKind::OffCpu(wait) = event.kind
+            && let Some(taker) = wait.preempted_by
+        {
+            *taken.entry(taker.name).or_default() += wait.ready.0;
+        }
+    }
+    taken.remove("redis-benchmark");
+    assert_eq!(taken.iter().max_by_key(|&(_, time)| time).unwrap().0, "sha256sum", "{taken:?}");
 }
 
 #[test]

@@ -254,7 +254,8 @@ fn a_rule_that_cannot_fire_is_refused_before_the_program_runs() {
     let log = work.ok(
         "echo slow 30 | slowcall record --budget off --when 'doze > 9ms' --when 'malloc > 60s' -- sh -c outliers 2>&1",
     );
-    assert!(log.contains("loaded later still counts") && log.contains("doze took") && !log.contains("malloc"), "{log}");
+    assert!(log.contains("loaded later still counts") && log.contains("doze took"), "{log}");
+    assert!(log.contains("matches 1 function: malloc") && !log.contains("matches 'malloc'"), "{log}");
 }
 
 #[test]
@@ -271,7 +272,7 @@ fn a_rule_that_stays_silent_or_names_an_async_fn_gets_a_warning() {
         work.run("rustc -O --edition 2021 poll.rs && slowcall record -o other --when 'poll::fetch > 1s' -- ./poll");
     assert!(text(&said.stderr).contains("poll::fetch looks like an async fn"), "{}", text(&said.stderr));
     await_log(&work, "'never_called > 1ms': no call in 10.0 s");
-    assert!(!work.read("log").contains("main"));
+    assert!(!work.read("log").contains("'main > 1h': no call"));
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::net::TcpStream;
 use nix::sys::signal::Signal;
 use slowcall_format::{EventKind, Recording};
 
-use crate::support::{EVERYTHING, Work, eventually, source};
+use crate::support::{EVERYTHING, Work, events, eventually, source};
 
 #[test]
 fn a_mutexs_holder_is_read_under_a_deep_recursion() {
@@ -14,10 +14,8 @@ fn a_mutexs_holder_is_read_under_a_deep_recursion() {
     let mut recorder = work.workload("deep_wait").serve("slowcall record --budget off -- deep_wait");
     eventually("the holder is recorded", || {
         let recording = Recording::open(&work.path("slowcall.data")).unwrap();
-        let timeline = recording.timeline();
-        let mut events =
-            (0..timeline.event_chunks()).flat_map(|chunk| recording.read_events(&timeline, chunk, |_| true));
-        events
+        events(&recording)
+            .into_iter()
             .any(|event| matches!(event.kind, EventKind::Wait(wait) if wait.holder.is_some_and(|id| id.tid == id.pid)))
     });
     assert_eq!(recorder.finish().0, 0);

@@ -111,7 +111,7 @@ impl GoroutineCollector {
     /// Takes the record of a run, a wait or some work for the collector. Its thread and its time have been checked.
     pub fn add(&mut self, image: &mut Image, clock: &Clock, record: &WaitRecord<'_>, thread: ThreadId, time: Interval) {
         let (task, lane) = (TaskId(record.argument), record.half_word(report::LANE));
-        if !goroutines::lanes(&image.shared).contains(&lane) {
+        if !goroutines::is_lane(&image.shared, lane) {
             return;
         }
         let period = Period { task, lane, start_pc: record.word(report::START_PC), thread, time };

@@ -1,9 +1,9 @@
-//! Copies of a recording, as if from another host.
+//! Reads all the events of a recording, and copies one as if it came from another host.
 
 use std::fs::File;
 use std::path::Path;
 
-use slowcall_format::{Catalog, ClockPoint, Context, Recording, ThreadName, Writer};
+use slowcall_format::{Catalog, ClockPoint, Context, Event, Recording, ThreadName, Writer};
 
 /// `edit` may change the start, the names and the summary. The copy's wall clock is `skew` ahead.
 pub fn rewrite(from: &Path, to: &Path, skew: i64, edit: impl FnOnce(&mut Recording)) {
@@ -34,4 +34,9 @@ pub fn rewrite(from: &Path, to: &Path, skew: i64, edit: impl FnOnce(&mut Recordi
     }
     writer.summary(&recording.summary).unwrap();
     writer.finish().unwrap();
+}
+
+pub fn events(recording: &Recording) -> Vec<Event> {
+    let timeline = recording.timeline();
+    (0..timeline.event_chunks()).flat_map(|chunk| recording.read_events(&timeline, chunk, |_| true)).collect()
 }

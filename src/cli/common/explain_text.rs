@@ -241,7 +241,7 @@ pub fn write_context(out: &mut impl Write, stall: &Stall, has_other_stalls: bool
     if let Some(task) = &stall.task {
         write!(out, ", task {}", task.id.0)?;
         if !task.name.is_empty() {
-            write!(out, " {}", Escaped(&task.name))?;
+            write!(out, " {}", Escaped(text::short_name(&task.name)))?;
         }
     }
     if let Some(time) = stall.unix_ns {
@@ -343,7 +343,7 @@ fn write_details(out: &mut impl Write, stall: &Stall, part: &CausePart) -> io::R
         } else if position == OTHERS_SHOWN - 1 {
             writeln!(out, "{INDENT}and so on, through {}", counted((all.len() - OTHERS_SHOWN) as u64, "more thread"))?;
         }
-        chain.push(other.thread_id);
+        chain.extend(other.task.is_none().then_some(other.thread_id));
     }
     for other in part.others.iter().take(OTHERS_SHOWN) {
         let activity = other.activity().map(|activity| format!(", which was {activity}")).unwrap_or_default();

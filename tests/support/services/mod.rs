@@ -60,7 +60,10 @@ impl Framework {
                 ("hold", &[r#""cause":"lock""#, "utex", r#""name":"main.reloadPrices""#, r#""cause":"sleep""#]),
                 ("report", &["receiving from a channel", r#""name":"main.renderReports""#]),
                 ("timer", &[r#""cause":"sleep""#, "a timer"]),
-                ("peer", &[r#""cause":"network""#, r#""resource":"127.0.0.1:"#, "main.askWarehouse"]),
+                (
+                    "peer",
+                    &[r#""cause":"network""#, r#""resource":"127.0.0.1:"#, "main.askWarehouse", "main.main.func1"],
+                ),
                 ("crowd", &[r#""cause":"queued""#, "main.priceEveryBasket"]),
                 ("gc", &[r#""cause":"gc""#, "main.collectAll"]),
             ],

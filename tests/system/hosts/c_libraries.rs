@@ -130,6 +130,18 @@ fn joining_a_thread_is_no_wait_for_a_lock() {
 }
 
 #[test]
+fn trying_a_lock_is_no_wait() {
+    let work = Work::new();
+    work.write(
+        "try.c",
+        "#include <pthread.h>\nstatic pthread_mutex_t lock;\nint main(void) { return pthread_mutex_trylock(&lock); }",
+    );
+    work.ok("gcc -O2 -pthread try.c -o try && slowcall record --budget off -- ./try");
+    let functions = work.json("report")["functions"].take().to_string();
+    assert!(functions.contains("main") && !functions.contains("trylock"), "{functions}");
+}
+
+#[test]
 fn requests_are_followed_with_each() {
     let work = Work::new();
     for (libc, flags) in builds() {

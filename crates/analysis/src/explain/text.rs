@@ -76,8 +76,24 @@ pub fn overhead(summary: &Summary, is_partial: bool) -> String {
     format!("Tracing took an estimated {all} of the time{extent}; pauses alone took {paused} ({paused_ns}).")
 }
 
-/// A function's name without its parameters and template arguments.
+/// A Go name without the folders above its package, if those begin with a host: `go.etcd.io/bbolt.Open` is `bbolt.Open`.
+fn without_import_path(name: &str) -> &str {
+    let path = &name
+        [..name.find(|letter: char| !letter.is_alphanumeric() && !"./-_%~".contains(letter)).unwrap_or(name.len())];
+    let is_hosted = path.split_once('/').is_some_and(|(host, _)| host.trim_matches('.').contains('.'));
+    // A major version, as in `client/v3`, is not the package's name.
+    let is_version = |part: &str| {
+        part.strip_prefix('v')
+            .and_then(|rest| rest.split('.').next())
+            .is_some_and(|number| number.parse::<u8>().is_ok())
+    };
+    let package = path.rmatch_indices('/').map(|(at, _)| &name[at + 1..]).find(|rest| !is_version(rest));
+    package.filter(|_| is_hosted).unwrap_or(name)
+}
+
+/// A function's name without its parameters, its template arguments and Go's import path.
 pub fn short_name(name: &str) -> String {
+    let name = without_import_path(name);
     let (mut short, mut depth) = (String::new(), 0usize);
     let is_demangled = name.contains("::") || name.ends_with(')');
     // Rust puts `::` before a function's type arguments, and before an `impl` that is a part of its path.
@@ -397,10 +413,10 @@ impl OtherThread {
     /// Such as "thread 17 (compactor)", as seen from the thread that waited.
     pub fn who(&self, waiter: ThreadId) -> String {
         let (kind, id, name) = match &self.task {
-            Some(task) => ("task", task.id.0, &task.name),
+            Some(task) => ("task", task.id.0, without_import_path(&task.name)),
             None if self.thread_id == waiter => return "its own thread".into(),
-            None if self.thread_id.pid == waiter.pid => ("thread", self.thread_id.tid.into(), &self.thread),
-            None => ("process", self.thread_id.pid.into(), &self.thread),
+            None if self.thread_id.pid == waiter.pid => ("thread", self.thread_id.tid.into(), &*self.thread),
+            None => ("process", self.thread_id.pid.into(), &*self.thread),
         };
         if name.is_empty() { format!("{kind} {id}") } else { format!("{kind} {id} ({name})") }
     }
@@ -495,6 +511,9 @@ mod tests {
             ("raw::poll::<shop::serve::{closure#0}, Arc<Handle>>", "raw::poll"),
             ("time::<impl time::Handle>::process", "time::<impl time::Handle>::process"),
             ("main::{{closure}}", "main::{{closure}}"),
+            ("google.golang.org/grpc/internal/transport.(*Stream).Read", "transport.(*Stream).Read"),
+            ("go.etcd.io/etcd/client/v3.Get[a.io/b.Key]", "client/v3.Get[a.io/b.Key]"),
+            ("net/http.(*conn).serve", "net/http.(*conn).serve"),
             ("odd::(name", "odd::(name"),
             ("odd<name>", "odd<name>"),
         ] {

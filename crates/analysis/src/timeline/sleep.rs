@@ -17,7 +17,7 @@ use slowcall_format::base::units::Nanos;
 use slowcall_format::base::wait::WaitKind;
 use slowcall_format::{EventKind, ThreadId, TransportState, WaitObject};
 
-use super::slice::{Cause, Edge, Relation, TimeSlice};
+use super::slice::{Actor, Cause, Edge, Relation, TimeSlice};
 use super::thread_state::{OffCpuEvent, StateSegment, ThreadState};
 use super::waits::{Wait, resource_name};
 use super::window::overlapping;
@@ -165,7 +165,7 @@ impl<'a> Timelines<'a> {
         slice.dependency = dependency.filter(|_| slice.cause == Cause::Network);
         let state = wait.transport.max(dependency.and_then(|dependency| self.transport_state(dependency)));
         slice.detail = state.map(|state| detail::transport_words(state, wait.time.duration()));
-        slice.edge = slice.edge.or_else(|| self.server_of(slice.thread, slice.resource?, wait.time));
+        slice.edge = slice.edge.or_else(|| self.server_of(slice.thread, slice.dependency, slice.resource?, wait.time));
     }
 
     /// For how long the thread waited for a CPU after it was woken at this moment.
@@ -185,18 +185,32 @@ impl<'a> Timelines<'a> {
         states.max()
     }
 
-    /// The traced thread that served a request at this peer during most of the client's wait, and answered by its end.
-    pub fn server_of(&self, client: ThreadId, peer: &str, wait: Interval) -> Option<Edge<'a>> {
+    /// The traced thread or task that served a request at this peer during most of the client's wait, and answered by its end.
+    /// If the `dependency` is known, the request must have come on its connection: a server may send to its own listener.
+    pub fn server_of(
+        &self,
+        client: ThreadId,
+        dependency: Option<&TimedExchange>,
+        peer: &str,
+        wait: Interval,
+    ) -> Option<Edge<'a>> {
+        let client_address = dependency.and_then(|dependency| dependency.exchange.socket.local);
         let fits = |request: &&TimedExchange| {
-            request.last_thread() != client
+            let is_clients = match client_address.zip(request.exchange.socket.remote) {
+                Some((sent_from, came_from)) => {
+                    sent_from.port() == came_from.port()
+                        && (request.last_thread() != client || request.exchange.task.is_some())
+                }
+                None => request.last_thread() != client,
+            };
+            is_clients
                 && has_half_of(request.time, wait)
                 && request.time.end <= wait.end + MAX_READ_DELAY
                 && leads_to(peer, &request.exchange.server)
         };
         let requests = self.index.event_index.requests.touching(wait).take(MAX_EXCHANGES).filter(fits);
-        requests
-            .min_by_key(|request| request.time.end.0.abs_diff(wait.end.0))
-            .map(|request| Edge::new(request.last_thread(), Relation::Served, true))
+        let request = requests.min_by_key(|request| request.time.end.0.abs_diff(wait.end.0))?;
+        Some(Edge::new(Actor { thread: request.last_thread(), task: request.exchange.task }, Relation::Served, true))
     }
 
     /// Cuts a wait for a lock wherever the lock changed hands.

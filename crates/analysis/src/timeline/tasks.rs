@@ -70,7 +70,7 @@ impl<'a> Timelines<'a> {
             resource: Some(peer),
             dependency: Some(dependency),
             detail: self.transport_state(dependency).map(|state| transport_words(state, dependency.time.duration())),
-            edge: self.server_of(dependency.thread, peer, dependency.time),
+            edge: self.server_of(dependency.thread, Some(dependency), peer, dependency.time),
             ..slice
         }
     }

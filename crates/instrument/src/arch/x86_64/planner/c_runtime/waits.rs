@@ -113,6 +113,10 @@ pub fn argument_by_syscalls(numbers: &[i64], code: &[Instruction]) -> Option<Wai
 /// its call would stay open as long as the thread lives.
 pub fn by_syscalls(symbol: Option<&str>, numbers: &[i64], code: &[Instruction]) -> Option<WaitKind> {
     let wait = numbers.iter().copied().filter_map(by_number).max().filter(|_| !numbers.contains(&libc::SYS_exit))?;
+    // glibc's `pthread_mutex_trylock` has a futex call for mutexes that inherit priorities, but never sleeps in it.
+    if wait == WaitKind::Lock && symbol.is_some_and(|symbol| symbol.ends_with("_trylock")) {
+        return None;
+    }
     if wait == WaitKind::Lock && symbol.is_some_and(|symbol| OLD_JOINS.contains(&symbol)) {
         return Some(WaitKind::Event);
     }

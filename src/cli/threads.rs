@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::io::{self, Write};
 
 use anyhow::Result;
+use slowcall_analysis::explain::names::short_name;
 use slowcall_analysis::explain::{Cause, SourceFrame, text};
 use slowcall_analysis::stuck::{ThreadNow, threads_now};
 use slowcall_format::base::text::{Escaped, counted, grouped};
@@ -67,7 +68,7 @@ fn who(thread: &ThreadNow) -> String {
         (Some(task), _) => ("goroutine", task.id.0),
         (None, id) => (if thread.cause == Cause::Unknown { "process" } else { "thread" }, id.tid.into()),
     };
-    let name = Escaped(text::short_name(&thread.thread));
+    let name = Escaped(short_name(&thread.thread));
     if thread.thread.is_empty() { format!("{kind} {id}") } else { format!("{kind} {id} ({name})") }
 }
 

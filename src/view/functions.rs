@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 use slowcall_analysis::explain::RequestIdentity;
-use slowcall_analysis::explain::text::short_name;
+use slowcall_analysis::explain::names::short_name;
 use slowcall_analysis::index::functions::FunctionKey;
 use slowcall_analysis::views::heatmap::{BUCKETS_PER_ROW, COLUMNS, CellPosition, Heatmap};
 use slowcall_format::base::histogram::bounds;

@@ -1,6 +1,7 @@
 //! The answers about one slow call: its explanation, and how it differs from a typical one.
 
 use serde_json::{Value, json};
+use slowcall_analysis::explain::names::short_name;
 use slowcall_analysis::explain::{self, CausePart, PlacedHop, SourceFrame, Stall, text};
 use slowcall_analysis::units::Focus;
 use slowcall_analysis::views::diff::{self, PathTimes};
@@ -14,7 +15,7 @@ use super::{IndexedFile, plain};
 pub const MAX_SHOWN: usize = 100;
 
 fn names(path: &[SourceFrame]) -> Vec<[String; 3]> {
-    path.iter().map(|it| [&it.function, &it.module, &text::short_name(&it.function)].map(|text| plain(text))).collect()
+    path.iter().map(|it| [&it.function, &it.module, &short_name(&it.function)].map(|text| plain(text))).collect()
 }
 
 /// The stall's own thread, and then the threads that its causes lead to.
@@ -113,7 +114,7 @@ pub fn diff_json(indexed: &IndexedFile<'_>, call: &Call) -> Value {
         json!({
             "row": line.function.0,
             "name": plain(&functions[line.function].name),
-            "short": plain(&text::short_name(&functions[line.function].name)),
+            "short": plain(&short_name(&functions[line.function].name)),
             "depth": line.depth,
             "slow": times(line.slow),
             "typical": times(line.typical),

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use rayon::prelude::*;
 use serde::Serialize;
 use serde_json::{Value, json};
-use slowcall_analysis::explain::text::short_name;
+use slowcall_analysis::explain::names::short_name;
 use slowcall_analysis::index::functions::FunctionKey;
 use slowcall_analysis::index::probe_events::{self, CapturedValues, Hit};
 use slowcall_analysis::views::level_of_detail::{Bar, Bars};

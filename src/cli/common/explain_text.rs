@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::collections::HashSet;
 use std::io::{self, Write};
 
+use slowcall_analysis::explain::names::{folded_path, short_name};
 use slowcall_analysis::explain::{
     Cause, CausePart, Explanation, HostLoss, OtherThread, PlacedHop, Relation, SlowFunction, SourceFrame, Stall,
     StallOrigin, text,
@@ -86,7 +87,7 @@ fn write_no_stall(out: &mut impl Write, explanation: &Explanation) -> io::Result
         writeln!(out, "\n{:>9} {:>9}  function", "slowest", "typical")?;
     }
     explanation.slowest.iter().try_for_each(|SlowFunction { name, max, median: typical }| {
-        writeln!(out, "{max:>9} {typical:>9}  {}", Escaped(text::short_name(name)))
+        writeln!(out, "{max:>9} {typical:>9}  {}", Escaped(short_name(name)))
     })
 }
 
@@ -228,7 +229,7 @@ fn folded_parts(stall: &Stall) -> Vec<FoldedPart<'_>> {
 }
 
 pub fn folded(path: &[SourceFrame]) -> Vec<String> {
-    text::folded_path(path.iter().map(|frame| &frame.function))
+    folded_path(path.iter().map(|frame| &frame.function))
 }
 
 /// Writes the lines between the headline and the causes: the thread, the time, the hosts, the callers and what probes
@@ -241,7 +242,7 @@ pub fn write_context(out: &mut impl Write, stall: &Stall, has_other_stalls: bool
     if let Some(task) = &stall.task {
         write!(out, ", task {}", task.id.0)?;
         if !task.name.is_empty() {
-            write!(out, " {}", Escaped(text::short_name(&task.name)))?;
+            write!(out, " {}", Escaped(short_name(&task.name)))?;
         }
     }
     if let Some(time) = stall.unix_ns {

@@ -31,6 +31,7 @@ mod critical_path;
 mod events;
 pub mod grouping;
 pub mod hops;
+pub mod names;
 mod request;
 pub mod slow_requests;
 mod stall;

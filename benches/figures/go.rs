@@ -124,7 +124,9 @@ pub fn soak() {
     };
     eventually("both answer", || is_stored(0));
     let (pids, began) = (servers.each_ref().map(|server| server.pid()), Instant::now());
-    let originals = pids.map(code);
+    // The finisher stays in the vDSO's spare bytes until its thread's wait ends, and etcd has waits of minutes.
+    let own_code = |pid| Vec::from_iter(code(pid).into_iter().filter(|(mapping, _)| !mapping.ends_with("[vdso]")));
+    let originals = pids.map(own_code);
     let rounds = |pid: u32| {
         let mut random = fastrand::Rng::with_seed(1);
         for round in 1..=SOAK_ROUNDS {
@@ -163,5 +165,6 @@ pub fn soak() {
     });
     println!("  {wrong} of {replies} replies wrong");
     pids.iter().for_each(|pid| _ = work.ok(&format!("slowcall detach {pid}")));
-    assert!(wrong == 0 && servers.iter_mut().all(|server| server.is_running()) && pids.map(code) == originals);
+    assert!(wrong == 0 && servers.iter_mut().all(|server| server.is_running()));
+    assert_eq!(pids.map(own_code), originals);
 }

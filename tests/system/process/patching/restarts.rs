@@ -70,6 +70,20 @@ fn restarts_leave_no_descriptor_behind_even_from_copies_of_the_program() {
 }
 
 #[test]
+#[ignore = "needs root"]
+fn a_process_that_may_not_be_traced_until_its_exec_is_traced_from_then_on() {
+    let (group, work) = (ServiceGroup::new("set-up"), Work::new());
+    // As a container's runtime does, it begins with more rights than the recorder has.
+    work.workload("server").write("start", format!("sleep 0.5; exec {AS_NOBODY} ./server"));
+    let options = format!("--budget off --kernel off --cgroup {}", group.0.display());
+    let mut recorder = start_recorder(&work, &format!("{AS_NOBODY} slowcall record {options}"));
+    run_once(&work, &group, "sh start");
+    recorder.signal(Signal::SIGINT);
+    assert_eq!(recorder.finish().0, 0);
+    assert!(work.report().count("request") > 0);
+}
+
+#[test]
 fn a_wrong_name_is_refused() {
     let work = Work::new();
     work.refuses("slowcall record --duration 1s --cgroup /tmp", 1, &["/tmp is no cgroup"]);

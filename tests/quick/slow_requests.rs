@@ -50,6 +50,17 @@ fn a_request_is_slow_beside_those_with_its_own_verb() {
 }
 
 #[test]
+fn a_rare_verb_has_no_usual_time_of_its_own() {
+    for (label, is_rare, whose) in [("GET", false, "its"), ("DELETE", true, "the server's")] {
+        let mut sketch = server();
+        serve(&mut sketch, label, 10 * MS, 9000 * MS, Alone);
+        assert_eq!(only_stall(&mut sketch)["request"]["rare"], is_rare);
+        let shown = sketch.saved().ok("slowcall explain");
+        assert!(shown.starts_with(&format!("A {label} to {LISTENER} took 9.00 s, not {whose} usual ")), "{shown}");
+    }
+}
+
+#[test]
 fn a_late_peer_is_the_cause_whether_the_loop_was_idle_or_served_others() {
     for (interleaving, awaited) in [(Alone, 296_000_000), (AcrossTurns, 298_000_000)] {
         let mut sketch = server();

@@ -121,6 +121,7 @@ impl<'a> StallBuilder<'a> {
             request: head.request().map(|request| StalledRequest {
                 identity: RequestIdentity::of(&request.exchange),
                 queued_ns: request.served().start - request.time.start,
+                rare: index.event_index.requests.is_rare(&request.exchange),
             }),
             victims: 0,
             period: None,

@@ -177,6 +177,8 @@ pub struct StalledRequest {
     pub identity: RequestIdentity,
     /// For at least how long it waited to be read. That is the first part of the stall.
     pub queued_ns: Nanos,
+    /// Whether so few requests have its label that the stall's typical time is that of all on its listener.
+    pub rare: bool,
 }
 
 /// The host and the file of a signature's worst stall, and all the hosts that have stalls of that signature.

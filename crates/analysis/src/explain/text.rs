@@ -164,30 +164,34 @@ impl Stall {
         self.function.as_deref().map(short_name).or(request).unwrap_or_else(|| "a thread".into())
     }
 
+    /// Such as ", not its usual 412 µs". Empty if there is no typical time.
+    fn not_usual(&self) -> String {
+        let whose = match (&self.period, &self.request) {
+            (Some(_), _) => "their",
+            (None, Some(request)) if request.rare => "the server's",
+            _ => "its",
+        };
+        if self.typical_ns.0 > 0 { format!(", not {whose} usual {}", self.typical_ns) } else { String::new() }
+    }
+
     fn what_was_slow(&self) -> String {
-        let (duration, typical) = (self.duration_ns, self.typical_ns);
-        let usual = |whose| if typical.0 > 0 { format!(", not {whose} usual {typical}") } else { String::new() };
+        let (duration, usual) = (self.duration_ns, self.not_usual());
         match (&self.period, &self.request, &self.function) {
             (Some(period), request, _) => {
                 let label = request.as_ref().map(|request| {
                     request.identity.label.as_ref().map_or("requests".into(), |label| format!("{label} requests"))
                 });
                 let units = label.unwrap_or_else(|| format!("calls of {}", self.subject()));
-                format!(
-                    "For {}, {} {units} took about {duration}{}",
-                    period.duration_ns,
-                    grouped(period.count),
-                    usual("their")
-                )
+                format!("For {}, {} {units} took about {duration}{usual}", period.duration_ns, grouped(period.count))
             }
             (None, Some(request), _) => {
                 let took = if self.end == CallEnd::Open { "had no reply after" } else { "took" };
-                let mut text = format!("{} {took} {duration}{}", request.identity.phrase(), usual("its"));
+                let mut text = format!("{} {took} {duration}{usual}", request.identity.phrase());
                 text[..1].make_ascii_uppercase();
                 text
             }
             (None, None, Some(function)) if !self.typical_of.is_empty() => self.slow_call(function),
-            (None, None, _) if typical.0 > 0 => format!("A turn of a thread's loop took {duration}{}", usual("its")),
+            (None, None, _) if self.typical_ns.0 > 0 => format!("A turn of a thread's loop took {duration}{usual}"),
             (None, None, _) => format!("A thread was held up for {duration}"),
         }
     }
@@ -302,8 +306,7 @@ impl Hop {
     /// Such as "in postgres (db.data), an UPDATE took 803 ms, not its usual 412 µs".
     pub fn heading(&self) -> String {
         let took = if self.stall.end == CallEnd::Open { "had no reply after" } else { "took" };
-        let Stall { duration_ns, typical_ns, .. } = *self.stall;
-        let usual = if typical_ns.0 > 0 { format!(", not its usual {typical_ns}") } else { String::new() };
+        let (duration_ns, usual) = (self.stall.duration_ns, self.stall.not_usual());
         let doubt = if self.inferred { "; that it is the same request is inferred" } else { "" };
         format!(
             "in {} ({}), {} {took} {duration_ns}{usual}{doubt}",

@@ -110,9 +110,16 @@ impl ExchangeIndex {
 
     /// The exchanges that have this one's server and label or, if those are few, all that have its server.
     pub fn population(&self, exchange: &Exchange) -> Option<Population> {
-        let own =
-            self.by_label.get(&*exchange.server).and_then(|labels| labels.get(exchange.label.as_deref().unwrap_or("")));
-        own.or_else(|| self.by_server.get(&*exchange.server)).copied()
+        self.with_label_of(exchange).or_else(|| self.by_server.get(&*exchange.server)).copied()
+    }
+
+    /// Whether too few have the exchange's label for it to be compared with those alone.
+    pub fn is_rare(&self, exchange: &Exchange) -> bool {
+        self.with_label_of(exchange).is_none()
+    }
+
+    fn with_label_of(&self, exchange: &Exchange) -> Option<&Population> {
+        self.by_label.get(&*exchange.server)?.get(exchange.label.as_deref().unwrap_or(""))
     }
 
     /// Whether the exchange took far longer than is usual for it.

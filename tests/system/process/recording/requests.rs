@@ -123,6 +123,31 @@ fn a_label_is_a_verb_of_the_list_and_nothing_else_of_a_request_leaves_the_proces
 }
 
 #[test]
+fn http2_is_known_by_a_frame_and_a_message_that_starts_with_its_length_is_no_frame() {
+    let (ping, window_update) = (b"\0\0\x08\x06\x01\0\0\0\0datadata", b"\0\0\x04\x08\0\0\0\0\0\0\0\0\x05");
+    let (headers, even_stream) = (b"\0\0\x04\x01\x05\0\0\x01\x03head", b"\0\0\x04\x01\x05\0\0\x01\x02head");
+    let padded = |start: &[u8], length: usize| Vec::from_iter(start.iter().copied().chain([0; 4096]).take(length));
+    let work = Work::new();
+    for (first, expected) in [
+        (ping.to_vec(), "PUT=1"),
+        (window_update.to_vec(), "PUT=1"),
+        (padded(headers, 200), "PUT=1"),
+        (even_stream.to_vec(), "-=2 PUT=1"),
+        (headers[..12].to_vec(), "-=2 PUT=1"),
+        (padded(window_update, 0x408), "-=2 PUT=1"),
+        (padded(headers, 4 + 0x401), "-=2 PUT=1"),
+    ] {
+        let mut echo = record(&work, "", "odd");
+        for requests in [&[&first[..], b"more"][..], &[b"PUT /"]] {
+            let mut connection = echo.connect();
+            requests.iter().for_each(|request| ask(&mut connection, request));
+            hang_up(connection);
+        }
+        assert_eq!((echo.running.finish().0, work.labels().as_str()), (0, expected), "{first:?}");
+    }
+}
+
+#[test]
 fn any_bytes_are_harmless() {
     let (work, random) = (Work::new(), &mut fastrand::Rng::with_seed(1));
     for options in ["", "--request-text"] {

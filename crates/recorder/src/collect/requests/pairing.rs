@@ -195,7 +195,7 @@ pub struct Pairing {
     has_unanswered: bool,
     /// After an HTTP request, an ask without a verb is of another protocol, such as WebSocket.
     has_been_http: bool,
-    /// Whether a verb has turned the connection into a stream.
+    /// Whether a verb has turned the connection into a stream, or a frame has shown that it is one.
     is_stream: bool,
     /// The verb of each prepared statement, by the hash of its name.
     statements: HashMap<u32, Option<&'static str>>,
@@ -261,7 +261,9 @@ impl Pairing {
     /// Takes the connection's next transfer. Returns the exchange that this shows to be over.
     #[inline]
     pub fn add(&mut self, transfer: Transfer) -> Option<PairedExchange> {
+        self.is_stream |= transfer.read.is_some_and(|read| read.label == framing::HTTP2);
         if self.is_stream {
+            self.current = None;
             None
         } else if transfer.read.is_some() == (self.side == Side::Server) {
             self.ask(transfer)
@@ -383,6 +385,7 @@ mod tests {
                 _ if word == "bind" => (framing::BIND, ""),
                 _ if word == "hello" => (framing::TLS_HANDSHAKE, ""),
                 _ if word == "finished" => (framing::TLS_FINISH, ""),
+                _ if word == "frame" => (framing::HTTP2, ""),
                 _ if word == "set" => (framing::OTHER, "SET"),
                 _ => (framing::UPPER_CASE, word),
             };
@@ -416,6 +419,7 @@ mod tests {
             ("mostly pushes", "w0 w100 w200 w300 r400 w900 r1000:resp=GET w1001", "GET1000-1001"),
             ("a subscription", "r0:resp=GET w1 r5:resp=SUBSCRIBE w6 r10 w900", "GET0-1"),
             ("HTTP/2", "r0:PRI w1 r2 w900", ""),
+            ("HTTP/2 from before the attach", "w0 r1:frame w2 r3 w900", ""),
             ("WebSocket", "r0:GET w1 r100 w900", "GET0-1"),
             ("a prepared statement", "r0:bind w1 r2:parse=UPDATE w3 r4:bind w9", "0-1 UPDATE2-3 UPDATE4-9"),
             ("a header, and then its packet", "r0:4 r1:headless=UPDATE w2 r5:headless=UPDATE w6", "UPDATE0-2 5-6"),
@@ -425,6 +429,7 @@ mod tests {
             assert_eq!(exchanges(Side::Server, script), expected, "{name}");
         }
         assert_eq!(exchanges(Side::Client, "r0 w5 w6 r300 r301 w900 r902"), "5-301 900-902");
+        assert_eq!(exchanges(Side::Client, "w0 r900:frame w901 r1900"), "");
     }
 
     #[test]

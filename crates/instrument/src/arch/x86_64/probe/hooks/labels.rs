@@ -13,6 +13,17 @@ const COM_QUERY: i32 = 0x03;
 const COM_STMT_PREPARE: i32 = 0x16;
 const COM_STMT_EXECUTE: i32 = 0x17;
 
+/// The bytes of an HTTP/2 frame's header: 3 of length, the type, the flags, and 4 of the stream's id, all big-endian.
+const FRAME_HEADER: i32 = 9;
+/// The length and the type of the two frames that have a fixed length and come often.
+const WINDOW_UPDATE: i32 = 0x04_08;
+const PING: i32 = 0x08_06;
+const HEADERS: i32 = 0x01;
+/// Flags. The lowest bit is also that of a `PING`'s answer.
+const END_STREAM: i32 = 0x01;
+const END_HEADERS: i32 = 0x04;
+const PRIORITY: i32 = 0x20;
+
 /// `eax` = the byte at `r8`, which moves on. Jumps to `at_end` instead if `r8` has reached `r9`.
 fn next_byte(e: &mut Emitter<'_>, at_end: CodeLabel) -> Emitted {
     e.asm.cmp(r8, r9)?;
@@ -42,6 +53,43 @@ fn framed_if(e: &mut Emitter<'_>, byte: AsmMemoryOperand, value: i32, framing: u
     e.asm.je(target)
 }
 
+/// Jumps to `target` if the bytes at `r8`, of which there are `edx` + 4, begin with one of [`framing::HTTP2`]'s frames.
+/// The stream's id must be below 2²⁴. Clobbers `rax`.
+fn jump_if_http2(e: &mut Emitter<'_>, target: CodeLabel) -> Emitted {
+    let [fixed_length, other] = e.labels();
+    e.asm.cmp(edx, FRAME_HEADER)?;
+    e.asm.jl(other)?;
+    e.asm.mov(eax, dword_ptr(r8))?;
+    e.asm.bswap(eax)?;
+    // Many protocols start with 4 bytes of length. If so many bytes are there, it is one of those.
+    e.asm.sub(eax, 4)?;
+    e.asm.cmp(eax, edx)?;
+    e.asm.jle(other)?;
+    e.asm.add(eax, 4)?;
+    for start in [WINDOW_UPDATE, PING] {
+        e.asm.cmp(eax, start)?;
+        e.asm.je(fixed_length)?;
+    }
+    e.asm.cmp(al, HEADERS)?;
+    e.asm.jne(other)?;
+    e.asm.shr(eax, 8)?;
+    e.asm.add(eax, FRAME_HEADER - 4)?;
+    e.asm.cmp(eax, edx)?;
+    e.asm.ja(other)?;
+    e.asm.movzx(eax, word_ptr(r8 + 4))?;
+    e.asm.and(eax, !(END_STREAM | PRIORITY))?;
+    e.asm.cmp(eax, END_HEADERS)?;
+    e.asm.jne(other)?;
+    // A client's streams have odd ids.
+    e.asm.test(byte_ptr(r8 + (FRAME_HEADER - 1)), 1)?;
+    e.asm.jnz(target)?;
+    e.asm.jmp(other)?;
+    e.place(fixed_length)?;
+    e.asm.test(word_ptr(r8 + 4), !END_STREAM & 0xffff)?;
+    e.asm.jz(target)?;
+    e.place(other).map(drop)
+}
+
 /// The hashes of the verbs, in the order of [`label::TABLE`]. This is data, and goes before the first instruction.
 pub(in crate::arch::x86_64::probe) fn emit_verb_table(e: &mut Emitter<'_>) -> Result<CodeLabel, iced_x86::IcedError> {
     let table = e.label_here()?;
@@ -61,6 +109,7 @@ pub(in crate::arch::x86_64::probe) fn emit_verb_table(e: &mut Emitter<'_>) -> Re
 /// 'P', 4 bytes of length, name, 0, text
 /// 'B', 4 bytes of length, portal, 0, name, 0
 /// '*', text                                       Redis
+/// 3 bytes of length, type, flags, stream          HTTP/2
 /// verb                                            HTTP, memcached
 /// ```
 ///
@@ -108,6 +157,8 @@ pub fn emit_labelling(e: &mut Emitter<'_>, table: CodeLabel) -> Emitted {
     framed_if(e, first, b'B'.into(), framing::BIND, bind)?;
     e.place(not_sql)?;
     framed_if(e, first, b'*'.into(), framing::RESP, text)?;
+    e.asm.mov(ecx, framing::HTTP2)?;
+    jump_if_http2(e, done)?;
     e.asm.mov(ecx, framing::OTHER)?;
     e.asm.test(byte_ptr(first), 0x20)?;
     e.asm.jnz(word)?;

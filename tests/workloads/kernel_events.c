@@ -5,11 +5,13 @@
 //   child        a child sleeps 2,000 times            move N     makes `ready`, awaits `go`, and moves to CPU N
 //   clones       starts threads until there is `go`    spin       computes in requests for ever
 //   io N DEVICE  has N direct writes of 4 KiB in flight at once
+//   turns N      in place of the sleep, two real-time threads take its CPU: `first` for N ms, and `last` for 200 - N ms
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <linux/aio_abi.h>
 #include <pthread.h>
 #include <sched.h>
+#include <semaphore.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -56,13 +58,44 @@ static void have_restless_child(void) {
     wait(NULL);
 }
 
-static void move_to(long cpu) {
-    for (announce(); !may_go();) usleep(10000);
+static void stay_on(long cpu) {
     cpu_set_t only;
     CPU_ZERO(&only);
     CPU_SET(cpu, &only);
     MUST(sched_setaffinity(0, sizeof only, &only) == 0);
 }
+
+static void move_to(long cpu) {
+    for (announce(); !may_go();) usleep(10000);
+    stay_on(cpu);
+}
+
+static struct taker { const char *name; int priority; long microseconds; sem_t go; } takers[] = {
+    {.name = "first", .priority = 3}, {.name = "last", .priority = 2}};
+
+static void *take_cpu(void *argument) {
+    struct taker *taker = argument;
+    MUST(pthread_setname_np(pthread_self(), taker->name) == 0);
+    MUST(pthread_setschedparam(pthread_self(), SCHED_FIFO, &(struct sched_param){taker->priority}) == 0);
+    while (sem_wait(&taker->go)) {}
+    if (taker == takers) sem_post(&takers[1].go);
+    compute(taker->microseconds);
+    for (;;) pause();
+}
+
+static void start_takers(long first_ms) {
+    stay_on(sched_getcpu());
+    // As a real-time thread, this one is next after `last`, ahead of any other that has waited for the CPU.
+    MUST(sched_setscheduler(0, SCHED_FIFO, &(struct sched_param){1}) == 0);
+    for (int i = 0; i < 2; i++) {
+        pthread_t thread;
+        takers[i].microseconds = 1000 * (i ? 200 - first_ms : first_ms);
+        MUST(sem_init(&takers[i].go, 0, 0) == 0 && pthread_create(&thread, NULL, take_cpu, &takers[i]) == 0);
+    }
+    usleep(300000);
+}
+
+static void lose_cpu(long microseconds) { sem_post(&takers[0].go), compute(microseconds); }
 
 static void start_threads(void) {
     for (announce(); !may_go(); usleep(100000))
@@ -97,6 +130,11 @@ int main(int argc, char **argv) {
     if (!strcmp(kind, "move")) move_to(number);
     if (!strcmp(kind, "clones")) start_threads();
     if (!strcmp(kind, "io") && argc > 3) return write_at_once(number, argv[3]), 0;
+    if (!strcmp(kind, "turns")) {
+        start_takers(number);
+        for (int i = 0; i < 50; i++) handle_request(i == 40 ? lose_cpu : compute, 100);
+        return 0;
+    }
     if (!strcmp(kind, "spin"))
         for (announce();;) handle_request(compute, 500);
     for (int i = 0; i < 50; i++) i == 40 ? handle_request(doze, 300000) : handle_request(compute, 100);

@@ -47,6 +47,17 @@ pub fn assert_is_whole(work: &Work, file: &str) {
 
 #[test]
 #[ignore = "needs root"]
+fn of_two_threads_that_took_the_cpu_the_one_that_had_it_longer_is_named() {
+    let work = prepare(Work::alone());
+    for (first_ms, expected) in [(160, "first"), (40, "last")] {
+        work.ok(&format!("{RECORD} -- kernel_events turns {first_ms} 2>&1"));
+        let longest = parts(&work, "slowcall.data", "preempted").into_iter().max_by_key(|part| int(&part["ns"]));
+        assert_eq!(longest.unwrap_or_default()["other"]["thread"], expected, "{}", work.ok("slowcall explain"));
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
 fn events_go_by_the_kernels_cpus_whatever_a_container_lists() {
     let work = prepare(Work::new());
     let last_cpu = slowcall_recorder::sys::procfs::cpu_count() - 1;

@@ -33,6 +33,8 @@ pub struct RawThread {
     padding: u32,
     pub waker: RawTask,
     pub ran_instead: RawTask,
+    preempter: u64,
+    preempter_runtime: u64,
 }
 
 impl RawThread {

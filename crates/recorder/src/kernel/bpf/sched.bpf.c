@@ -144,6 +144,8 @@ struct thread {
     u32 pid, tid, flags, padding;
     struct task waker;
     struct task ran_instead;  // the task that had the CPU while this thread was in the run queue
+    struct task_struct *preempter;  // the one that took the CPU from it, if any. It may have been freed since
+    u64 preempter_runtime;          // that task's CPU time until then
 };
 
 enum { EVENT_OFF_CPU, EVENT_SHORT_WAITS, EVENT_BLOCK_IO, EVENT_TCP_READ, EVENT_UNIX_READ, EVENT_CONNECT, EVENT_STREAM };
@@ -357,6 +359,13 @@ INLINE void add_short_wait(struct thread *thread, u64 now, u64 off, u64 ready) {
 // For how long a task that leaves its CPU has had it. For a real-time task it is too long.
 INLINE u64 timeslice(struct task_struct *task) { return task->se.sum_exec_runtime - task->se.prev_sum_exec_runtime; }
 
+// For how long the task that preempted a thread has run since. Zero if none did, or its memory is another task's by now.
+INLINE u64 preempter_time(struct thread *thread, u64 ready) {
+    struct task_struct *task = thread->preempter;
+    u64 time = READ(task->se.sum_exec_runtime) - thread->preempter_runtime;
+    return task && time < 2 * ready ? time : 0;
+}
+
 INLINE struct thread *add_thread(struct task_struct *task) {
     u32 key = task->pid;
     struct thread fresh = {.pid = pid_of(task), .tid = tid_of(task)};
@@ -376,10 +385,11 @@ INLINE void end_wait(struct thread *thread, struct task_struct *task, struct tas
         add_short_wait(thread, now, off, ready);
     } else {
         // `ran_instead` has the task that preempted this thread, if any. The task that ran just before this thread is
-        // blamed in its place if there was none, or if its timeslice was long enough to matter.
-        if (previous && previous->pid && ready >= min_listed_wait &&
-            (timeslice(previous) >= ready / 16 || !thread->ran_instead.name[0]))
-            describe_task(&thread->ran_instead, previous);
+        // blamed in its place if it had more of the wait.
+        if (previous && previous->pid && ready >= min_listed_wait) {
+            u64 first = preempter_time(thread, ready);
+            if (first < ready / 2 && first <= timeslice(previous)) describe_task(&thread->ran_instead, previous);
+        }
         report_wait(thread, task, now);
         clear_task(&thread->waker);
     }
@@ -407,9 +417,14 @@ INLINE void switch_out(struct task_struct *task, struct task_struct *next, int i
     if (thread->off_at) end_missed_wait(thread, task, *now);
     thread->off_at = *now;
     clear_task(&thread->ran_instead);
+    thread->preempter = 0;
     if (is_preempted || !state) {
         thread->flags = PREEMPTED | (is_throttled(task) ? THROTTLED : 0);
-        if (next->pid) describe_task(&thread->ran_instead, next);
+        if (next->pid) {
+            describe_task(&thread->ran_instead, next);
+            thread->preempter = next;
+            thread->preempter_runtime = next->se.sum_exec_runtime;
+        }
     } else {
         thread->flags = state & TASK_UNINTERRUPTIBLE ? D_STATE | (is_in_iowait(task) ? IN_IOWAIT : 0) : 0;
     }

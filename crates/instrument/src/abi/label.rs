@@ -30,7 +30,7 @@ pub mod framing {
     pub const TLS_FINISH: u32 = 9;
     /// MySQL's `COM_STMT_PREPARE`.
     pub const PREPARE: u32 = 10;
-    /// A frame of HTTP/2 without TLS: `HEADERS`, `PING` or `WINDOW_UPDATE`.
+    /// A frame of HTTP/2 without TLS: `DATA`, `HEADERS`, `PING` or `WINDOW_UPDATE`.
     pub const HTTP2: u32 = 11;
     /// A flag on one of MySQL's framings: the bytes lack their packet's header. A server may read that by itself first.
     pub const HEADLESS: u32 = 0x80;

@@ -35,6 +35,8 @@ const FULL_BUFFER: u32 = 4096;
 const TLS_FINISH_BYTES: u32 = 80;
 /// The bytes of the header of a packet of MySQL.
 const MYSQL_HEADER: u32 = 4;
+/// A connection is of HTTP/2 while over one in this many reads begin with a frame. Any data can look like one now and then.
+const MAX_READS_PER_FRAME: u64 = 4;
 /// The most prepared statements of a connection whose verbs are remembered.
 const MAX_STATEMENTS: usize = 1024;
 
@@ -195,8 +197,11 @@ pub struct Pairing {
     has_unanswered: bool,
     /// After an HTTP request, an ask without a verb is of another protocol, such as WebSocket.
     has_been_http: bool,
-    /// Whether a verb has turned the connection into a stream, or a frame has shown that it is one.
+    /// Whether a verb has turned the connection into a stream.
     is_stream: bool,
+    /// How many reads there have been, and how many of them began like a frame of HTTP/2.
+    reads: u64,
+    frames: u64,
     /// The verb of each prepared statement, by the hash of its name.
     statements: HashMap<u32, Option<&'static str>>,
     mysql_statements: MysqlStatements<Option<&'static str>>,
@@ -215,6 +220,8 @@ impl Pairing {
             has_unanswered: false,
             has_been_http: false,
             is_stream: false,
+            reads: 0,
+            frames: 0,
             statements: HashMap::default(),
             mysql_statements: MysqlStatements::new(is_whole),
             is_whole,
@@ -261,8 +268,11 @@ impl Pairing {
     /// Takes the connection's next transfer. Returns the exchange that this shows to be over.
     #[inline]
     pub fn add(&mut self, transfer: Transfer) -> Option<PairedExchange> {
-        self.is_stream |= transfer.read.is_some_and(|read| read.label == framing::HTTP2);
-        if self.is_stream {
+        if let Some(read) = transfer.read {
+            self.reads += 1;
+            self.frames += u64::from(read.label == framing::HTTP2);
+        }
+        if self.is_stream || self.frames * MAX_READS_PER_FRAME > self.reads {
             self.current = None;
             None
         } else if transfer.read.is_some() == (self.side == Side::Server) {
@@ -420,6 +430,8 @@ mod tests {
             ("a subscription", "r0:resp=GET w1 r5:resp=SUBSCRIBE w6 r10 w900", "GET0-1"),
             ("HTTP/2", "r0:PRI w1 r2 w900", ""),
             ("HTTP/2 from before the attach", "w0 r1:frame w2 r3 w900", ""),
+            ("data that looks like a frame", "r0 w1 r2 w3 r4 r5:frame w6 r7 w900", "0-1 2-3 4-6 7-900"),
+            ("the same in a first read", "r0:frame w1 r2 w3 r4 w5 r6 w900", "6-900"),
             ("WebSocket", "r0:GET w1 r100 w900", "GET0-1"),
             ("a prepared statement", "r0:bind w1 r2:parse=UPDATE w3 r4:bind w9", "0-1 UPDATE2-3 UPDATE4-9"),
             ("a header, and then its packet", "r0:4 r1:headless=UPDATE w2 r5:headless=UPDATE w6", "UPDATE0-2 5-6"),

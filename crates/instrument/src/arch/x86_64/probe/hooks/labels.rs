@@ -18,6 +18,7 @@ const FRAME_HEADER: i32 = 9;
 /// The length and the type of the two frames that have a fixed length and come often.
 const WINDOW_UPDATE: i32 = 0x04_08;
 const PING: i32 = 0x08_06;
+/// The type of a stream's first frame. That of `DATA` is zero.
 const HEADERS: i32 = 0x01;
 /// Flags. The lowest bit is also that of a `PING`'s answer.
 const END_STREAM: i32 = 0x01;
@@ -71,15 +72,17 @@ fn jump_if_http2(e: &mut Emitter<'_>, target: CodeLabel) -> Emitted {
         e.asm.je(fixed_length)?;
     }
     e.asm.cmp(al, HEADERS)?;
-    e.asm.jne(other)?;
+    e.asm.ja(other)?;
     e.asm.shr(eax, 8)?;
     e.asm.add(eax, FRAME_HEADER - 4)?;
     e.asm.cmp(eax, edx)?;
     e.asm.ja(other)?;
-    e.asm.movzx(eax, word_ptr(r8 + 4))?;
-    e.asm.and(eax, !(END_STREAM | PRIORITY))?;
-    e.asm.cmp(eax, END_HEADERS)?;
-    e.asm.jne(other)?;
+    // `HEADERS` must have the flag `END_HEADERS`, and `DATA` must not.
+    e.asm.movzx(eax, byte_ptr(r8 + 3))?;
+    e.asm.imul_3(eax, eax, END_HEADERS)?;
+    e.asm.xor(ax, word_ptr(r8 + 4))?;
+    e.asm.test(eax, !(END_STREAM | PRIORITY))?;
+    e.asm.jnz(other)?;
     // A client's streams have odd ids.
     e.asm.test(byte_ptr(r8 + (FRAME_HEADER - 1)), 1)?;
     e.asm.jnz(target)?;

@@ -174,6 +174,12 @@ impl Stall {
         if self.typical_ns.0 > 0 { format!(", not {whose} usual {}", self.typical_ns) } else { String::new() }
     }
 
+    /// Such as "took 803 ms, not its usual 412 µs", for the stall of a request.
+    fn request_took(&self) -> String {
+        let took = if self.end == CallEnd::Open { "had no reply after" } else { "took" };
+        format!("{took} {}{}", self.duration_ns, self.not_usual())
+    }
+
     fn what_was_slow(&self) -> String {
         let (duration, usual) = (self.duration_ns, self.not_usual());
         match (&self.period, &self.request, &self.function) {
@@ -185,8 +191,7 @@ impl Stall {
                 format!("For {}, {} {units} took about {duration}{usual}", period.duration_ns, grouped(period.count))
             }
             (None, Some(request), _) => {
-                let took = if self.end == CallEnd::Open { "had no reply after" } else { "took" };
-                let mut text = format!("{} {took} {duration}{usual}", request.identity.phrase());
+                let mut text = format!("{} {}", request.identity.phrase(), self.request_took());
                 text[..1].make_ascii_uppercase();
                 text
             }
@@ -305,15 +310,9 @@ impl Hop {
 
     /// Such as "in postgres (db.data), an UPDATE took 803 ms, not its usual 412 µs".
     pub fn heading(&self) -> String {
-        let took = if self.stall.end == CallEnd::Open { "had no reply after" } else { "took" };
-        let (duration_ns, usual) = (self.stall.duration_ns, self.stall.not_usual());
+        let took = self.stall.request_took();
         let doubt = if self.inferred { "; that it is the same request is inferred" } else { "" };
-        format!(
-            "in {} ({}), {} {took} {duration_ns}{usual}{doubt}",
-            self.service_name(),
-            self.file,
-            self.request_name()
-        )
+        format!("in {} ({}), {} {took}{doubt}", self.service_name(), self.file, self.request_name())
     }
 }
 

@@ -1,6 +1,7 @@
 //! Watches a workload for processes that no traced one has started, as when its service is restarted.
 
 use std::cmp::Reverse;
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
@@ -31,10 +32,12 @@ impl<'a> RestartWatcher<'a> {
 
     /// Asks the kernel only once for each program, since a security module logs each refusal.
     fn is_refused(&mut self, pid: u32) -> bool {
+        let Entry::Vacant(entry) = self.refused.entry(pid) else { return true };
+        // The name is read first, so that an `exec` just after the refusal still shows as a new name.
         let name = procfs::thread_name(pid, pid);
-        let is_refused = self.refused.contains_key(&pid) || Process::open(pid).is_err();
+        let is_refused = Process::open(pid).is_err();
         if is_refused {
-            self.refused.entry(pid).or_insert(name);
+            entry.insert(name);
         }
         is_refused
     }
